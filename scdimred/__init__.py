@@ -1,0 +1,31 @@
+"""Gene selection, dimensionality reduction and clustering of single-cell atlases, from disk, in bounded memory."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from .engine.settings import settings
+from .errors import InputError
+
+if TYPE_CHECKING:
+    from . import get, metrics, pl, pp, tl
+    from .adapter.reading import read
+    from .adapter.writing import convert, write
+    from .pipeline import run
+
+__version__ = "0.1.0"
+__all__ = ["InputError", "convert", "get", "metrics", "pl", "pp", "read", "run", "settings", "tl", "write"]
+
+_HOMES = {"read": "adapter.reading", "write": "adapter.writing", "convert": "adapter.writing", "run": "pipeline"}
+
+
+def __getattr__(name: str) -> Any:
+    """Import on first use: anndata and numba cost a second that `--help` should not pay."""
+    if name in _HOMES:
+        return getattr(import_module(f".{_HOMES[name]}", __name__), name)
+    if name in __all__:
+        return import_module(f".{name}", __name__)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

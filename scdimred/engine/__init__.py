@@ -1,0 +1,1 @@
+"""Runs tasks on dask within the memory budget. Knows nothing of matrices."""

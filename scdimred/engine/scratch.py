@@ -1,0 +1,91 @@
+"""Per-cell arrays: in memory where the budget allows, otherwise in a file that goes away with its last user."""
+
+import os
+import shutil
+import tempfile
+import weakref
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from ..errors import InputError
+from . import budget
+from .settings import settings
+
+IN_MEMORY_SHARE = 0.25  # of the budget, for any one result
+
+
+def scratch_folder(n_bytes: float, owner: object) -> Path:
+    """A new private folder with room for `n_bytes`, removed when `owner` is, or at exit."""
+    try:
+        settings.scratch.mkdir(parents=True, exist_ok=True)
+        room = shutil.disk_usage(settings.scratch).free
+        if room < n_bytes:
+            raise OSError(f"it has {budget.format_size(room)} free")
+        folder = Path(tempfile.mkdtemp(prefix="scdimred-", dir=settings.scratch))
+    except OSError as error:
+        raise InputError(
+            f"Cannot put {budget.format_size(n_bytes)} in the scratch folder {settings.scratch}: {error}. "
+            "Point sd.settings.scratch, or compute.scratch, at another disk."
+        ) from error
+    weakref.finalize(owner, _remove, folder, os.getpid())
+    return folder
+
+
+def _remove(folder: Path, creator: int) -> None:
+    if os.getpid() == creator:  # a forked child must leave its parent's files alone
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+class ScratchArray:
+    """An array in a file, read and written by rows. Unlike a memory map, it adds nothing to resident memory."""
+
+    def __init__(self, shape: tuple[int, ...], dtype: DTypeLike) -> None:
+        self.shape, self.dtype, self.ndim = tuple(shape), np.dtype(dtype), len(shape)
+        self._row_bytes = prod(shape[1:]) * self.dtype.itemsize
+        self.path = scratch_folder(len(self) * self._row_bytes, self) / "array"
+        with self.path.open("wb") as file:
+            file.truncate(len(self) * self._row_bytes)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, index: Any) -> np.ndarray:
+        rows, *rest = index if isinstance(index, tuple) else (index,)
+        start, stop, step = rows.indices(len(self))
+        values = np.empty((max(stop - start, 0), *self.shape[1:]), self.dtype)
+        with self.path.open("rb") as file:
+            file.seek(start * self._row_bytes)
+            if file.readinto(values.data) != values.nbytes:
+                raise OSError(f"The scratch file {self.path} was cut short.")
+        return values[::step, *rest]
+
+    def __setitem__(self, rows: slice | np.ndarray, values: np.ndarray) -> None:
+        values = np.ascontiguousarray(values, self.dtype)
+        if isinstance(rows, slice):
+            runs = [(rows.indices(len(self))[0], values)]
+        else:
+            cuts = np.flatnonzero(np.diff(rows) != 1) + 1
+            runs = list(zip(rows[np.r_[0, cuts]].tolist(), np.split(values, cuts), strict=True))
+        with self.path.open("r+b") as file:
+            for start, run in runs:
+                file.seek(start * self._row_bytes)
+                file.write(run.data)
+
+
+def allocate(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray | ScratchArray:
+    """Room for a per-cell result. Columns of one value a cell always stay in memory."""
+    if len(shape) == 1 or budget.fits(prod(shape) * np.dtype(dtype).itemsize, IN_MEMORY_SHARE):
+        return np.empty(shape, dtype)
+    return ScratchArray(shape, dtype)
+
+
+def read_rows(array: Any, rows: slice) -> np.ndarray:
+    """A run of rows as float32, from a numpy, scratch, zarr or dask array."""
+    piece = array[rows]
+    if hasattr(piece, "compute"):
+        piece = piece.compute(scheduler="synchronous")
+    return np.ascontiguousarray(piece, np.float32)

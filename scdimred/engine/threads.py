@@ -1,0 +1,76 @@
+"""Tasks on dask's threads in this process, where they can share arrays."""
+
+import threading
+from collections.abc import Callable, Iterable
+from contextlib import closing
+from functools import partial
+from typing import TypeVar
+
+import dask.threaded
+
+from . import budget
+from .blas import one_blas_thread
+from .progress import Progress
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_thread = threading.local()
+
+
+def in_task() -> bool:
+    return getattr(_thread, "busy", False)
+
+
+def thread_map(
+    function: Callable[[Item], Result], items: Iterable[Item], *, label: str = "", task_bytes: float = 0
+) -> list[Result]:
+    """`[function(item) for item in items]`, started in order, on as many threads as settings and budget allow.
+
+    Choose the items from the data alone, never from the worker count, and results keep their bits. A call from
+    inside a task runs in that task's thread. No task is still running when this returns or raises.
+    """
+    items = list(items)
+    results: dict[int, Result] = {}
+    waiting = enumerate(items)
+    stop = threading.Event()
+
+    def work(progress: Progress) -> None:
+        was_busy, _thread.busy = in_task(), True
+        try:
+            for number, item in waiting:
+                if stop.is_set():
+                    break
+                results[number] = function(item)
+                progress.advance()
+        except BaseException:
+            stop.set()
+            raise
+        finally:
+            _thread.busy = was_busy
+
+    def lane(progress: Progress, held: threading.Lock) -> None:
+        with held:
+            work(progress)
+
+    n_lanes = 1 if in_task() else min(budget.workers_for(task_bytes), len(items))
+    with one_blas_thread(), closing(Progress("" if in_task() else label, len(items))) as progress:
+        if n_lanes <= 1:
+            work(progress)
+        else:
+            # One dask task a thread, each drawing items, costs far less than one dask task an item.
+            locks = [threading.Lock() for _ in range(n_lanes)]
+            graph = {f"lane-{number}": (partial(lane, progress, lock),) for number, lock in enumerate(locks)}
+            try:
+                dask.threaded.get(graph, list(graph), num_workers=n_lanes)
+            finally:
+                stop.set()
+                for lock in locks:
+                    lock.acquire()
+                    lock.release()
+    return [results[number] for number in range(len(items))]
+
+
+def spans(length: int, step: int) -> list[slice]:
+    """`range(length)` cut into slices of `step`."""
+    return [slice(start, min(start + step, length)) for start in range(0, length, step)]

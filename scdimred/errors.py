@@ -1,0 +1,32 @@
+"""The error for anything the user can put right, and helpers that word it."""
+
+from collections.abc import Collection, Iterable
+from difflib import get_close_matches
+from importlib import import_module
+from types import ModuleType
+
+
+class InputError(ValueError):
+    """Bad data, arguments or settings. The message names the cause and the way out."""
+
+
+def suggest(name: object, known: Iterable[object]) -> str:
+    """A sentence that offers the nearest known name, or else lists the first few."""
+    names = {str(each).lower(): str(each) for each in known}
+    if nearest := get_close_matches(str(name).lower(), names, n=1):
+        return f"Did you mean {names[nearest[0]]!r}?"
+    listed = ", ".join(map(repr, list(names.values())[:12])) + (", …" if len(names) > 12 else "")
+    return f"Choose from {listed}." if names else "There are none."
+
+
+def check_choice(argument: str, value: object, choices: Collection[object]) -> None:
+    if value not in choices:
+        raise InputError(f"{argument}={value!r} is not supported. {suggest(value, choices)}")
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or say which extra installs it."""
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise InputError(f"This needs {module}: in scdimred's checkout, run pip install '.[{extra}]'.") from error
