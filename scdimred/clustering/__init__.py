@@ -1,0 +1,1 @@
+"""Clusters from embeddings and graphs. Knows nothing of AnnData."""
