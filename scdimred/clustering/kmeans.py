@@ -106,7 +106,7 @@ def _lloyd(points: Any, centers: np.ndarray, max_iter: int, label: str = "") -> 
 
     def task(rows: slice) -> tuple[np.ndarray, np.ndarray, float, np.ndarray, np.ndarray]:
         sums, sizes = np.zeros(centers.shape), np.zeros(len(centers), np.int64)
-        reach, farthest = np.zeros(len(centers), np.float32), np.zeros_like(centers)
+        reach, farthest = np.zeros(len(centers), np.float32), centers.copy()
         inertia = sum(
             _accumulate(block, nearest, centers, sums, sizes, reach, farthest)
             for block, nearest in _assign(points, rows, centers, labels)
