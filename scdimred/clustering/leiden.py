@@ -4,19 +4,24 @@ Each level moves nodes between communities, refines every community into connect
 node of the next level. The result is the nodes of the last level, so every community is connected.
 """
 
+from functools import partial
 from itertools import count, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..engine import budget
 from ..engine.jit import kernel
 from ..engine.threads import thread_map
 
+MAX_STARTS = 4  # on a small graph, where luck moves modularity most and a start costs least
+STARTS_EDGES = 2**20
 VISITS_PER_NODE = 2  # in a large level; what is left to gain is found more cheaply a level up
 MIN_VISITS = 2**16
 ORDER_RUNS = 2**12  # nodes are shuffled in this many runs, so that a large graph is still read in sequence
 TASK_EDGES = 2**18
 MAX_TASKS = 32
+BYTES_PER_EDGE, BYTES_PER_NODE = 14, 80  # beside the graph: two coarser levels, and the labels
 MIN_GAIN = 1e-6  # of a node's strength: below it, a gain is rounding
 
 
@@ -35,24 +40,26 @@ class Level(NamedTuple):
         offsets = graph.indptr.astype(np.uint64)
         weights = graph.data.astype(np.float32, copy=False)
         neighbors = graph.indices.astype(np.int32, copy=False).view(np.uint32)
-        return cls(offsets[:-1], offsets[1:], neighbors, weights, _row_sums(offsets, weights))
+        return cls(offsets[:-1], offsets[1:], neighbors, weights, _row_sums(offsets[:-1], offsets[1:], weights))
 
 
-def leiden(
-    graph: Level, resolution: float = 1.0, *, n_iterations: int = 2, seed: int = 0, start: np.ndarray | None = None
-) -> np.ndarray:
+def leiden(graph: Level, resolution: float = 1.0, *, n_iterations: int = 2, seed: int = 0) -> np.ndarray:
     """Each node's community, numbered from the largest. A negative `n_iterations` goes on while modularity rises."""
     rng = np.random.default_rng(seed)
-    labels = np.arange(len(graph.strengths), dtype=np.uint32) if start is None else start.astype(np.uint32)
-    penalty = resolution / (graph.strengths.sum() or 1.0)
-    best = -np.inf
-    for _ in count() if n_iterations < 0 else range(n_iterations):
-        labels = _iterate(graph, labels, penalty, rng)
-        if n_iterations < 0:
-            best, previous = modularity(graph, labels, resolution), best
-            if best <= previous:
-                break
-    return number_by_size(labels)
+    n_starts = min(max(STARTS_EDGES // max(len(graph.neighbors), 1), 1), MAX_STARTS)
+    found = [_optimize(graph, resolution, n_iterations, rng) for _ in range(n_starts)]
+    best = max(found, key=lambda labels: modularity(graph, labels, resolution)) if n_starts > 1 else found[0]
+    return number_by_size(best)
+
+
+def leiden_each(graph: Level, resolutions: list[float], *, n_iterations: int = 2, seed: int = 0) -> list[np.ndarray]:
+    """`leiden` at each resolution, side by side as far as the budget allows."""
+    run = partial(leiden, graph, n_iterations=n_iterations, seed=seed)
+    work_bytes = BYTES_PER_EDGE * len(graph.neighbors) + BYTES_PER_NODE * len(graph.strengths)
+    budget.require(work_bytes, "Leiden clustering")
+    if len(resolutions) == 1:  # outside a task, its own steps get the threads
+        return [run(resolutions[0])]
+    return thread_map(run, resolutions, label="Leiden", task_bytes=work_bytes)
 
 
 def modularity(graph: Level, labels: np.ndarray, resolution: float = 1.0) -> float:
@@ -61,7 +68,7 @@ def modularity(graph: Level, labels: np.ndarray, resolution: float = 1.0) -> flo
     if not total:
         return 0.0
     merged = aggregate(graph, labels)
-    between = sum(merged.weights[start:stop].sum(dtype=float) for start, stop in zip(*merged[:2], strict=True))
+    between = _row_sums(merged.starts, merged.stops, merged.weights).sum()
     return float(1 - between / total - resolution * np.square(merged.strengths / total).sum())
 
 
@@ -85,6 +92,19 @@ def aggregate(graph: Level, labels: np.ndarray) -> Level:
     )
     thread_map(lambda task: _merge_rows(*graph[:4], labels, members, bounds, *task, room[task[0]], *merged[:4]), tasks)
     return merged
+
+
+def _optimize(graph: Level, resolution: float, n_iterations: int, rng: np.random.Generator) -> np.ndarray:
+    labels = np.arange(len(graph.strengths), dtype=np.uint32)
+    penalty = resolution / (graph.strengths.sum() or 1.0)
+    best = -np.inf
+    for _ in count() if n_iterations < 0 else range(n_iterations):
+        labels = _iterate(graph, labels, penalty, rng)
+        if n_iterations < 0:
+            best, previous = modularity(graph, labels, resolution), best
+            if best <= previous:
+                break
+    return labels
 
 
 def _iterate(graph: Level, communities: np.ndarray, penalty: float, rng: np.random.Generator) -> np.ndarray:
@@ -131,11 +151,11 @@ def _refine(graph: Level, communities: np.ndarray, order: np.ndarray, penalty: f
 
 
 @kernel
-def _row_sums(offsets: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    sums = np.empty(len(offsets) - 1)
+def _row_sums(starts: np.ndarray, stops: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    sums = np.empty(len(starts))
     for node in range(len(sums)):
         total = 0.0
-        for edge in range(offsets[node], offsets[node + 1]):
+        for edge in range(starts[node], stops[node]):
             total += weights[edge]
         sums[node] = total
     return sums

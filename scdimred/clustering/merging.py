@@ -1,0 +1,94 @@
+"""Joins the communities of a graph that nothing marks as different types."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..engine.jit import kernel
+
+MARKER_SHARE = 0.4  # of the marker that typically parts two cells of different clusters
+STANDARD_ERRORS = 2.0  # taken off each difference, as the best of many genes overstates it
+RARE_SHARE = 0.02  # of the cells: below it, a gap alone keeps a cluster
+RARE_GAP = 5.0  # standard deviations, at which two normal groups overlap by under 1%
+CLOUD_GAP = 4.0  # a cut through one normal group gives 2.6, and through a uniform one 3.5
+CLOUD_EFFECT = 1.0  # Cohen's d
+
+
+@dataclass
+class Moments:
+    """For each cluster its size, mean, and spread: variances of genes, or the covariance matrix of an embedding."""
+
+    sizes: np.ndarray
+    means: np.ndarray
+    spreads: np.ndarray
+
+    def absorb(self, kept: int, other: int) -> None:
+        share = self.sizes[other] / (self.sizes[kept] + self.sizes[other])
+        step = self.means[other] - self.means[kept]
+        between = np.outer(step, step) if self.spreads.ndim == 3 else step**2
+        self.spreads[kept] = (1 - share) * (self.spreads[kept] + share * between) + share * self.spreads[other]
+        self.means[kept] += share * step
+        self.sizes[kept], self.sizes[other] = self.sizes[kept] + self.sizes[other], 0
+
+
+def merge_alike(touching: np.ndarray, embedding: Moments, genes: Moments | None) -> np.ndarray:
+    """The cluster of each community, after joining touching pairs that are alike, the weakest marker first.
+
+    A pair is alike if it is one cloud cut in two, with no gap in the embedding and no gene that parts it. It is also
+    alike if its best marker is weak for these data, unless one side is rare and lies apart. Uses up its arguments.
+    """
+    n_communities = len(touching)
+    clusters, sizes = np.arange(n_communities), embedding.sizes
+    gaps, markers, effects = np.zeros((3, n_communities, n_communities))
+
+    def compare(cluster: int, others: np.ndarray) -> None:
+        near = others[touching[cluster, others]]
+        gaps[cluster, near] = gaps[near, cluster] = _gaps(embedding, cluster, near)
+        if genes is not None:
+            marker, effect = _best_genes(genes.sizes, genes.means, genes.spreads, cluster, others)
+            markers[cluster, others] = markers[others, cluster] = marker
+            effects[cluster, others] = effects[others, cluster] = effect
+
+    for cluster in range(n_communities):
+        compare(cluster, np.arange(cluster))
+    while True:
+        first, second = pairs = np.nonzero(np.triu(touching, 1))
+        typical = sizes @ markers @ sizes / max(sizes.sum() ** 2 - sizes @ sizes, 1)
+        one_cloud = (gaps[pairs] < CLOUD_GAP) & (effects[pairs] < CLOUD_EFFECT)
+        rare = np.minimum(sizes[first], sizes[second]) < RARE_SHARE * sizes.sum()
+        alike = one_cloud | ((markers[pairs] < MARKER_SHARE * typical) & ~(rare & (gaps[pairs] >= RARE_GAP)))
+        if not alike.any():
+            return clusters
+        pair = np.lexsort((gaps[pairs], markers[pairs], ~alike))[0]
+        kept, other = first[pair], second[pair]
+        clusters[clusters == other] = kept
+        touching[kept] = touching[:, kept] = touching[kept] | touching[other]
+        touching[other] = touching[:, other] = False
+        embedding.absorb(kept, other)
+        if genes is not None:
+            genes.absorb(kept, other)
+        compare(kept, np.setdiff1d(clusters, kept))
+
+
+def _gaps(embedding: Moments, cluster: int, others: np.ndarray) -> np.ndarray:
+    """Distances between centroids, in standard deviations along the line that joins them."""
+    steps = embedding.means[others] - embedding.means[cluster]
+    spread = np.einsum("ki,kij,kj->k", steps, embedding.spreads[others] + embedding.spreads[cluster], steps) / 2
+    return np.square(steps).sum(axis=1) / np.sqrt(np.maximum(spread, np.finfo(float).tiny))
+
+
+@kernel
+def _best_genes(
+    sizes: np.ndarray, means: np.ndarray, variances: np.ndarray, cluster: int, others: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Against each other cluster, the largest sure difference of a gene's means: as it is, and as Cohen's d."""
+    markers, effects = np.zeros(len(others)), np.zeros(len(others))
+    for place, other in enumerate(others):
+        for gene in range(means.shape[1]):
+            ours, theirs = variances[cluster, gene], variances[other, gene]
+            error = np.sqrt(ours / sizes[cluster] + theirs / sizes[other])
+            sure = abs(means[cluster, gene] - means[other, gene]) - STANDARD_ERRORS * error
+            if sure > 0:
+                markers[place] = max(markers[place], sure)
+                effects[place] = max(effects[place], sure / np.sqrt((ours + theirs) / 2))
+    return markers, effects
