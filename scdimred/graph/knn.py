@@ -1,0 +1,181 @@
+"""Nearest neighbours: exact among few points, otherwise through k-means lists, at a measured recall."""
+
+from dataclasses import dataclass
+from math import ceil, inf, sqrt
+from numbers import Integral
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..clustering.kmeans import fit_kmeans, nearest_centers
+from ..engine import budget
+from ..engine.threads import spans, thread_map
+from ..errors import InputError
+from .lanes import WIDTH
+from .points import Points
+from .scan import empty_panels, fill_panels, search_lists
+
+EXACT_POINTS = 2**14  # up to here, every pair is compared
+LISTS_PER_ROOT = 1.5  # times the square root of the number of points
+TRAINING_POINTS_PER_LIST = 40
+TRAINING_PASSES = 5
+RECALL_SAMPLE = 1024
+RECALL_AIM = 0.97  # on the sample, which puts the recall of all queries safely above 0.95
+FIRST_REACH, REACH_STEP = 0.1, 1.15
+BATCH = 1024  # queries that share their visits to the lists, and stay in cache
+TASK_BYTES = 32 * 10**6
+
+
+class Neighbors(NamedTuple):
+    """A row a query, nearest first: int32 `indices`, float32 `distances`, and the share that are truly nearest."""
+
+    indices: np.ndarray
+    distances: np.ndarray
+    recall: float
+
+
+@dataclass(frozen=True)
+class Effort:
+    """How far a search for `k` neighbours looks past a query's own list, and the recall measured with that."""
+
+    k: int
+    reach: float
+    recall: float
+
+
+def nearest_neighbors(points: Any, k: int, *, metric: str = "euclidean", seed: int = 0) -> Neighbors:
+    """The `k` nearest other rows of each row of a numpy, scratch, zarr or dask array."""
+    _check_count(k, points.shape[0] - 1)
+    budget.require(search_bytes(*points.shape, k), f"Finding {k} neighbours of {points.shape[0]:,} cells")
+    return Index(points, metric=metric, seed=seed).among_themselves(k)
+
+
+def search_bytes(n_points: int, n_dims: int, k: int) -> int:
+    """Peak memory of an index and the neighbours of its own points."""
+    return n_points * (round(4.4 * n_dims) + 8 * k + 32) + TASK_BYTES
+
+
+class Index:
+    """A copy of some points, sorted into lists around k-means centres, to search as often as needed."""
+
+    def __init__(self, points: Any, *, metric: str = "euclidean", seed: int = 0) -> None:
+        source = Points(points, metric)
+        self.metric, self.shape, self._seed, self._distances = metric, source.shape, seed, source.distances
+        used, homes = np.zeros(1, int), np.zeros(len(source), np.int32)
+        centers = np.zeros((1, source.shape[1]), np.float32)
+        if len(source) > EXACT_POINTS:
+            n_lists = min(round(LISTS_PER_ROOT * sqrt(len(source))), 2**16)
+            sample = source.take(source.draw(TRAINING_POINTS_PER_LIST * n_lists, np.random.default_rng(seed)))
+            centers = fit_kmeans(sample, n_lists, n_init=1, max_iter=TRAINING_PASSES, seed=seed, greedy=False).centers
+            homes = nearest_centers(source, centers)
+            used = np.flatnonzero(np.bincount(homes))
+        self._centers = centers[used]
+
+        sizes = np.bincount(homes, minlength=1)[used]
+        self._starts = np.r_[0, np.cumsum(-(-sizes // WIDTH))]  # in panels
+        self._rows = np.full((self._starts[-1], WIDTH), -1, np.int32)
+        slots = np.empty(len(source), np.int64)
+        slots[_order(homes)] = np.arange(len(source)) + np.repeat(
+            self._starts[:-1] * WIDTH - (np.cumsum(sizes) - sizes), sizes
+        )
+        self._rows.reshape(-1)[slots] = np.arange(len(source), dtype=np.int32)
+        self._panels = empty_panels(len(self._rows), source.shape[1])
+        thread_map(lambda rows: fill_panels(self._panels, slots[rows], source[rows]), source.blocks())
+
+    def query(self, queries: Any, k: int) -> Neighbors:
+        """The `k` nearest indexed points of each row of a numpy, scratch, zarr or dask array."""
+        effort, source = self.tune(queries, k), Points(queries, self.metric)
+        found = _room(len(source), effort)
+
+        def task(rows: slice) -> None:
+            found.indices[rows], found.distances[rows], _ = self.search(source[rows], effort)
+
+        thread_map(task, source.blocks(), label="Neighbours", task_bytes=TASK_BYTES)
+        return found
+
+    def tune(self, queries: Any, k: int) -> Effort:
+        """The effort that a sample of `queries` needs. Use it to `search` them block by block."""
+        _check_count(k, self.shape[0])
+        source = Points(queries, self.metric)
+        if source.shape[1] != self.shape[1]:
+            raise InputError(f"The queries have {source.shape[1]} dimensions, and the reference {self.shape[1]}.")
+        if len(self._centers) == 1 or not len(source):
+            return Effort(k, inf, 1.0)
+        sample = source.take(source.draw(RECALL_SAMPLE, np.random.default_rng([self._seed, 1])))
+        homes = nearest_centers(sample, self._centers)
+        order = _order(homes)
+        return self._tune(sample[order], homes[order], np.full(len(sample), -1, np.int32), k)
+
+    def search(self, queries: np.ndarray, effort: Effort) -> Neighbors:
+        """The neighbours of a block of rows, in the calling thread. Some thousands of rows at a time is fastest."""
+        block = Points(queries, self.metric)[0 : len(queries)]
+        homes = nearest_centers(block, self._centers)
+        order, found = _order(homes), _room(len(block), effort)
+        for batch in spans(len(block), BATCH):
+            rows = order[batch]
+            nobody = np.full(len(rows), -1, np.int32)
+            found.indices[rows], squares = self._scan(block[rows], homes[rows], nobody, effort.k, effort.reach)
+            found.distances[rows] = self._distances(squares)
+        return found
+
+    def among_themselves(self, k: int) -> Neighbors:
+        """The `k` nearest other indexed points of each indexed point."""
+        _check_count(k, self.shape[0] - 1)
+        slots = np.flatnonzero(self._rows >= 0)
+        effort = Effort(k, inf, 1.0)
+        if len(self._centers) > 1:
+            sample = np.sort(np.random.default_rng([self._seed, 1]).choice(slots, RECALL_SAMPLE, replace=False))
+            effort = self._tune(*self._as_queries(sample), k)
+        found = _room(len(slots), effort)
+
+        def task(batch: slice) -> None:
+            queries, homes, own = self._as_queries(slots[batch])
+            found.indices[own], squares = self._scan(queries, homes, own, k, effort.reach)
+            found.distances[own] = self._distances(squares)
+
+        thread_map(task, spans(len(slots), BATCH), label="Neighbours", task_bytes=TASK_BYTES)
+        return found
+
+    def _as_queries(self, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The coordinates, lists and row numbers of the points in these slots."""
+        panels, lanes = np.divmod(slots, WIDTH)
+        homes = (np.searchsorted(self._starts, panels, "right") - 1).astype(np.int32)
+        return np.ascontiguousarray(self._panels[panels, :, lanes]), homes, self._rows[panels, lanes]
+
+    def _tune(self, queries: np.ndarray, homes: np.ndarray, own: np.ndarray, k: int) -> Effort:
+        """Widen the search until it finds enough of what exact search finds. A tie counts as found."""
+
+        def squares_at(reach: float) -> np.ndarray:
+            parts = spans(len(queries), RECALL_SAMPLE // 4)
+            return np.concatenate(thread_map(lambda s: self._scan(queries[s], homes[s], own[s], k, reach)[1], parts))
+
+        radii, reach = squares_at(inf)[:, -1:], FIRST_REACH
+        while (recall := float(np.mean(squares_at(reach) <= radii))) < RECALL_AIM:
+            reach *= REACH_STEP if reach < 1 else 4  # this far out, only odd data still gains
+        return Effort(k, reach, recall)
+
+    def _scan(
+        self, queries: np.ndarray, homes: np.ndarray, own: np.ndarray, k: int, reach: float
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Row numbers and squared distances, for queries sorted by home list."""
+        query_panels = empty_panels(ceil(len(queries) / WIDTH), queries.shape[1])
+        fill_panels(query_panels, np.arange(len(queries)), queries)
+        squares = empty_panels(len(queries), ceil(k / WIDTH)).reshape(len(queries), -1)
+        found = empty_panels(len(queries), ceil(k / WIDTH)).reshape(squares.shape).view(np.int32)
+        lists = self._centers, self._starts, self._panels, self._rows
+        search_lists(queries, query_panels, homes, own, *lists, reach, k - 1, squares, found)
+        return found[:, :k], squares[:, :k]
+
+
+def _check_count(k: int, available: int) -> None:
+    if not isinstance(k, Integral) or not 1 <= k <= available:
+        raise InputError(f"Cannot find {k!r} neighbours among {max(available, 0)} cells. Ask for fewer, and 1 or more.")
+
+
+def _order(homes: np.ndarray) -> np.ndarray:
+    return np.argsort(homes.astype(np.uint16), kind="stable")  # 16 bits get a radix sort
+
+
+def _room(n_queries: int, effort: Effort) -> Neighbors:
+    shape = n_queries, effort.k
+    return Neighbors(np.empty(shape, np.int32), np.empty(shape, np.float32), effort.recall)

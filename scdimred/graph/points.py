@@ -1,0 +1,67 @@
+"""Rows of an embedding, as points whose Euclidean distance ranks them by the chosen metric."""
+
+from typing import Any
+
+import numpy as np
+
+from ..engine.scratch import read_rows
+from ..engine.threads import spans, thread_map
+from ..errors import InputError, check_choice
+
+METRICS = ("euclidean", "cosine")
+READ_VALUES = 2**20
+LARGEST_VALUE = 1e15  # its square, summed over the dimensions, is still a float32
+
+
+class Points:
+    """Reads runs of rows from a numpy, scratch, zarr or dask array, checked, and of unit length for cosine."""
+
+    def __init__(self, array: Any, metric: str) -> None:
+        check_choice("metric", metric, METRICS)
+        if len(array.shape) != 2 or not array.shape[1]:
+            raise InputError(f"The embedding must have a row a cell and a column or more, not shape {array.shape}.")
+        self.array, self.metric, self.shape = array, metric, array.shape
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        block = read_rows(self.array, rows)
+        if not -LARGEST_VALUE < block.min(initial=0) <= block.max(initial=0) < LARGEST_VALUE:
+            row = rows.start + np.argmin((np.abs(block) < LARGEST_VALUE).all(axis=1))
+            raise InputError(
+                f"Row {row} of the embedding holds NaN, infinity or a value past {LARGEST_VALUE:g}. "
+                "Remove that cell, or compute the embedding again."
+            )
+        if self.metric == "euclidean":
+            return block
+        lengths = np.sqrt(np.einsum("ij,ij->i", block, block))
+        if not lengths.all():
+            raise InputError(
+                f"Row {rows.start + np.argmin(lengths)} of the embedding is all zeros, so it has no cosine distance. "
+                "Remove that cell, or use metric='euclidean'."
+            )
+        return block / lengths[:, None]
+
+    def distances(self, squares: np.ndarray) -> np.ndarray:
+        """The metric's distances, from squared Euclidean distances between these points."""
+        return np.sqrt(squares) if self.metric == "euclidean" else squares / np.float32(2)
+
+    def blocks(self) -> list[slice]:
+        return spans(len(self), max(READ_VALUES // self.shape[1], 1))
+
+    def take(self, rows: np.ndarray) -> np.ndarray:
+        """The points at ascending `rows`, in one pass."""
+        taken = np.empty((len(rows), self.shape[1]), np.float32)
+
+        def pick(block: slice) -> None:
+            first, last = np.searchsorted(rows, [block.start, block.stop])
+            if last > first:
+                taken[first:last] = self[block][rows[first:last] - block.start]
+
+        thread_map(pick, self.blocks())
+        return taken
+
+    def draw(self, size: int, rng: np.random.Generator) -> np.ndarray:
+        """Ascending row numbers of a uniform sample, or all rows if there are no more than `size`."""
+        return np.sort(rng.choice(len(self), min(size, len(self)), replace=False))
