@@ -1,0 +1,1 @@
+"""AnnData to Matrix and back. The only user of anndata's private API."""

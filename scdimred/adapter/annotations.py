@@ -1,0 +1,77 @@
+"""Columns of `obs` and `var`, and genes by name."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+
+from ..errors import InputError, suggest
+from ..stats.moments import Groups
+
+SYMBOL_COLUMNS = ("gene_symbols", "gene_symbol", "feature_name", "gene_name", "gene_names", "symbol", "gene")
+ID_COLUMNS = ("gene_ids", "gene_id", "feature_id", "ensembl_id", "ensembl", "accession")
+
+_MADE_BY = {
+    "pp.calculate_qc_metrics": ("total_counts", "n_genes_by_counts", "n_cells_by_counts", "pct_counts_", "log1p_"),
+    "pp.highly_variable_genes": ("highly_variable",),
+    "tl.leiden": ("leiden",),
+    "tl.kmeans": ("kmeans",),
+}
+
+
+def column_of(frame: pd.DataFrame, key: str, where: str = "obs") -> pd.Series:
+    """`frame[key]`, or an error that names the step that makes it, or the nearest column."""
+    if key not in frame.columns:
+        makers = [name for name, starts in _MADE_BY.items() if str(key).startswith(starts)]
+        remedy = f"Run {makers[0]} first." if makers else suggest(key, frame.columns)
+        raise InputError(f"There is no column {key!r} in {where}. {remedy}")
+    return frame[key]
+
+
+def batches_of(adata: AnnData, key: str) -> tuple[Groups, pd.Index]:
+    """A column that gives every cell a batch, and the batches' names."""
+    column = column_of(adata.obs, key)
+    if missing := int(column.isna().sum()):
+        raise InputError(f"obs[{key!r}] is missing for {missing} cells. Give them a batch, or leave them out.")
+    if column.dtype.kind == "f" and (column % 1 != 0).any():
+        raise InputError(f"obs[{key!r}] is continuous, so it cannot name batches. Choose another column.")
+    batches = pd.Categorical(column).remove_unused_categories()
+    return Groups(batches.codes, len(batches.categories)), batches.categories
+
+
+def gene_aliases(var: pd.DataFrame) -> list[pd.Index]:
+    """Every list of names that the genes go by: the index, then columns of symbols and of ids."""
+    columns = [name for name in var.columns if str(name).lower() in SYMBOL_COLUMNS + ID_COLUMNS]
+    return [var.index.astype(str), *(pd.Index(var[name].astype(str)) for name in columns)]
+
+
+def match_genes(var: pd.DataFrame, names: Iterable[str]) -> np.ndarray:
+    """The position of each gene given by symbol or id, or −1. Of several genes with one name, the first."""
+    wanted = pd.Index([names] if isinstance(names, str) else list(names)).astype(str)
+    found = np.full(len(wanted), -1)
+    for alias in gene_aliases(var):
+        firsts = np.flatnonzero(~alias.duplicated())
+        found = np.where(found < 0, np.append(firsts, -1)[alias[firsts].get_indexer(wanted)], found)
+    return found
+
+
+def find_genes(var: pd.DataFrame, names: Iterable[str]) -> np.ndarray:
+    """As `match_genes`, but a gene that is not there is an error."""
+    names = [names] if isinstance(names, str) else list(names)
+    found = match_genes(var, names)
+    if (found < 0).any():
+        name, others = names[int(found.argmin())], int((found < 0).sum()) - 1
+        known = (each for alias in gene_aliases(var) for each in alias)
+        also = f" (nor {others} more of those named)" if others else ""
+        raise InputError(f"There is no gene {name!r}{also}. {suggest(name, known)}")
+    return found
+
+
+def gene_mask(adata: AnnData, mask: str | np.ndarray | pd.Series) -> np.ndarray:
+    """A boolean column of `var` by its name, or a mask itself."""
+    values = np.asarray(column_of(adata.var, mask, "var") if isinstance(mask, str) else mask)
+    if values.dtype != bool or values.shape != (adata.n_vars,):
+        what = f"var[{mask!r}]" if isinstance(mask, str) else "A gene mask"
+        raise InputError(f"{what} must hold True or False for each of the {adata.n_vars} genes.")
+    return values

@@ -1,0 +1,67 @@
+"""The saved state of an incremental PCA: the exact scatter of some cells, with the genes and transforms behind it."""
+
+import os
+from collections.abc import Mapping, Sequence
+from hashlib import sha256
+from typing import Any
+
+import numpy as np
+from anndata import AnnData
+
+from ..errors import InputError
+from ..stats.gram import Scatter
+from .annotations import find_genes
+from .matrices import declared_values
+from .reading import read
+
+StateSource = AnnData | Mapping[str, Any] | str | os.PathLike[str]
+
+
+def recipe_of(adata: AnnData, genes: np.ndarray) -> str:
+    """What has been done to X, in words that are equal exactly when two sets of cells can be pooled."""
+    steps = []
+    if "normalize_total" in adata.uns:
+        steps.append(f"normalize_total(target_sum={float(adata.uns['normalize_total']['target_sum']):.9g})")
+    if "log1p" in adata.uns or declared_values(adata) == "log":
+        steps.append(f"log1p(base={float(adata.uns.get('log1p', {}).get('base') or np.e):.6g})")
+    if "scale" in adata.uns:
+        used = np.append(adata.var[["mean", "std"]].to_numpy(np.float64)[genes], adata.uns["scale"]["max_value"])
+        steps.append(f"scale(means and deviations {sha256(used.tobytes()).hexdigest()[:8]})")
+    return ", ".join(steps) or "no transform"
+
+
+def pack(state: Scatter, adata: AnnData, genes: np.ndarray) -> dict[str, Any]:
+    names = adata.var_names[genes].to_numpy(object)
+    return {
+        "n": state.n,
+        "mean": state.mean,
+        "scatter": state.scatter,
+        "genes": names,
+        "recipe": recipe_of(adata, genes),
+    }
+
+
+def _saved(source: StateSource) -> Mapping[str, Any]:
+    if not isinstance(source, Mapping):
+        source = (source if isinstance(source, AnnData) else read(source)).uns.get("pca", {}).get("state", {})
+    if not isinstance(source, Mapping) or "scatter" not in source:
+        raise InputError("state= needs the result of an earlier pp.pca(svd_solver='incremental').")
+    return source
+
+
+def unpack(sources: StateSource | Sequence[StateSource], adata: AnnData) -> tuple[list[Scatter], np.ndarray]:
+    """The earlier states in one gene order, and where those genes are in `adata`."""
+    saved = [_saved(each) for each in (sources if isinstance(sources, list | tuple) else [sources])]
+    genes, states = np.sort(find_genes(adata.var, saved[0]["genes"])), []
+    for each in saved:
+        own = find_genes(adata.var, each["genes"])
+        order = np.argsort(own)
+        if not np.array_equal(own[order], genes):
+            raise InputError("These states were fitted on different genes. Fit each with the same mask_var.")
+        if each["recipe"] != recipe_of(adata, own):
+            raise InputError(
+                f"The state was fitted after {each['recipe']}, but these cells had {recipe_of(adata, own)}. Give "
+                "every sample one target_sum, and scale with pca(scale=True) in place of pp.scale."
+            )
+        states.append(Scatter(int(each["n"]), each["mean"][order], each["scatter"][np.ix_(order, order)]))
+    return states, genes

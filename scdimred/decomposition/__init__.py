@@ -1,0 +1,1 @@
+"""Principal components, from the covariance matrix or by block Krylov iteration."""

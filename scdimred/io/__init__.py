@@ -1,0 +1,1 @@
+"""Formats in, as sources; stores out."""

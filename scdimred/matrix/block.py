@@ -1,0 +1,146 @@
+"""A run of rows in CSR form, and the kernels that check and cut one."""
+
+from typing import NamedTuple
+
+import numpy as np
+import scipy.sparse as sp
+from numpy.typing import DTypeLike
+
+from ..engine.jit import kernel
+
+
+class Block(NamedTuple):
+    """Rows with no repeated gene, in any order within a row. Its arrays are reused: read them, then let go."""
+
+    indptr: np.ndarray  # int64, from 0
+    indices: np.ndarray  # uint32, which spares kernels a test for negative indices
+    data: np.ndarray
+
+    @property
+    def n_rows(self) -> int:
+        return len(self.indptr) - 1
+
+    def to_csr(self, n_genes: int) -> sp.csr_matrix:
+        """A view of the same values."""
+        return sp.csr_matrix((self.data, self.indices.view(np.int32), self.indptr), shape=(self.n_rows, n_genes))
+
+    def locate(self, entry: int) -> tuple[int, int]:
+        """The row and gene of a stored entry."""
+        return int(np.searchsorted(self.indptr, entry, side="right")) - 1, int(self.indices[entry])
+
+
+class Buffers:
+    """Named arrays that one reader reuses from block to block: fresh memory costs a page fault every 4 kB."""
+
+    def __init__(self) -> None:
+        self._held: dict[str, np.ndarray] = {}
+
+    def get(self, name: str, length: int, dtype: DTypeLike) -> np.ndarray:
+        held = self._held.get(name)
+        if held is None or len(held) < length or held.dtype != dtype:
+            held = self._held[name] = np.empty(length + length // 8, dtype)
+        return held[:length]
+
+    def cast(self, name: str, values: np.ndarray, dtype: DTypeLike) -> np.ndarray:
+        if values.dtype == dtype:
+            return values
+        out = self.get(name, len(values), dtype)
+        np.copyto(out, values, casting="unsafe")
+        return out
+
+
+@kernel
+def survey_indices(indptr: np.ndarray, indices: np.ndarray) -> tuple[int, bool]:
+    """The largest gene index, and whether indices rise within every row."""
+    if len(indices) == 0:
+        return 0, True
+    largest, falls = indices[0], np.uint32(0)
+    before, after = indices[:-1], indices[1:]
+    for entry in range(len(after)):
+        largest = max(largest, after[entry])
+        falls = np.uint32(falls + np.uint32(after[entry] <= before[entry]))
+    for row in range(1, len(indptr) - 1):
+        start = indptr[row]
+        if 0 < start < indptr[row + 1] and indices[start] <= indices[start - 1]:
+            falls = np.uint32(falls - np.uint32(1))
+    return int(largest), falls == 0
+
+
+@kernel
+def has_repeats(indptr: np.ndarray, indices: np.ndarray, n_genes: int) -> bool:
+    last_seen = np.zeros(n_genes, np.int32)
+    repeats = False
+    for row in range(1, len(indptr)):
+        for gene in indices[indptr[row - 1] : indptr[row]]:
+            repeats |= last_seen[gene] == row
+            last_seen[gene] = row
+    return repeats
+
+
+@kernel(fast=True)
+def all_finite(data: np.ndarray) -> bool:
+    bad = False
+    for entry in range(len(data)):
+        bad |= not abs(data[entry]) < np.inf
+    return not bad
+
+
+@kernel
+def _take(
+    indptr: np.ndarray,
+    indices: np.ndarray,
+    data: np.ndarray,
+    rows: np.ndarray,
+    new_index: np.ndarray,
+    out_indptr: np.ndarray,
+    out_indices: np.ndarray,
+    out_data: np.ndarray,
+) -> None:
+    filled = np.uint64(0)
+    out_indptr[0] = 0
+    for number in range(len(rows)):
+        start, stop = indptr[rows[number]], indptr[rows[number] + 1]
+        genes, values = indices[start:stop], data[start:stop]
+        if len(new_index):
+            for entry in range(len(genes)):  # always write, and advance only on a kept gene: no branch to mispredict
+                gene = new_index[genes[entry]]
+                out_indices[filled], out_data[filled] = gene, values[entry]
+                filled += np.uint64(gene >= 0)
+        else:
+            to_genes, to_values = out_indices[filled:], out_data[filled:]
+            for entry in range(len(genes)):
+                to_genes[entry], to_values[entry] = genes[entry], values[entry]
+            filled += np.uint64(len(genes))
+        out_indptr[number + 1] = filled
+
+
+ALL_GENES = np.empty(0, np.int32)
+
+
+def take(block: Block, rows: np.ndarray, new_index: np.ndarray, buffers: Buffers) -> Block:
+    """The given rows, with gene j renumbered to `new_index[j]`, or dropped where that is negative."""
+    room = int(np.diff(block.indptr)[rows].sum()) + 1
+    indptr = np.empty(len(rows) + 1, np.int64)
+    indices, data = buffers.get("taken indices", room, np.uint32), buffers.get("taken data", room, block.data.dtype)
+    _take(*block, rows, new_index, indptr, indices, data)
+    return Block(indptr, indices[: indptr[-1]], data[: indptr[-1]])
+
+
+@kernel
+def _sparsify(dense: np.ndarray, indptr: np.ndarray, indices: np.ndarray, data: np.ndarray) -> None:
+    filled = np.uint64(0)
+    indptr[0] = 0
+    for row in range(dense.shape[0]):
+        values = dense[row]
+        for gene in range(len(values)):
+            indices[filled], data[filled] = gene, values[gene]
+            filled += np.uint64(values[gene] != 0)
+        indptr[row + 1] = filled
+
+
+def sparsify(dense: np.ndarray, buffers: Buffers) -> Block:
+    indptr = np.empty(len(dense) + 1, np.int64)
+    indices = buffers.get("indices", dense.size + 1, np.uint32)
+    data = buffers.get("data", dense.size + 1, dense.dtype)
+    _sparsify(np.ascontiguousarray(dense), indptr, indices, data)
+    return Block(indptr, indices[: indptr[-1]], data[: indptr[-1]])

@@ -1,0 +1,111 @@
+"""One pass over a Matrix: the only way that statistics read it."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+
+from ..engine import budget
+from ..engine.runner import Task, fold
+from ..errors import InputError
+from .matrix import Matrix, NotFiniteError
+
+
+def add(left: Any, right: Any) -> Any:
+    """The usual merge: sums of arrays, in place, also inside tuples and dicts. None is nothing to add."""
+    if left is None or right is None:
+        return right if left is None else left
+    if isinstance(left, tuple):
+        return tuple(map(add, left, right))
+    if isinstance(left, dict):
+        return left | {key: add(left.get(key), value) for key, value in right.items()}
+    left += right
+    return left
+
+
+def scan(
+    matrix: Matrix,
+    function: Callable[..., Any],
+    *,
+    per_cell: Sequence[np.ndarray | None] = (),
+    into: Sequence[Any] = (),
+    merge: Callable[[Any, Any], Any] = add,
+    label: str,
+    partial_bytes: float = 0,
+    work_bytes: float = 0,
+) -> Any:
+    """Call `function(partition, *slices of per_cell)` on every partition, and merge what it returns.
+
+    With `into`, it returns `(partial, *arrays)`, and each array is written to its partition's rows of that
+    output. `function` and `merge` may travel to a cluster: use module-level functions and `functools.partial`.
+    `partial_bytes` is the size of one partial, and `work_bytes` whatever else a call holds.
+    """
+    partitions = matrix.partitions() or [slice(0, 0)]
+    task_bytes = matrix.source.reader_bytes + partial_bytes + work_bytes
+    budget.require(task_bytes + partial_bytes * (len(partitions) - 1).bit_length(), label or "Reading the matrix")
+
+    def task(number: int) -> Task:
+        positions = partitions[number]
+        columns = (None if column is None else column[positions] for column in per_cell)
+        return partial(_call, function, bool(into), matrix.partition(positions), *columns)
+
+    def deliver(number: int, arrays: Sequence[np.ndarray]) -> None:
+        for output, array in zip(into, arrays, strict=True):
+            output[partitions[number]] = array
+
+    try:
+        return fold(len(partitions), task, merge, deliver, label=label, task_bytes=task_bytes + partial_bytes)
+    except NotFiniteError as error:
+        value, row, gene = error.args
+        raise InputError(
+            f"{matrix.source.name} holds {'NaN' if np.isnan(value) else value} at {matrix.name_entry(row, gene)}. "
+            "Correct it, or leave that cell or gene out."
+        ) from None
+
+
+def _call(function: Callable[..., Any], has_rows: bool, *arguments: Any) -> tuple[Any, Sequence[np.ndarray]]:
+    result = function(*arguments)
+    return (result[0], result[1:]) if has_rows else (result, ())
+
+
+def _copies(partition: Matrix) -> list[sp.csr_matrix]:
+    return [block.to_csr(partition.shape[1]).copy() for _, block in partition.blocks()]
+
+
+def load_sparse(matrix: Matrix) -> sp.csr_matrix:
+    """The whole of it in memory, with sorted indices, and without its `offset`."""
+    pieces = scan(matrix, _copies, label="Loading")
+    if not pieces:
+        return sp.csr_matrix(matrix.shape, dtype=matrix.dtype)
+    loaded = sp.vstack(pieces, format="csr") if len(pieces) > 1 else pieces[0]
+    if not isinstance((partitions := matrix.partitions())[0], slice):
+        loaded = loaded[np.argsort(np.concatenate(partitions))]
+    loaded.sort_indices()
+    return loaded
+
+
+def _dense_rows(partition: Matrix) -> tuple[None, np.ndarray]:
+    dense = np.empty(partition.shape, partition.dtype)
+    for rows, block in partition.blocks():
+        block.to_csr(partition.shape[1]).toarray(out=dense[rows])
+        if partition.offset is not None:
+            dense[rows] += partition.offset
+    return None, dense
+
+
+def load_dense(matrix: Matrix) -> np.ndarray:
+    """The whole of it in memory."""
+    dense = np.empty(matrix.shape, matrix.dtype)
+    scan(matrix, _dense_rows, into=[dense], label="Loading")
+    return dense
+
+
+def load(matrix: Matrix) -> sp.csr_matrix | np.ndarray:
+    """Sparse where the source is and the zeros are still zeros, otherwise dense."""
+    return load_sparse(matrix) if stays_sparse(matrix) else load_dense(matrix)
+
+
+def stays_sparse(matrix: Matrix) -> bool:
+    return matrix.source.sparse and matrix.offset is None

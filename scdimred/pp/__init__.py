@@ -1,0 +1,20 @@
+"""Preprocessing, with scanpy's names."""
+
+from .filters import filter_cells, filter_genes, subset, variance_threshold
+from .pca import pca
+from .quality import calculate_qc_metrics
+from .transforms import log1p, normalize_total, scale
+from .variable_genes import highly_variable_genes
+
+__all__ = [
+    "calculate_qc_metrics",
+    "filter_cells",
+    "filter_genes",
+    "highly_variable_genes",
+    "log1p",
+    "normalize_total",
+    "pca",
+    "scale",
+    "subset",
+    "variance_threshold",
+]

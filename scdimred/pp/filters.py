@@ -1,0 +1,174 @@
+"""Dropping cells and genes. Each filter adds its limits, and what it dropped, to `uns["filters"]`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+
+from ..adapter.annotations import batches_of, column_of, find_genes
+from ..adapter.matrices import keep, matrix_of
+from ..adapter.step import step
+from ..errors import InputError
+from ..matrix.matrix import Matrix
+from ..selection.conditions import meets
+from ..stats.moments import moments
+from ..stats.totals import Limits, Totals, cell_totals, gene_totals
+from ..stats.values import refuse_negative
+
+Bounds = tuple[float | None, float | None]
+Filtered = AnnData | tuple[np.ndarray, np.ndarray] | None
+
+
+def _entries(axis: str, column: str, mask: np.ndarray, limits: Any, samples: Sequence[Any] = ("",)) -> pd.DataFrame:
+    low, high = np.asarray(limits, float).reshape(-1, 2).T
+    table = {"axis": axis, "column": column, "sample": list(map(str, samples)), "min": low, "max": high}
+    return pd.DataFrame(table | {"failed": int((~mask).sum()), "tested": len(mask)})
+
+
+def _refuse_empty(mask: np.ndarray, what: str, reason: str) -> None:
+    if not mask.any():
+        raise InputError(f"No {what} passes {reason}. Loosen the limits; nothing was changed.")
+
+
+def _apply(
+    adata: AnnData, entries: list[pd.DataFrame], cells: np.ndarray | None = None, genes: np.ndarray | None = None
+) -> None:
+    keep(adata, cells=cells, genes=genes)
+    table = pd.concat([adata.uns.get("filters"), *entries], ignore_index=True)
+    adata.uns["filters"] = table.astype(dict.fromkeys(("axis", "column", "sample"), object))
+
+
+def _limits(detected: Bounds, total: Bounds) -> list[Limits]:
+    limits = [
+        Limits(field, -np.inf if low is None else low, np.inf if high is None else high)
+        for field, (low, high) in zip(Totals._fields, (detected, total), strict=True)
+        if (low, high) != (None, None)
+    ]
+    if not limits:
+        raise InputError("Give at least one limit, such as min_counts=1.")
+    return limits
+
+
+def _filter(adata: AnnData, matrix: Matrix, axis: str, totals: Totals, limits: list[Limits], inplace: bool) -> Filtered:
+    what, names = ("cell", ("n_genes", "n_counts")) if axis == "obs" else ("gene", ("n_cells", "n_counts"))
+    if matrix.values != "continuous":
+        refuse_negative(matrix, f"filter_{what}s")
+    masks = [limit.mask(totals) for limit in limits]
+    columns = {names[Totals._fields.index(limit.field)]: getattr(totals, limit.field) for limit in limits}
+    mask = np.logical_and.reduce(masks)
+    if not inplace:
+        return mask, next(iter(columns.values())).copy()
+    ranges = (f"{name} runs from {v.min():g} to {v.max():g}" for name, v in columns.items() if len(v))
+    _refuse_empty(mask, what, f"this filter: {', '.join(ranges)}")
+    for name, values in columns.items():
+        getattr(adata, axis)[name] = values
+    entries = [_entries(axis, *each, limit[1:]) for *each, limit in zip(columns, masks, limits, strict=True)]
+    _apply(adata, entries, **{f"{what}s": mask})
+    return None
+
+
+@step
+def filter_cells(
+    data: AnnData,
+    *,
+    min_counts: float | None = None,
+    min_genes: int | None = None,
+    max_counts: float | None = None,
+    max_genes: int | None = None,
+    inplace: bool = True,
+    copy: bool = False,
+) -> Filtered:
+    """Keep the cells whose total counts and detected genes lie within the limits, which are inclusive.
+
+    Writes `obs["n_genes"]` or `obs["n_counts"]`. With `inplace=False`, returns the mask of cells to keep and the
+    numbers tested instead; with `copy`, a filtered copy.
+    """
+    adata, limits = data.copy() if copy else data, _limits((min_genes, max_genes), (min_counts, max_counts))
+    matrix = matrix_of(adata)
+    result = _filter(adata, matrix, "obs", cell_totals(matrix, limits[0]), limits, inplace)
+    return adata if copy and inplace else result
+
+
+@step
+def filter_genes(
+    data: AnnData,
+    *,
+    min_counts: float | None = None,
+    min_cells: int | None = None,
+    max_counts: float | None = None,
+    max_cells: int | None = None,
+    inplace: bool = True,
+    copy: bool = False,
+) -> Filtered:
+    """Keep the genes whose total counts and expressing cells lie within the limits, which are inclusive.
+
+    Writes `var["n_cells"]` or `var["n_counts"]`. With `inplace=False`, returns the mask of genes to keep and the
+    numbers tested instead; with `copy`, a filtered copy.
+    """
+    adata, limits = data.copy() if copy else data, _limits((min_cells, max_cells), (min_counts, max_counts))
+    matrix = matrix_of(adata)
+    result = _filter(adata, matrix, "var", gene_totals(matrix), limits, inplace)
+    return adata if copy and inplace else result
+
+
+@step
+def subset(
+    adata: AnnData,
+    *,
+    obs: Mapping[str, Any] | None = None,
+    var: Mapping[str, Any] | None = None,
+    genes: Sequence[str] | None = None,
+    by: str | None = None,
+) -> None:
+    """Keep the cells and genes that meet every condition, in place.
+
+    Parameters
+    ----------
+    obs, var
+        A condition for each column: a value, a list of values, or a mapping of rules. `min` and `max` are inclusive
+        limits. `in` and `not` take values. `min_mads`, `max_mads` and `mads` (both sides) allow that many median
+        absolute deviations, unscaled, from the median. A missing value fails every rule but `not`.
+    genes
+        Keep only these genes, by symbol or id.
+    by
+        A column of `obs`, such as the sample. Medians and deviations are then taken within each of its groups.
+
+    Examples
+    --------
+    >>> sd.pp.subset(adata, obs={"tissue": ["lung"], "pct_counts_mt": {"max": 20, "max_mads": 5}}, by="sample")
+    """
+    if not (obs or var or genes):
+        raise InputError("Give conditions in obs= or var=, or a list of genes=.")
+    samples, sample_names = batches_of(adata, by) if by else (None, [""])
+    masks = {"obs": np.ones(adata.n_obs, bool), "var": np.ones(adata.n_vars, bool)}
+    entries = []
+    if genes:
+        masks["var"] = np.isin(np.arange(adata.n_vars), find_genes(adata.var, genes))
+        entries.append(_entries("var", "genes", masks["var"], (-np.inf, np.inf)))
+    for axis, conditions, what in (("obs", obs, "cell"), ("var", var, "gene")):
+        for name, condition in (conditions or {}).items():
+            if str(name).endswith("_mt") and name not in adata.obs and "total_counts" in adata.obs:
+                raise InputError(
+                    f"There is no column {name!r}: no gene was recognised as mitochondrial. "
+                    "Mark them in var['mt'] before pp.calculate_qc_metrics, or drop this condition."
+                )
+            column = column_of(getattr(adata, axis), name, axis)
+            mask, limits = meets(column, condition, samples if axis == "obs" else None)
+            masks[axis] &= mask
+            _refuse_empty(masks[axis], what, f"the conditions up to {name}: {condition}")
+            entries.append(_entries(axis, name, mask, limits, sample_names if len(limits) > 1 else [""]))
+    _apply(adata, entries, masks["obs"], masks["var"])
+
+
+@step
+def variance_threshold(adata: AnnData, threshold: float = 0.0, *, layer: str | None = None) -> None:
+    """Keep the genes whose variance (divisor n, as in scikit-learn) is above `threshold`, in place.
+
+    The default drops exactly the constant genes.
+    """
+    variance = moments(matrix_of(adata, layer)).variance(ddof=0)
+    mask = variance > threshold
+    _refuse_empty(mask, "gene", f"threshold={threshold:g}: the largest variance is {variance.max(initial=0):g}")
+    _apply(adata, [_entries("var", "variance", mask, (threshold, np.inf))], genes=mask)

@@ -1,0 +1,109 @@
+"""Quality metrics of cells and genes."""
+
+from collections.abc import Collection
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+
+from ..adapter.annotations import gene_mask
+from ..adapter.matrices import matrix_of
+from ..adapter.mitochondrial import mitochondrial_genes
+from ..adapter.step import step
+from ..errors import InputError
+from ..stats.composition import Composition
+from ..stats.totals import cell_totals, gene_totals, survey
+from ..stats.values import refuse_negative
+
+USUAL_TOPS = (50, 100, 200, 500)
+
+
+def _gene_sets(adata: AnnData, qc_vars: Collection[str] | str | None) -> dict[str, np.ndarray]:
+    names = ["mt"] if qc_vars is None else [qc_vars] if isinstance(qc_vars, str) else qc_vars
+    sets = {}
+    for name in names:
+        mitochondrial = name.lower() in ("mt", "mito")
+        mask = mitochondrial_genes(adata.var) if mitochondrial and name not in adata.var else gene_mask(adata, name)
+        if mask.any() or not mitochondrial:
+            sets[name] = mask
+        elif qc_vars is not None:
+            raise InputError(
+                f"qc_vars names {name!r}, but no gene is marked or recognised as mitochondrial (the first gene is "
+                f"{adata.var_names[0]!r}). Mark them in var[{name!r}], or leave it out of qc_vars and of the filters."
+            )
+    return sets
+
+
+@step
+def calculate_qc_metrics(
+    adata: AnnData,
+    *,
+    expr_type: str = "counts",
+    var_type: str = "genes",
+    qc_vars: Collection[str] | str | None = None,
+    percent_top: Collection[int] | None = USUAL_TOPS,
+    layer: str | None = None,
+    use_raw: bool = False,
+    inplace: bool = False,
+    log1p: bool = True,
+) -> tuple[pd.DataFrame, pd.DataFrame] | None:
+    """Count what each cell and each gene holds, in one pass.
+
+    Parameters
+    ----------
+    expr_type, var_type
+        The words used in the columns' names.
+    qc_vars
+        Boolean columns of `var` whose share of each cell to report. "mt" needs no column: mitochondrial genes are
+        recognised by symbol or Ensembl id. By default it is reported whenever the data has such genes.
+    percent_top
+        Report the share of this many most expressed genes. Defaults above the number of genes are left out.
+    layer, use_raw
+        The matrix to read instead of X.
+    inplace
+        Write the columns to `obs` and `var`, and return nothing.
+    log1p
+        Add the logarithm of each count.
+
+    Returns
+    -------
+    The columns for `obs` and for `var`, under scanpy's names, unless `inplace`.
+    """
+    matrix = matrix_of(adata, layer, use_raw)
+    genes_of = AnnData(var=adata.raw.var) if use_raw else adata
+    if inplace and not genes_of.var_names.equals(adata.var_names):
+        raise InputError("raw has other genes than X, so its metrics do not fit in var. Use inplace=False.")
+    sets = _gene_sets(genes_of, qc_vars)
+    tops = sorted(top for top in percent_top or () if percent_top is not USUAL_TOPS or top <= matrix.shape[1])
+    if tops and not 0 < tops[0] <= tops[-1] <= matrix.shape[1]:
+        raise InputError(f"percent_top={percent_top} must lie between 1 and the {matrix.shape[1]} genes.")
+    parts = survey(matrix, composition=Composition(list(sets.values()), tops))
+    refuse_negative(matrix, "calculate_qc_metrics")
+    cells, genes = cell_totals(matrix), gene_totals(matrix)
+    obs, var = pd.DataFrame(index=adata.obs_names), pd.DataFrame(index=genes_of.var_names)
+
+    def add_count(frame: pd.DataFrame, name: str, values: np.ndarray) -> None:
+        frame[name] = values
+        if log1p:
+            frame[f"log1p_{name}"] = np.log1p(values, dtype=matrix.dtype)
+
+    def percent(part: np.ndarray) -> np.ndarray:
+        return (100 * part / np.where(cells.total > 0, cells.total, np.nan)).astype(matrix.dtype)
+
+    add_count(obs, f"n_{var_type}_by_{expr_type}", cells.detected)
+    add_count(obs, f"total_{expr_type}", cells.total)
+    for top, part in zip(tops, parts[len(sets) :], strict=True):
+        obs[f"pct_{expr_type}_in_top_{top}_{var_type}"] = percent(part)
+    for name, part in zip(sets, parts, strict=False):
+        add_count(obs, f"total_{expr_type}_{name}", part)
+        obs[f"pct_{expr_type}_{name}"] = percent(part)
+    var[f"n_cells_by_{expr_type}"] = genes.detected
+    add_count(var, f"mean_{expr_type}", genes.total / adata.n_obs)
+    var[f"pct_dropout_by_{expr_type}"] = 100 * (1 - genes.detected / adata.n_obs)
+    add_count(var, f"total_{expr_type}", genes.total)
+    if not inplace:
+        return obs, var
+    for frame, columns in ((adata.obs, obs), (adata.var, var.assign(**sets))):
+        for name in columns:
+            frame[name] = columns[name].to_numpy()
+    return None

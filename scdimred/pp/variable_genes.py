@@ -1,0 +1,103 @@
+"""Choosing highly variable genes."""
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+
+from ..adapter.annotations import batches_of
+from ..adapter.matrices import keep, matrix_of
+from ..adapter.step import step
+from ..engine.progress import log
+from ..errors import InputError, check_choice
+from ..selection.variable_genes import Cutoffs, by_dispersion, by_standardized_variance
+from ..stats.moments import Groups
+from ..stats.values import require_counts, require_logged
+
+SMALLEST_BATCH = {"seurat": 2, "cell_ranger": 2, "seurat_v3": 10, "seurat_v3_paper": 10}
+_COLUMNS = ["highly_variable_rank", "highly_variable_nbatches", "highly_variable_intersection"]
+_COLUMNS += ["dispersions", "dispersions_norm", "variances", "variances_norm"]
+
+
+def _voting_batches(adata: AnnData, key: str, smallest: int, min_batch_size: int) -> Groups:
+    batches, names = batches_of(adata, key)
+    sizes = batches.sizes()
+    voting = sizes >= min_batch_size
+    if not voting.any():
+        raise InputError(f"No batch of obs[{key!r}] has min_batch_size={min_batch_size} cells. Lower it.")
+    if (tiny := voting & (sizes < smallest)).any():
+        raise InputError(
+            f"Batch {names[tiny][0]!r} of obs[{key!r}] has {sizes[tiny][0]} cell(s), too few to rank genes by. "
+            f"Leave such batches out of the vote with min_batch_size={smallest}."
+        )
+    return Groups(np.where(voting, voting.cumsum() - 1, -1).astype(np.int32)[batches.codes], int(voting.sum()))
+
+
+@step
+def highly_variable_genes(
+    adata: AnnData,
+    *,
+    layer: str | None = None,
+    n_top_genes: int | None = None,
+    min_disp: float = 0.5,
+    max_disp: float = np.inf,
+    min_mean: float = 0.0125,
+    max_mean: float = 3,
+    span: float = 0.3,
+    n_bins: int = 20,
+    flavor: str = "seurat",
+    subset: bool = False,
+    inplace: bool = True,
+    batch_key: str | None = None,
+    min_batch_size: int = 0,
+) -> pd.DataFrame | None:
+    """Mark the genes that vary more than others of like mean, in `var["highly_variable"]`.
+
+    Parameters
+    ----------
+    layer
+        Read this layer instead of X.
+    n_top_genes
+        Choose exactly this many, or all that vary if they are fewer. Default: 2,000 for the seurat_v3 flavours,
+        otherwise the genes within the four cutoffs.
+    min_disp, max_disp, min_mean, max_mean
+        Cutoffs on the normalised dispersion and the mean.
+    span
+        Share of the genes in each local fit of the seurat_v3 flavours.
+    n_bins
+        Bins of mean expression, for "seurat".
+    flavor
+        "seurat" or "cell_ranger" on logged values; "seurat_v3" or "seurat_v3_paper" on counts.
+    subset
+        Drop the other genes.
+    inplace
+        If False, return the columns instead of writing them.
+    batch_key
+        A column of `obs`. Genes are ranked within each batch, and those chosen in many batches win.
+    min_batch_size
+        Batches with fewer cells have no vote. Their cells stay.
+    """
+    check_choice("flavor", flavor, SMALLEST_BATCH)
+    if n_top_genes is not None and (n_top_genes < 1 or n_top_genes % 1):
+        raise InputError(f"n_top_genes={n_top_genes!r} must be a whole number, 1 or more.")
+    if adata.n_obs < 2:
+        raise InputError(f"Variable genes need at least 2 cells, and there are {adata.n_obs}.")
+    matrix, name = matrix_of(adata, layer), f"highly_variable_genes with flavor={flavor!r}"
+    batches = _voting_batches(adata, batch_key, SMALLEST_BATCH[flavor], min_batch_size) if batch_key else None
+    n_top = None if n_top_genes is None else int(n_top_genes)
+    if flavor.startswith("seurat_v3"):
+        require_counts(matrix, name)
+        table = by_standardized_variance(matrix, batches, n_top := n_top or 2000, span, flavor.endswith("paper"))
+    else:
+        require_logged(matrix, name)
+        cutoffs, base = Cutoffs(min_mean, max_mean, min_disp, max_disp), adata.uns.get("log1p", {}).get("base")
+        table = by_dispersion(matrix, flavor, batches, n_top, cutoffs, n_bins, base)
+    chosen = table["highly_variable"].to_numpy()
+    if n_top and chosen.sum() < n_top:
+        log.warning(f"Only {chosen.sum()} genes vary, so those were chosen in place of the {n_top} asked for.")
+    if not inplace:
+        return table.set_index(adata.var_names)[chosen if subset else slice(None)]
+    adata.var = adata.var.drop(columns=_COLUMNS, errors="ignore").assign(**{c: table[c].to_numpy() for c in table})
+    adata.uns["hvg"] = {"flavor": flavor}
+    if subset:
+        keep(adata, genes=chosen)
+    return None

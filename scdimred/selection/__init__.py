@@ -1,0 +1,1 @@
+"""Choosing genes, with labels and without."""
