@@ -52,7 +52,7 @@ def nearest_neighbors(points: Any, k: int, *, metric: str = "euclidean", seed: i
 
 def search_bytes(n_points: int, n_dims: int, k: int) -> int:
     """Peak memory of an index and the neighbours of its own points."""
-    return n_points * (round(4.4 * n_dims) + 8 * k + 32) + TASK_BYTES
+    return n_points * (round(4.4 * n_dims) + 8 * k + 32)
 
 
 class Index:

@@ -1,6 +1,7 @@
 """Preprocessing, with scanpy's names."""
 
 from .filters import filter_cells, filter_genes, subset, variance_threshold
+from .neighbors import neighbors
 from .pca import pca
 from .quality import calculate_qc_metrics
 from .transforms import log1p, normalize_total, scale
@@ -12,6 +13,7 @@ __all__ = [
     "filter_genes",
     "highly_variable_genes",
     "log1p",
+    "neighbors",
     "normalize_total",
     "pca",
     "scale",

@@ -1,0 +1,94 @@
+"""Gives new points a label and a place, from their nearest reference points."""
+
+from typing import Any
+
+import numpy as np
+
+from ..engine.jit import kernel
+from ..engine.scratch import allocate
+from ..engine.threads import spans, thread_map
+
+TASK_ROWS = 2**16
+
+
+def vote_labels(labels: np.ndarray, neighbors: Any) -> np.ndarray:
+    """For each row of `neighbors`, the integer label with the most weight. The r-th nearest weighs 1 / (r + 1).
+
+    `neighbors` is a numpy, scratch, zarr or dask array of rows of `labels`, nearest first.
+    """
+    voted = np.empty(neighbors.shape[0], np.int32)
+    labels, weights = labels.astype(np.int32, copy=False), _rank_weights(neighbors)
+
+    def task(rows: slice) -> None:
+        _vote(labels[read_neighbors(neighbors, rows)], weights, voted[rows])
+
+    thread_map(task, spans(len(voted), TASK_ROWS), label="Labelling cells")
+    return voted
+
+
+def place_points(layout: np.ndarray, neighbors: Any) -> Any:
+    """For each row of `neighbors`, a place amid the largest group of those rows of `layout`, as float32.
+
+    A plain mean would put a point with neighbours on two islands in the sea between them. `neighbors` is as for
+    `vote_labels`. The result is a scratch array if it is too large for the budget.
+    """
+    layout, weights = np.asarray(layout, np.float32), _rank_weights(neighbors)
+    placed = allocate((neighbors.shape[0], layout.shape[1]), np.float32)
+
+    def task(rows: slice) -> None:
+        placed[rows] = _place(layout.take(read_neighbors(neighbors, rows), axis=0), weights)
+
+    thread_map(task, spans(len(placed), TASK_ROWS), label="Placing cells")
+    return placed
+
+
+def read_neighbors(neighbors: Any, rows: slice) -> np.ndarray:
+    piece = neighbors[rows]
+    return piece.compute(scheduler="synchronous") if hasattr(piece, "compute") else piece
+
+
+def _rank_weights(neighbors: Any) -> np.ndarray:
+    weights = 1 / np.arange(2, neighbors.shape[1] + 2, dtype=np.float32)
+    return weights / weights.sum()
+
+
+@kernel
+def _vote(labels: np.ndarray, weights: np.ndarray, voted: np.ndarray) -> None:
+    for row in range(len(labels)):
+        most = np.float32(0)
+        for candidate in range(len(weights)):
+            support = np.float32(0)
+            for other in range(len(weights)):
+                support += weights[other] * np.float32(labels[row, other] == labels[row, candidate])
+            if support > most:
+                most, voted[row] = support, labels[row, candidate]
+            if most > 0.5:
+                break
+
+
+@kernel
+def _place(places: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """A mean that discounts neighbours by their distance from the medoid, in units of the mean such distance."""
+    n_rows, k, n_dims = places.shape
+    placed, squares = np.zeros((n_rows, n_dims), np.float32), np.empty((k, k), np.float32)
+    for row in range(n_rows):
+        medoid, spread = 0, np.float32(np.inf)
+        for candidate in range(k):
+            total = np.float32(0)
+            for other in range(k):
+                square = np.float32(0)
+                for dim in range(n_dims):
+                    square += (places[row, candidate, dim] - places[row, other, dim]) ** 2
+                squares[candidate, other] = square
+                total += weights[other] * np.sqrt(square)
+            if total < spread:
+                medoid, spread = candidate, total
+        total = np.float32(0)
+        for other in range(k):
+            weight = weights[other] / (np.float32(1) + squares[medoid, other] / max(spread**2, np.float32(1e-30))) ** 2
+            total += weight
+            for dim in range(n_dims):
+                placed[row, dim] += weight * places[row, other, dim]
+        for dim in range(n_dims):
+            placed[row, dim] /= total
+    return placed
