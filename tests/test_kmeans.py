@@ -3,6 +3,7 @@ import tracemalloc
 import dask.array as da
 import numpy as np
 import pytest
+from anndata import AnnData
 from scipy.spatial.distance import cdist
 from sklearn.cluster import KMeans
 
@@ -87,3 +88,21 @@ def test_values_that_are_not_finite_are_refused(row, value):
 def test_impossible_cluster_counts_are_refused(n_clusters, message):
     with pytest.raises(sd.InputError, match=message):
         fit_kmeans(blobs(10)[0], n_clusters)
+
+
+def test_tool_stores_clusters_by_size_with_their_centres(tmp_path):
+    points, truth = blobs(600)
+    adata = AnnData(obsm={"X_pca": np.c_[points, 1e3 * np.arange(600)]}, shape=(600, 0))
+    sd.tl.kmeans(adata, 8, n_pcs=10)
+    column = adata.obs["kmeans"]
+    assert sd.metrics.rand_index(truth, column) == 1
+    assert list(column.value_counts(sort=False).index) == [*"01234567"]
+    assert column.value_counts(sort=False).is_monotonic_decreasing
+    means = [points[column == name].mean(axis=0) for name in column.cat.categories]
+    np.testing.assert_allclose(adata.uns["kmeans"]["centers"], means, atol=1e-4)
+    adata.write_h5ad(tmp_path / "result.h5ad")
+
+
+def test_tool_refuses_more_clusters_than_distinct_cells():
+    with pytest.raises(sd.InputError, match="only 2 clusters"):
+        sd.tl.kmeans(AnnData(np.repeat(np.eye(2), 5, axis=0)), 3)

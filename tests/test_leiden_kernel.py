@@ -72,13 +72,13 @@ def test_same_labels_at_any_worker_count(large):
 
 @settings(max_examples=60, deadline=None, derandomize=True)
 @given(st.integers(1, 40), st.floats(0, 0.4), st.sampled_from([0.0, 0.1, 1.0, 20.0]), st.sampled_from([1, 2, -1]))
-def test_communities_are_connected_and_ordered_by_size(n_nodes, density, resolution, n_iterations):
+def test_communities_are_connected(n_nodes, density, resolution, n_iterations):
     graph = sparse.random(n_nodes, n_nodes, density, "csr", np.float32, rng=n_nodes)  # with loops and lone nodes
     graph = graph + graph.T
     labels = leiden(Level.of(graph), resolution, n_iterations=n_iterations)
     sizes = np.bincount(labels)
     assert n_connected_parts(graph, labels) == len(sizes)
-    assert sizes.min() > 0 and (np.diff(sizes) <= 0).all()
+    assert sizes.min() > 0
     if resolution == 0:
         assert len(sizes) == connected_components(graph)[0]
 

@@ -11,8 +11,9 @@ from ..engine.threads import thread_map
 from ..matrix.matrix import Matrix
 from ..matrix.scan import scan
 from ..stats.lanes import add_lanes
-from .leiden import Level, aggregate, leiden_each, number_by_size
+from .leiden import Level, aggregate, leiden_each
 from .merging import Moments, merge_alike
+from .sizes import renumber_by_size
 
 MIN_MEAN_SIZE = 250  # cells a community, above resolution 1: smaller pieces have ragged borders and chance markers
 MAX_COMMUNITIES = 1024  # the largest ones; past these are only scraps of a disconnected graph, which stay as they are
@@ -27,6 +28,8 @@ def choose_clusters(
     finest = max(4.0, sqrt(n_cells) / 100)  # the pieces grow in number and in size together
     resolutions = np.round([0.5, 1.0, sqrt(finest), finest], 1)
     cuts = leiden_each(graph, resolutions.tolist(), n_iterations=n_iterations, seed=seed)
+    for labels in cuts:
+        renumber_by_size(labels)
     n_communities = np.array([labels.max() + 1 for labels in cuts])
     counts = np.minimum(n_communities, MAX_COMMUNITIES)
     budget.require(
@@ -40,7 +43,7 @@ def choose_clusters(
         clusters[:count] = merge_alike(
             _touching(graph, labels, count), _embedding_moments(embedding, labels, count), genes[number]
         )
-        return number_by_size(clusters[labels])
+        return np.unique(clusters, return_inverse=True)[1].astype(np.int32)[labels]
 
     alternatives = thread_map(merged, range(len(cuts)))
     n_clusters = np.array([labels.max() + 1 for labels in alternatives])

@@ -116,7 +116,7 @@ def _lloyd(points: Any, centers: np.ndarray, max_iter: int, label: str = "") -> 
     previous = np.inf
     for n_updates in range(max_iter + 1):
         sums, sizes, inertias, reach, farthest = zip(*thread_map(task, _tasks(len(labels)), label=label), strict=True)
-        inertia, size = sum(inertias), sum(sizes)
+        inertia, size = sum(inertias), np.sum(sizes, axis=0)
         if not np.isfinite(inertia):
             raise InputError("The embedding holds NaN or infinite values. Remove those cells, or compute it again.")
         if n_updates == max_iter or inertia >= previous * (1 - TOLERANCE):

@@ -16,7 +16,7 @@ from ..engine.threads import thread_map
 
 MAX_STARTS = 4  # on a small graph, where luck moves modularity most and a start costs least
 STARTS_EDGES = 2**20
-VISITS_PER_NODE = 2  # in a large level; what is left to gain is found more cheaply a level up
+VISITS_PER_NODE = 3  # in a large level; what is left to gain is found more cheaply a level up
 MIN_VISITS = 2**16
 ORDER_RUNS = 2**12  # nodes are shuffled in this many runs, so that a large graph is still read in sequence
 TASK_EDGES = 2**18
@@ -44,12 +44,12 @@ class Level(NamedTuple):
 
 
 def leiden(graph: Level, resolution: float = 1.0, *, n_iterations: int = 2, seed: int = 0) -> np.ndarray:
-    """Each node's community, numbered from the largest. A negative `n_iterations` goes on while modularity rises."""
+    """Each node's community, from 0. A negative `n_iterations` goes on while modularity rises."""
     rng = np.random.default_rng(seed)
     n_starts = min(max(STARTS_EDGES // max(len(graph.neighbors), 1), 1), MAX_STARTS)
     found = [_optimize(graph, resolution, n_iterations, rng) for _ in range(n_starts)]
     best = max(found, key=lambda labels: modularity(graph, labels, resolution)) if n_starts > 1 else found[0]
-    return number_by_size(best)
+    return best.view(np.int32)
 
 
 def leiden_each(graph: Level, resolutions: list[float], *, n_iterations: int = 2, seed: int = 0) -> list[np.ndarray]:
@@ -70,12 +70,6 @@ def modularity(graph: Level, labels: np.ndarray, resolution: float = 1.0) -> flo
     merged = aggregate(graph, labels)
     between = _row_sums(merged.starts, merged.stops, merged.weights).sum()
     return float(1 - between / total - resolution * np.square(merged.strengths / total).sum())
-
-
-def number_by_size(labels: np.ndarray) -> np.ndarray:
-    """The same partition with 0 for the largest group, and so on, as int32."""
-    ranking = np.argsort(-np.bincount(labels), kind="stable")
-    return np.argsort(ranking).astype(np.int32)[labels]
 
 
 def aggregate(graph: Level, labels: np.ndarray) -> Level:

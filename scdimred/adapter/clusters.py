@@ -1,0 +1,72 @@
+"""What clustering reads from an AnnData beside the graph, and the columns that it writes."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+
+from ..errors import InputError, suggest
+from ..matrix.matrix import Matrix
+from ..matrix.transforms import Log1p, Scale
+from ..stats.moments import normalized
+from ..stats.totals import numbers_in
+from ..stats.values import values_in
+from .annotations import column_of, gene_mask
+from .matrices import matrix_of
+
+
+def cluster_column(labels: np.ndarray) -> pd.Categorical:
+    """Labels from 0 as scanpy stores them: the categories "0", "1" and so on."""
+    return pd.Categorical.from_codes(labels, pd.Index([str(n) for n in range(labels.max() + 1)], dtype=object))
+
+
+class Restriction:
+    """The `cells` of some groups of a column, to be clustered again."""
+
+    def __init__(self, adata: AnnData, restrict_to: tuple[str, Sequence[str]]) -> None:
+        if not isinstance(restrict_to, list | tuple) or len(restrict_to) != 2:
+            raise InputError(f"restrict_to={restrict_to!r} must be a column and its groups, as in ('leiden', ['0']).")
+        key, groups = restrict_to
+        self._column = pd.Categorical(column_of(adata.obs, key)).remove_unused_categories().rename_categories(str)
+        self._groups = [str(group) for group in (groups if pd.api.types.is_list_like(groups) else [groups])]
+        for group in self._groups or [""]:
+            if group not in self._column.categories:
+                raise InputError(f"No cell has obs[{key!r}] = {group!r}. {suggest(group, self._column.categories)}")
+        self.cells = np.flatnonzero(self._column.isin(self._groups))
+
+    def column(self, labels: np.ndarray) -> pd.Categorical:
+        """The old column with these cells relabelled as scanpy does: "0-1,2" is part 2 of groups 0 and 1."""
+        parts = [f"{'-'.join(self._groups)},{number}" for number in range(labels.max() + 1)]
+        old = self._column.categories.tolist()
+        place = min(map(old.index, self._groups))
+        names = pd.Index(old[:place] + parts + old[place:], dtype=object).unique().drop(self._groups)
+        codes = self._column.set_categories(names).codes.copy()
+        codes[self.cells] = names.get_indexer(parts)[labels]
+        return pd.Categorical.from_codes(codes, names)
+
+
+def log_expression(adata: AnnData) -> Matrix | None:
+    """The variable genes on a log scale, from X or else from raw; None where neither holds expression."""
+    variable = gene_mask(adata, "highly_variable") if "highly_variable" in adata.var else np.ones(adata.n_vars, bool)
+    if adata.X is not None and (matrix := _logged(matrix_of(adata))) is not None:
+        return matrix.take(genes=variable)
+    in_raw = adata.raw is not None and adata.raw.X is not None and adata.raw.var_names.isin(adata.var_names[variable])
+    if np.any(in_raw) and (matrix := _logged(matrix_of(adata, use_raw=True))) is not None:
+        return matrix.take(genes=np.asarray(in_raw))
+    if adata.X is not None and "log1p" in adata.uns and "std" in adata.var:  # scaled in memory: undo the division
+        std = adata.var["std"].to_numpy(np.float64)
+        return matrix_of(adata).then(Scale.of(np.zeros_like(std), 1 / std, -np.inf, np.inf)).take(genes=variable)
+    return None
+
+
+def _logged(matrix: Matrix) -> Matrix | None:
+    matrix = matrix.before(Scale)
+    values = values_in(matrix)
+    if values in ("continuous", "scaled") or (not matrix.transforms and numbers_in(matrix).negative):
+        return None
+    if values == "counts":
+        return normalized(matrix, 1e4).then(Log1p())
+    if values == "normalized" or (values == "unknown" and numbers_in(matrix).large):
+        return matrix.then(Log1p())
+    return matrix

@@ -1,0 +1,120 @@
+"""Leiden clustering of the neighbour graph."""
+
+from collections.abc import Sequence
+from numbers import Integral, Real
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+
+from ..adapter.clusters import Restriction, cluster_column, log_expression
+from ..adapter.graph import embedding_behind, graph_from, graph_of
+from ..adapter.matrices import embedding_of
+from ..adapter.step import step
+from ..clustering.auto import choose_clusters
+from ..clustering.leiden import Level, leiden_each
+from ..clustering.sizes import renumber_by_size
+from ..engine.progress import log
+from ..errors import InputError, check_choice
+
+
+@step
+def leiden(
+    adata: AnnData,
+    resolution: float | Sequence[float] | Literal["auto"] = 1.0,
+    *,
+    restrict_to: tuple[str, Sequence[str]] | None = None,
+    random_state: int = 0,
+    key_added: str = "leiden",
+    adjacency: Any = None,
+    directed: bool | None = None,
+    use_weights: bool = True,
+    n_iterations: int = 2,
+    neighbors_key: str | None = None,
+    obsp: str | None = None,
+    copy: bool = False,
+    flavor: str = "igraph",
+) -> AnnData | None:
+    """Cluster the cells into connected communities of the neighbour graph.
+
+    Writes `obs[key_added]`, with "0" for the largest cluster, and `uns[key_added]`, which holds `params` and the
+    `route` of the graph, "whole" or "sketch". "auto" adds the `sweep` that it chose from, and its `evidence`.
+
+    Parameters
+    ----------
+    resolution
+        Higher gives more clusters. A list writes one clustering for each value, as `leiden_0.5`, `leiden_1` and so
+        on. "auto" cuts finely and joins the communities that no strong marker gene tells apart.
+    restrict_to
+        A column of `obs` and some of its groups. Only their cells are clustered, and the others keep their labels.
+        The default key becomes "leiden_R".
+    random_state
+        Seed of the order in which cells are visited.
+    key_added
+        The key in `obs` and `uns`.
+    adjacency, neighbors_key, obsp
+        Use this matrix of weights, the graph of `uns[neighbors_key]`, or `obsp[obsp]`. Default: that of
+        `pp.neighbors`.
+    use_weights
+        If False, every edge counts the same.
+    n_iterations
+        Rounds of the algorithm; −1 goes on while modularity rises.
+    copy
+        Return a copy with the results.
+    flavor, directed
+        Only "igraph" and an undirected graph: the same objective as scanpy's with those arguments.
+    """
+    check_choice("flavor", flavor, ("igraph",))
+    check_choice("directed", directed, (None, False))
+    if not isinstance(n_iterations, Integral) or n_iterations == 0:
+        raise InputError(f"n_iterations={n_iterations!r} must be a whole number: 1 or more, or -1 for no limit.")
+    if adjacency is not None and (neighbors_key or obsp):
+        raise InputError("Give only one of adjacency, neighbors_key and obsp.")
+    if not adata.n_obs:
+        raise InputError("There are no cells to cluster. Check the filters.")
+    key = "leiden_R" if restrict_to is not None and key_added == "leiden" else key_added
+    resolutions = {} if isinstance(resolution, str) and resolution == "auto" else _resolutions_by_key(resolution, key)
+
+    adata = adata.copy() if copy else adata
+    graph = graph_of(adata, neighbors_key, obsp) if adjacency is None else graph_from(adjacency, adata.n_obs)
+    restriction = None if restrict_to is None else Restriction(adata, restrict_to)
+    weights, nodes = graph.connectivities, slice(None) if graph.rows is None else graph.rows
+    if restriction:
+        if graph.rows is not None:
+            raise InputError("restrict_to needs the whole graph, not a sketch. Subset the cells and run pp.neighbors.")
+        weights, nodes = weights[restriction.cells][:, restriction.cells], restriction.cells
+    level = Level.of(weights if use_weights else weights.sign())
+
+    found: dict[str, Any] = {"route": "whole" if graph.rows is None else "sketch"}
+    if resolutions:
+        partitions = leiden_each(level, list(resolutions.values()), n_iterations=n_iterations, seed=random_state)
+    else:
+        recorded = adjacency is None and obsp is None
+        embedding = graph.at_nodes(embedding_behind(adata, neighbors_key) if recorded else embedding_of(adata))
+        if (expression := log_expression(adata)) is None:
+            log.info("X holds no gene expression, so clusters are told apart by the gaps in the embedding alone.")
+        labels, found["sweep"] = choose_clusters(
+            level,
+            embedding[nodes] if restriction else embedding,
+            expression and expression.take(nodes),
+            n_iterations=n_iterations,
+            seed=random_state,
+        )
+        found["evidence"] = "markers" if expression else "embedding"
+        partitions, resolutions = [labels], {key: "auto"}
+
+    for (name, value), labels in zip(resolutions.items(), partitions, strict=True):
+        renumber_by_size(labels := graph.extend_labels(labels))
+        adata.obs[name] = restriction.column(labels) if restriction else cluster_column(labels)
+        params = {"resolution": value, "random_state": random_state, "n_iterations": n_iterations}
+        adata.uns[name] = {"params": params, **found}
+    return adata if copy else None
+
+
+def _resolutions_by_key(resolution: Any, key: str) -> dict[str, Any]:
+    several = pd.api.types.is_list_like(resolution)
+    values = list(resolution) if several else [resolution]
+    if not values or not all(isinstance(value, Real) and 0 <= float(value) < np.inf for value in values):
+        raise InputError(f"resolution={resolution!r} must be a number that is not negative, a list of them, or 'auto'.")
+    return {f"{key}_{value:.12g}" if several else key: float(value) for value in values}
