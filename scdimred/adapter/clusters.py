@@ -9,7 +9,7 @@ from anndata import AnnData
 from ..errors import InputError, suggest
 from ..matrix.matrix import Matrix
 from ..matrix.transforms import Log1p, Scale
-from ..stats.moments import normalized
+from ..stats.normalization import normalized
 from ..stats.totals import numbers_in
 from ..stats.values import values_in
 from .annotations import column_of, gene_mask
