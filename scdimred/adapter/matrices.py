@@ -17,6 +17,7 @@ from ..matrix.scan import load, load_dense
 from ..matrix.source import array_source
 from ..stats.values import values_in
 from .lazy import from_element, lazy_array, matrix_in
+from .names import cell_names
 
 
 def _element(adata: AnnData, layer: str | None, use_raw: bool) -> tuple[str, Any]:
@@ -34,8 +35,8 @@ def _element(adata: AnnData, layer: str | None, use_raw: bool) -> tuple[str, Any
     return f"layer {layer}", adata.layers[layer]
 
 
-def _describe(cells: pd.Index, genes: pd.Index, matrix: Matrix, row: int, gene: int) -> str:
-    cell = cells[int((matrix.row_numbers() == row).argmax())]
+def _describe(adata: AnnData, genes: pd.Index, matrix: Matrix, row: int, gene: int) -> str:
+    cell = cell_names(adata, np.flatnonzero(matrix.row_numbers() == row))[0]
     return f"cell {cell!r}, gene {genes[int((matrix.gene_numbers() == gene).argmax())]!r}"
 
 
@@ -55,7 +56,7 @@ def matrix_of(adata: AnnData, layer: str | None = None, use_raw: bool = False) -
     """X, a layer or raw: lazy, dask-backed or in memory."""
     name, array = _element(adata, layer, use_raw)
     matrix = matrix_in(array) or Matrix.of(array_source(name, array))
-    describe = partial(_describe, adata.obs_names, (adata.raw if use_raw else adata).var_names, matrix)
+    describe = partial(_describe, adata, (adata.raw if use_raw else adata).var_names, matrix)
     return replace(matrix, describe=describe, values=matrix.values or declared_values(adata, name))
 
 
@@ -78,13 +79,6 @@ def set_matrix(adata: AnnData, matrix: Matrix, layer: str | None = None) -> None
     else:
         adata.layers[layer] = new
     declare_values(adata, values_in(matrix), name)
-
-
-def keep(adata: AnnData, *, cells: np.ndarray | None = None, genes: np.ndarray | None = None) -> None:
-    """Subset in place, by masks."""
-    rows, columns = (slice(None) if mask is None or mask.all() else mask for mask in (cells, genes))
-    if not (isinstance(rows, slice) and isinstance(columns, slice)):
-        adata._init_as_actual(adata[rows, columns].copy())
 
 
 def embedding_of(adata: AnnData, use_rep: str | None = None, n_pcs: int | None = None) -> Any:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import Any, Self
 
 import numpy as np
@@ -79,7 +80,7 @@ class Matrix:
             return self
         return replace(
             self,
-            rows=self.rows if some_rows is None else _take_rows(self.rows, some_rows),
+            rows=self.rows if some_rows is None else take_rows(self.rows, some_rows),
             genes=self.genes if some_genes is None else self.gene_numbers()[some_genes],
             transforms=tuple(each.take(EVERYTHING if some_rows is None else rows, genes) for each in self.transforms),
             facts=self.facts.take(some_rows, some_genes),
@@ -101,7 +102,7 @@ class Matrix:
             if (rows[1:] < rows[:-1]).any():
                 order = np.argsort(rows, kind="stable")
             cuts = np.searchsorted(rows, bounds.astype(rows.dtype), sorter=order)
-        pieces = [slice(int(start), int(stop)) for start, stop in zip(cuts, cuts[1:], strict=False) if stop > start]
+        pieces = [slice(int(start), int(stop)) for start, stop in pairwise(cuts) if stop > start]
         return [piece if order is None else order[piece] for piece in pieces]
 
     def partition(self, positions: Index) -> Self:
@@ -147,7 +148,7 @@ def _proper(index: Any, length: int) -> Index | None:
     return None if whole else index
 
 
-def _take_rows(rows: range | np.ndarray, index: Index) -> range | np.ndarray:
+def take_rows(rows: range | np.ndarray, index: Index) -> range | np.ndarray:
     if isinstance(rows, range) and isinstance(index, slice):
         return rows[index] if rows[index].step == 1 else _as_array(rows[index])
     return _as_array(rows)[index]

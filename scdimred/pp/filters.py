@@ -8,8 +8,9 @@ import pandas as pd
 from anndata import AnnData
 
 from ..adapter.annotations import batches_of, column_of, find_genes
-from ..adapter.matrices import keep, matrix_of
+from ..adapter.matrices import matrix_of
 from ..adapter.step import step
+from ..adapter.subsetting import keep
 from ..errors import InputError
 from ..matrix.matrix import Matrix
 from ..selection.conditions import meets

@@ -5,8 +5,9 @@ import pandas as pd
 from anndata import AnnData
 
 from ..adapter.annotations import batches_of
-from ..adapter.matrices import keep, matrix_of
+from ..adapter.matrices import matrix_of
 from ..adapter.step import step
+from ..adapter.subsetting import keep
 from ..engine.progress import log
 from ..errors import InputError, check_choice
 from ..selection.variable_genes import Cutoffs, by_dispersion, by_standardized_variance

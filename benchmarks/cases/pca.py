@@ -1,0 +1,47 @@
+"""From counts on disk to 50 PCs."""
+
+from harness import SCANPY, contender
+
+from ._recipes import BRISC, CREST, brisc_pcs, crest_pcs, scanpy_dask_pcs, scanpy_pcs, scdimred_pcs
+
+STAGE = "file to PCs"
+
+
+@contender("scdimred")
+def ours(data, clock):
+    with clock(STAGE):
+        scdimred_pcs(data)
+
+
+@contender("scdimred-1-worker")
+def ours_alone(data, clock):
+    import scdimred as sd
+
+    with sd.settings.override(workers=1):
+        ours(data, clock)
+
+
+@contender("brisc", BRISC)
+def brisc(data, clock):
+    with clock(STAGE):
+        brisc_pcs(data)
+
+
+@contender("crest-sc", CREST)
+def crest(data, clock):
+    with clock(STAGE):
+        crest_pcs(data)
+
+
+@contender("scanpy-dask", SCANPY)
+def scanpy_dask(data, clock):
+    with clock(STAGE):
+        scanpy_dask_pcs(data)
+
+
+@contender("scanpy", SCANPY)
+def scanpy(data, clock):
+    import anndata as ad
+
+    with clock(STAGE):
+        scanpy_pcs(ad.read_zarr(data) if data.is_dir() else ad.read_h5ad(data))

@@ -1,0 +1,60 @@
+"""Subsetting an AnnData in place.
+
+anndata's own way makes a view and copies it: every column twice, and a hash table of the names.
+"""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData, Raw
+from anndata._core.index import _subset
+
+from ..stats.moments import Groups
+from . import lazy  # noqa: F401  (teaches `_subset` our arrays)
+from .names import frame_maker
+
+ALL = slice(None)
+
+
+def _cut(array: Any, *index: slice | np.ndarray) -> Any:
+    if all(each is ALL for each in index):
+        return array
+    return array[index[0]] if isinstance(array, pd.DataFrame) else _subset(array, index)
+
+
+def _cut_frame(adata: AnnData, axis: str, mask: np.ndarray) -> None:
+    """One column at a time, so that the old and new frames are never both whole."""
+    make = frame_maker(getattr(adata, axis), mask)
+    columns = {name: column.array for name, column in getattr(adata, axis).items()}
+    setattr(adata, f"_{axis}", None)
+    for name in columns:
+        column = columns[name] = columns[name][mask]
+        if isinstance(column, pd.Categorical):
+            used = Groups(column.codes, len(column.categories)).sizes() > 0
+            if not used.all():
+                columns[name] = column.set_categories(column.categories[used])
+                if len(colors := adata.uns.pop(f"{name}_colors", ())) == len(used):
+                    adata.uns[f"{name}_colors"] = np.asarray(colors)[used]
+    setattr(adata, f"_{axis}", make(columns))
+
+
+def keep(adata: AnnData, *, cells: np.ndarray | None = None, genes: np.ndarray | None = None) -> None:
+    """Keep the cells and genes under these masks. Categories that are left empty go, as in anndata."""
+    rows, columns = (ALL if mask is None or mask.all() else mask for mask in (cells, genes))
+    indices = {"layers": (rows, columns), "obsm": (rows,), "obsp": (rows, rows), "varm": (columns,)}
+    indices["varp"] = (columns, columns)
+    parts = {
+        part: {key: _cut(array, *index) for key, array in getattr(adata, part).items() if key is not None}
+        for part, index in indices.items()
+    }
+    x = None if adata.X is None else _cut(adata.X, rows, columns)
+    raw = adata.raw and {"X": _cut(adata.raw.X, rows, ALL), "var": adata.raw.var, "varm": dict(adata.raw.varm)}
+    adata.X = None
+    for axis, mask in (("obs", rows), ("var", columns)):
+        if isinstance(mask, np.ndarray):
+            _cut_frame(adata, axis, mask)
+    for part, arrays in parts.items():
+        setattr(adata, part, arrays)
+    adata.X = x
+    adata._raw = Raw(adata, **raw) if raw else None
