@@ -66,7 +66,7 @@ def _logged(matrix: Matrix) -> Matrix | None:
     if values in ("continuous", "scaled") or (not matrix.transforms and numbers_in(matrix).negative):
         return None
     if values == "counts":
-        return normalized(matrix, 1e4).then(Log1p())
+        return normalized(matrix, 1e4)[0].then(Log1p())
     if values == "normalized" or (values == "unknown" and numbers_in(matrix).large):
         return matrix.then(Log1p())
     return matrix
