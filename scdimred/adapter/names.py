@@ -11,8 +11,8 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 from anndata import AnnData
+from anndata._core import views
 from anndata._core.aligned_df import _gen_dataframe
-from anndata._core.views import as_view
 
 from ..engine import budget
 from ..errors import InputError
@@ -103,10 +103,11 @@ def _check_frame(frame: pd.DataFrame, *args: Any, **kwargs: Any) -> pd.DataFrame
     return _numbered({name: frame[name].array for name in frame}, _stored(frame))
 
 
-_view_other_frame = as_view.dispatch(pd.DataFrame)
+_as_view = getattr(views, "_as_view_dispatch", views.as_view)
+_view_other_frame = _as_view.dispatch(pd.DataFrame)
 
 
-@as_view.register(pd.DataFrame)
+@_as_view.register(pd.DataFrame)
 def _view_frame(frame: pd.DataFrame, view_args: Any) -> pd.DataFrame:
     """anndata's views would drop the `attrs`."""
     view = _view_other_frame(frame, view_args)
