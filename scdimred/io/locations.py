@@ -1,0 +1,235 @@
+"""The files of a zarr store, wherever it lies: in a folder, in a zip archive or behind a URL."""
+
+import os
+import re
+import struct
+import zipfile
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from isal import isal_zlib
+
+from ..errors import InputError
+from ..matrix.block import Buffers
+from .files import InputFile
+
+WHOLE = slice(0, None)
+ROOT_FILES = ("zarr.json", ".zgroup")
+REQUESTS_IN_FLIGHT = 8  # for each reader of a URL
+
+
+class Reader(NamedTuple):
+    """One thread's access to the files. A part is a slice of bytes; a negative start counts from the end."""
+
+    # None where there is no such file, and short where it is. Valid until the next call.
+    read: Callable[[str, slice], np.ndarray | None]
+    # Starts to fetch what will be read soon.
+    expect: Callable[[str, slice], None] = lambda key, part: None
+
+
+class Location(ABC):
+    """Holds no open file, so that it can travel to a cluster."""
+
+    name: str
+
+    @abstractmethod
+    def reader(self) -> AbstractContextManager[Reader]: ...
+
+    @abstractmethod
+    def children(self, folder: str) -> list[str]: ...
+
+    @abstractmethod
+    def stamp(self, key: str) -> object:
+        """Changes when that file, or the list of files in that folder, does."""
+
+    def read(self, key: str) -> bytes | None:
+        with self.reader() as reader:
+            found = reader.read(key, WHOLE)
+            return None if found is None else found.tobytes()
+
+
+class Folder(Location):
+    def __init__(self, path: Path) -> None:
+        self.name = str(path.absolute())
+
+    @contextmanager
+    def reader(self) -> Iterator[Reader]:
+        buffers = Buffers()
+        held: dict[str, tuple[int, int]] = {}  # the descriptor and size of the file that was last read
+
+        def release() -> None:
+            if held:
+                os.close(held.popitem()[1][0])
+
+        def read(key: str, part: slice) -> np.ndarray | None:
+            try:
+                if key not in held:
+                    release()
+                    descriptor = os.open(f"{self.name}/{key}", os.O_RDONLY)
+                    held[key] = descriptor, os.fstat(descriptor).st_size
+                descriptor, size = held[key]
+                start, stop, _ = part.indices(size)
+                out, filled = buffers.get("bytes", max(stop - start, 0), np.uint8), 0
+                while filled < len(out) and (count := os.preadv(descriptor, [out[filled:].data], start + filled)):
+                    filled += count
+                return out[:filled]
+            except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+                return None
+            except OSError as error:
+                raise InputError(f"{self.name}: {key} cannot be read: {error.strerror}.") from error
+
+        def expect(key: str, part: slice) -> None:
+            with suppress(OSError, AttributeError), open(f"{self.name}/{key}", "rb", 0) as file:  # noqa: PTH123
+                length = part.stop - part.start if part.stop else 0
+                os.posix_fadvise(file.fileno(), part.start, length, os.POSIX_FADV_WILLNEED)  # not on macOS
+
+        try:
+            yield Reader(read, expect)
+        finally:
+            release()
+
+    def children(self, folder: str) -> list[str]:
+        path = Path(self.name, folder)
+        return sorted(each.name for each in path.iterdir()) if path.is_dir() else []
+
+    def stamp(self, key: str) -> object:
+        return InputFile(Path(self.name, key)).stamp
+
+
+class Archive(Location):
+    """A zip file of a store, or of the folder that is one."""
+
+    def __init__(self, path: Path) -> None:
+        self.name, self._file = str(path.absolute()), InputFile(path)
+        try:
+            with zipfile.ZipFile(path) as archive:
+                members = [each for each in archive.infolist() if not each.is_dir()]
+        except (zipfile.BadZipFile, NotImplementedError) as error:
+            raise InputError(f"{path} is neither a folder nor a whole zip file ({error}). Copy it again.") from error
+        roots = [each.filename.rpartition("/") for each in members]
+        root = min((top + slash for top, slash, name in roots if name in ROOT_FILES), key=len, default="")
+        self._members = {
+            each.filename.removeprefix(root): (each.header_offset, each.compress_size, each.compress_type, each.CRC)
+            for each in members
+            if each.filename.startswith(root)
+        }
+        if any(method not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for _, _, method, _ in self._members.values()):
+            raise InputError(f"{path} uses a compression method other than deflate. Unpack it first.")
+
+    @contextmanager
+    def reader(self) -> Iterator[Reader]:
+        buffers = Buffers()
+        inflated: dict[str, np.ndarray] = {}
+
+        def read(key: str, part: slice) -> np.ndarray | None:
+            if key not in self._members:
+                return None
+            if key in inflated:
+                return inflated[key][part]
+            offset, size, method, checksum = self._members[key]
+            read_into(offset + 26, lengths := np.empty(4, np.uint8))  # of the name and extras before the content
+            start, stop, _ = (WHOLE if method else part).indices(size)
+            out = buffers.get("bytes", max(stop - start, 0), np.uint8)
+            read_into(offset + 30 + sum(struct.unpack("<HH", lengths.data)) + start, out)
+            if not method and len(out) < size:
+                return out
+            with suppress(isal_zlib.error):
+                whole = np.frombuffer(isal_zlib.decompress(out.data, wbits=-15), np.uint8) if method else out
+                if isal_zlib.crc32(whole.data) == checksum:
+                    if method:
+                        inflated.clear()
+                        inflated[key] = whole
+                    return whole[part]
+            raise InputError(f"{self.name} is damaged: {key} fails the archive's checksum. Copy it again.")
+
+        with self._file.open() as read_into:
+            yield Reader(read)
+
+    def children(self, folder: str) -> list[str]:
+        prefix = folder and f"{folder}/"
+        return sorted({key[len(prefix) :].partition("/")[0] for key in self._members if key.startswith(prefix)})
+
+    def stamp(self, key: str) -> object:
+        return InputFile(self._file.path).stamp
+
+
+class Remote(Location):
+    """Any file system that fsspec knows, with that library's own settings for endpoints and credentials."""
+
+    def __init__(self, url: str) -> None:
+        import fsspec
+
+        self.name = url.rstrip("/")
+        try:
+            self._system, self._root = fsspec.url_to_fs(self.name, use_listings_cache=False)
+        except ImportError as error:
+            raise InputError(f"{url}: {error}. For s3://, run pip install '.[s3]' in scdimred's checkout.") from error
+        except ValueError as error:
+            raise InputError(f"{url} cannot be opened: {error}.") from error
+
+    def _ask(self, method: str, key: str, **options: Any) -> Any:
+        try:
+            return getattr(self._system, method)(f"{self._root}/{key}".rstrip("/"), **options)
+        except FileNotFoundError:
+            return None
+        except Exception as error:  # each file system has its own
+            raise InputError(
+                f"{self.name}/{key} cannot be fetched: {error}. Check the address, the endpoint and the credentials."
+            ) from error
+
+    def _fetch(self, key: str, part: slice) -> np.ndarray | None:
+        if part.start < 0:  # not every file system takes a range from the end
+            if (details := self._ask("info", key)) is None:
+                return None
+            part = slice(max(details["size"] + part.start, 0), details["size"])
+        found = self._ask("cat_file", key, **({} if part == WHOLE else {"start": part.start, "end": part.stop}))
+        return None if found is None else np.frombuffer(found, np.uint8)
+
+    @contextmanager
+    def reader(self) -> Iterator[Reader]:
+        expected: deque[tuple[str, slice, Future[np.ndarray | None]]] = deque(maxlen=8 * REQUESTS_IN_FLIGHT)
+        pool = ThreadPoolExecutor(REQUESTS_IN_FLIGHT)
+
+        def read(key: str, part: slice) -> np.ndarray | None:
+            for position, (its_key, span, future) in enumerate(expected):
+                inside = part.stop and span.stop and span.start <= part.start and part.stop <= span.stop
+                if its_key == key and (inside or span == part):
+                    for _ in range(position):
+                        expected.popleft()
+                    found = future.result()
+                    if found is None or span == part:
+                        return found
+                    return found[part.start - span.start : part.stop - span.start]
+            return self._fetch(key, part)
+
+        try:
+            yield Reader(read, lambda key, part: expected.append((key, part, pool.submit(self._fetch, key, part))))
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def children(self, folder: str) -> list[str]:
+        return sorted(each.rstrip("/").rpartition("/")[2] for each in self._ask("ls", folder, detail=False) or ())
+
+    def stamp(self, key: str) -> object:
+        details = self._ask("info", key) or {}
+        versions = ("size", "ETag", "etag", "LastModified", "last_modified", "generation", "mtime")
+        return [str(details[each]) for each in versions if each in details] if details.get("type") == "file" else None
+
+
+def is_url(source: object) -> bool:
+    return isinstance(source, str) and bool(re.match(r"[A-Za-z][A-Za-z0-9+.-]+://", source))
+
+
+def locate(source: str | os.PathLike[str]) -> Location:
+    if is_url(source):
+        return Remote(str(source))
+    path = Path(source).expanduser()
+    if not path.exists():
+        raise InputError(f"There is no store at {path}. Check the path.")
+    return Folder(path) if path.is_dir() else Archive(path)

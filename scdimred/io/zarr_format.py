@@ -1,0 +1,89 @@
+"""What sets our stores apart from other AnnData zarr stores: marks, checksums and two copies of the metadata."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import google_crc32c
+import numpy as np
+
+from ..errors import InputError
+from .locations import Location
+
+FORMAT_VERSION = 1
+MARK = "scdimred"  # an attribute of the root, and of each array all of whose chunks were written with a checksum
+ABSENT = 2**64 - 1  # in a shard's index
+
+
+def damaged(location: Location, problem: str) -> InputError:
+    return InputError(f"{location.name} is damaged: {problem}. Copy or write it again.")
+
+
+def checksum(content: Any) -> bytes:
+    return google_crc32c.value(content).to_bytes(4, "little")
+
+
+def without_checksum(content: np.ndarray) -> np.ndarray:
+    if len(content) <= 4 or checksum(content[:-4]) != content[-4:].tobytes():
+        raise ValueError("its checksum does not match")
+    return content[:-4]
+
+
+def shard_chunks(shard: np.ndarray, n_chunks: int) -> Iterator[np.ndarray]:
+    """The encoded chunks in a whole shard of ours."""
+    index = without_checksum(shard[-16 * n_chunks - 4 :])
+    return (shard[start : start + size] for start, size in index.view("<u8").reshape(-1, 2).tolist() if size != ABSENT)
+
+
+def read_json(location: Location, key: str) -> dict[str, Any] | None:
+    if (content := location.read(key)) is None:
+        return None
+    return parse_json(location, key, content)
+
+
+def parse_json(location: Location, key: str, content: bytes) -> dict[str, Any]:
+    try:
+        return dict(json.loads(content))
+    except (ValueError, TypeError) as error:
+        raise damaged(location, f"{key} is not valid JSON") from error
+
+
+def mark_of(node: dict[str, Any] | None) -> Any:
+    """From the content of a zarr.json. None where we did not write it."""
+    attributes = (node or {}).get("attributes")
+    return attributes.get(MARK) if isinstance(attributes, dict) else None
+
+
+def listed_nodes(location: Location, root: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """The metadata of each array and group of a store of ours, as its root lists them."""
+    try:
+        version, nodes = int(mark_of(root)["format"]), root["consolidated_metadata"]["metadata"]
+    except (KeyError, TypeError, ValueError) as error:
+        raise damaged(location, "zarr.json lacks its format version or its list of elements") from error
+    if version > FORMAT_VERSION:
+        raise InputError(
+            f"{location.name} has store format {version}, and this scdimred reads up to {FORMAT_VERSION}. Upgrade it."
+        )
+    return nodes
+
+
+def node_problem(location: Location, path: str, listed: dict[str, Any]) -> str | None:
+    """How a node's own metadata departs from the root's copy of it."""
+    key = f"{path}/zarr.json"
+    try:
+        own = read_json(location, key)
+    except InputError as error:
+        if not isinstance(error.__cause__, ValueError | TypeError):
+            raise
+        return f"{key} is not valid JSON"
+    if own is not None and _essence(own) == _essence(listed):
+        return None
+    edited = "if you edited the store, run zarr.consolidate_metadata on it"
+    return f"{key} {'is missing' if own is None else 'differs from its copy in zarr.json'} ({edited})"
+
+
+def _essence(node: dict[str, Any]) -> str:
+    """Without the empty fields that zarr adds when it consolidates."""
+    return json.dumps(
+        {key: value for key, value in node.items() if value and key != "consolidated_metadata"}, sort_keys=True
+    )
