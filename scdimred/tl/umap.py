@@ -1,0 +1,126 @@
+"""The UMAP layout of the cells."""
+
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+from anndata import AnnData
+
+from ..adapter.graph import graph_of
+from ..adapter.lazy import as_element
+from ..adapter.matrices import embedding_of
+from ..adapter.step import step
+from ..engine import budget
+from ..errors import InputError, check_choice
+from ..graph.build import Graph
+from ..graph.layout import curve_parameters, layout_bytes, optimize_layout
+from ..graph.spectral import spectral_start
+
+SMALL_GRAPH = 10_000
+
+
+@step
+def umap(
+    adata: AnnData,
+    *,
+    min_dist: float = 0.5,
+    spread: float = 1.0,
+    n_components: int = 2,
+    maxiter: int | None = None,
+    alpha: float = 1.0,
+    gamma: float = 1.0,
+    negative_sample_rate: int = 5,
+    init_pos: str | np.ndarray | None = "spectral",
+    random_state: int = 0,
+    a: float | None = None,
+    b: float | None = None,
+    method: str = "umap",
+    key_added: str | None = None,
+    neighbors_key: str | None = "neighbors",
+    copy: bool = False,
+) -> AnnData | None:
+    """Lay out the neighbour graph with UMAP. The same seed gives the same layout with any number of workers.
+
+    Writes `obsm["X_umap"]` and `uns["umap"]`. If the graph is of a sketch, the other cells are placed among their
+    nearest cells in it, and `uns["umap"]["route"]` says so.
+
+    Parameters
+    ----------
+    min_dist, spread
+        How close cells may lie, and the scale on which their similarity falls off. They set `a` and `b`.
+    n_components
+        Dimensions of the layout.
+    maxiter
+        Epochs. Default: 500 up to 10,000 cells, and 200 above.
+    alpha
+        The first learning rate, which falls to 0.
+    gamma, negative_sample_rate
+        The weight of a push away from a random cell, and how many there are for each pull towards a neighbour.
+    init_pos
+        "spectral", "random", or cells × `n_components` coordinates: an array or a key of `obsm`.
+    random_state
+        Seed.
+    a, b
+        The similarity at distance d is 1 / (1 + a d²ᵇ). Give both or neither.
+    method
+        Only "umap".
+    key_added
+        Use this key in `obsm` and `uns` instead.
+    neighbors_key
+        The `key_added` of `pp.neighbors`.
+    copy
+        Return a copy with the results.
+    """
+    check_choice("method", method, ("umap",))
+    if (a is None) != (b is None):
+        raise InputError("Give both a and b, or neither, to derive them from min_dist and spread.")
+    _check(Integral, 1, n_components=n_components)
+    _check(Integral, 0, maxiter=maxiter, negative_sample_rate=negative_sample_rate)
+    _check(Real, 0, min_dist=min_dist, alpha=alpha, gamma=gamma)
+    _check(Real, 1e-6, spread=spread, a=a, b=b)
+    if a is None or b is None:
+        if min_dist > spread:
+            raise InputError(f"min_dist={min_dist} must not exceed spread={spread}.")
+        a, b = curve_parameters(spread, min_dist)
+    adata = adata.copy() if copy else adata
+    graph = graph_of(adata, neighbors_key)
+    n_nodes = graph.connectivities.shape[0]
+    if not graph.connectivities.nnz:
+        raise InputError("The neighbour graph has no edges among these cells. Run pp.neighbors again.")
+    budget.require(layout_bytes(n_nodes, n_components), f"A layout of {n_nodes:,} cells in {n_components} dimensions")
+    layout = optimize_layout(
+        graph.connectivities,
+        _start(adata, graph, init_pos, n_components, random_state),
+        a=a,
+        b=b,
+        n_epochs=(500 if n_nodes <= SMALL_GRAPH else 200) if maxiter is None else maxiter,
+        alpha=alpha,
+        gamma=gamma,
+        negative_sample_rate=int(negative_sample_rate),
+        seed=random_state,
+    )
+    adata.obsm[key_added or "X_umap"] = as_element(graph.extend_layout(layout))
+    adata.uns[key_added or "umap"] = {
+        "params": {"a": a, "b": b, "random_state": random_state},
+        "route": "whole" if graph.rows is None else "sketch",
+    }
+    return adata if copy else None
+
+
+def _check(kind: type, least: float, **arguments: Any) -> None:
+    for name, value in arguments.items():
+        if value is not None and not (isinstance(value, kind) and least <= value < np.inf):  # type: ignore[operator]
+            raise InputError(f"{name}={value!r} must be a {'whole ' * (kind is Integral)}number, {least:g} or more.")
+
+
+def _start(adata: AnnData, graph: Graph, init_pos: Any, n_dims: int, seed: int) -> np.ndarray:
+    if init_pos is None or isinstance(init_pos, str):
+        check_choice("init_pos", init_pos or "spectral", ("spectral", "random", *adata.obsm))
+        if init_pos == "random":
+            return np.random.default_rng(seed).random((graph.connectivities.shape[0], n_dims), np.float32)
+        if init_pos not in adata.obsm:
+            return spectral_start(graph.connectivities, n_dims, seed)
+        init_pos = embedding_of(adata, init_pos)
+    if np.shape(init_pos) != (adata.n_obs, n_dims):
+        raise InputError(f"init_pos has shape {np.shape(init_pos)}, but the layout needs {(adata.n_obs, n_dims)}.")
+    return graph.at_nodes(init_pos)
