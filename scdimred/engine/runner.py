@@ -1,9 +1,12 @@
 """Folds numbered tasks into one result, on threads or on the active dask client, with the same bits on either."""
 
 from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from typing import Any
 
-from .cluster import active_client, fold_on_cluster
+from .checkpoints import checkpointed
+from .cluster.dispatch import active_client, fold_on_cluster
+from .cluster.parcel import BoundToProcess
 from .merge_tree import MergeTree
 from .threads import thread_map
 
@@ -18,17 +21,25 @@ def fold(
     *,
     label: str,
     task_bytes: float,
+    partial_bytes: float = 0,
+    outlet: Callable[[int], Callable[[Any], Any]] | None = None,
 ) -> Any:
-    """Run `task(i)()` for each i. Its partials are merged and returned; its rows go to `deliver(i, rows)`."""
+    """Run `task(i)()` for each i. Its partials are merged and returned; its rows go to `deliver(i, rows)`.
+
+    On a cluster, `outlet(i)(rows)` runs on the worker first, and returns what is left to deliver.
+    """
     tree = MergeTree(n_tasks, merge)
-    if client := active_client():
-        fold_on_cluster(client, tree, task, merge, deliver, label)
-        return tree.root()
+    client = active_client() if n_tasks > 1 else None
+    # Rows that leave through an outlet never come here, so a checkpoint could not give them back.
+    with nullcontext(deliver) if client and outlet else checkpointed(tree, task, deliver, label) as deliver:
+        if client:
+            with suppress(BoundToProcess):
+                fold_on_cluster(client, tree, task, deliver, outlet, label, task_bytes, partial_bytes)
 
-    def run(number: int) -> None:
-        total, rows = task(number)()
-        deliver(number, rows)
-        tree.add(number, total)
+        def run(number: int) -> None:
+            total, rows = task(number)()
+            deliver(number, rows)
+            tree.add(number, total)
 
-    thread_map(run, range(n_tasks), label=label, task_bytes=task_bytes)
+        thread_map(run, tree.missing(), label=label, task_bytes=task_bytes)
     return tree.root()

@@ -70,7 +70,8 @@ class ScratchArray:
         else:
             cuts = np.flatnonzero(np.diff(rows) != 1) + 1
             runs = list(zip(rows[np.r_[0, cuts]].tolist(), np.split(values, cuts), strict=True))
-        with self.path.open("r+b") as file:
+        # Write-only: otherwise NFS may write back whole pages, over the rows of a worker on another node.
+        with os.fdopen(os.open(self.path, os.O_WRONLY), "wb") as file:
             for start, run in runs:
                 file.seek(start * self._row_bytes)
                 file.write(run.data)

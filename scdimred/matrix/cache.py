@@ -2,9 +2,13 @@
 
 import threading
 from collections.abc import Iterator
+from functools import partial
+from typing import Any
+from uuid import uuid4
 
 import numpy as np
 
+from ..engine.cluster.remote import worker_cache
 from .block import Block, Buffers
 
 SLAB_BYTES = 2**24  # large enough for huge pages
@@ -14,14 +18,17 @@ class BlockCache:
     """Partitions are kept whole or not at all, and give the same blocks either way."""
 
     def __init__(self, allowance: float, n_genes: int) -> None:
-        self._allowance = allowance
+        self._allowance, self._n_genes, self._name = allowance, n_genes, uuid4().hex
         self._index_dtype = np.uint16 if n_genes <= 2**16 else np.uint32
         self._partitions: dict[int, list[tuple[slice, Block]]] = {}
         self._slab = np.empty(0, np.uint8)
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[type, tuple[int, int]]:
-        return BlockCache, (0, 0)  # a cluster worker gets an empty one
+        return BlockCache, (0, 0)
+
+    def reduce_for_worker(self) -> tuple[Any, ...]:
+        return worker_cache, (self._name, partial(BlockCache, n_genes=self._n_genes))  # each worker fills its own
 
     def through(self, partition: int, blocks: Iterator[tuple[slice, Block]]) -> Iterator[tuple[slice, Block]]:
         if partition in self._partitions:

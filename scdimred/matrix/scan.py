@@ -9,8 +9,10 @@ import scipy.sparse as sp
 
 from ..engine import budget
 from ..engine.runner import Task, fold
+from ..engine.scratch import ScratchArray
 from ..errors import InputError
 from .matrix import Matrix, NotFiniteError
+from .transforms import Index
 
 
 def add(left: Any, right: Any) -> Any:
@@ -53,10 +55,24 @@ def scan(
 
     def deliver(number: int, arrays: Sequence[np.ndarray]) -> None:
         for output, array in zip(into, arrays, strict=True):
-            output[partitions[number]] = array
+            if array is not None:
+                output[partitions[number]] = array
 
+    def outlet(number: int) -> Callable[[Any], Any]:
+        return partial(_write_to_scratch, scratch, partitions[number])
+
+    scratch = [output if isinstance(output, ScratchArray) else None for output in into]
     try:
-        return fold(len(partitions), task, merge, deliver, label=label, task_bytes=task_bytes + partial_bytes)
+        return fold(
+            len(partitions),
+            task,
+            merge,
+            deliver,
+            label=label,
+            task_bytes=task_bytes + partial_bytes,
+            partial_bytes=0 if into else partial_bytes,
+            outlet=outlet if any(scratch) else None,
+        )
     except NotFiniteError as error:
         value, row, gene = error.args
         raise InputError(
@@ -68,6 +84,15 @@ def scan(
 def _call(function: Callable[..., Any], has_rows: bool, *arguments: Any) -> tuple[Any, Sequence[np.ndarray]]:
     result = function(*arguments)
     return (result[0], result[1:]) if has_rows else (result, ())
+
+
+def _write_to_scratch(outputs: Sequence[ScratchArray | None], rows: Index, arrays: Sequence[np.ndarray]) -> list[Any]:
+    """On a worker: write the outputs whose files it can see. The others go back to the driver."""
+    left: list[Any] = list(arrays)
+    for number, output in enumerate(outputs):
+        if output is not None and output.path.exists():
+            output[rows], left[number] = arrays[number], None
+    return left
 
 
 def _copies(partition: Matrix) -> list[sp.csr_matrix]:

@@ -37,6 +37,7 @@ class Source(ABC):
     dtype: np.dtype  # as stored
     sparse: bool = True
     reader_bytes: int = 48 * BLOCK_ENTRIES  # what one running `blocks` call and its consumer hold
+    bound_to_process: bool = False  # its values live in this process, so its passes stay on local threads
 
     @abstractmethod
     def blocks(self, rows: np.ndarray, dtype: np.dtype) -> Iterator[tuple[int, Block]]:
@@ -97,6 +98,7 @@ class CsrSource(Source):
         self.name, self.shape, self.dtype = name, (int(shape[0]), int(shape[1])), data.dtype
         self.indptr, self.indices, self.data = indptr, indices, data
         self.reader_bytes = Source.reader_bytes + indptr.reader_bytes + indices.reader_bytes + data.reader_bytes
+        self.bound_to_process = isinstance(data, ArrayVector) and isinstance(data.array, np.ndarray)
         if indptr.length != shape[0] + 1 or indices.length != data.length:
             raise self._damaged("the lengths of indptr, indices and data do not fit its shape")
 
@@ -210,6 +212,8 @@ def band_blocks(name: str, band: Any, start: int, rows: np.ndarray, dtype: np.dt
 class DaskSource(Source):
     """A dask array that somebody else built. Each band of its chunks is computed by the task that needs it."""
 
+    bound_to_process = True  # its graph may hold the values
+
     def __init__(self, name: str, array: Any) -> None:
         if np.isnan(array.shape).any():
             raise InputError(f"{name} has chunks of unknown size. Call compute_chunk_sizes() on it first.")
@@ -234,4 +238,6 @@ def array_source(name: str, array: Any) -> Source:
     if sp.issparse(array):
         return csr_source(name, array.tocsr())
     array = array if isinstance(array, ScratchArray) else np.asarray(array)
-    return DenseSource(name, array.shape, array.dtype, partial(nullcontext, array))
+    source = DenseSource(name, array.shape, array.dtype, partial(nullcontext, array))
+    source.bound_to_process = isinstance(array, np.ndarray)
+    return source

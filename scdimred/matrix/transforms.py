@@ -33,7 +33,9 @@ class Transform(ABC):
 
     def take(self, rows: Index, genes: Index) -> Self:
         changes = {name: getattr(self, name)[rows] for name in self.per_cell}
-        return replace(self, **changes, **{name: getattr(self, name)[genes] for name in self.per_gene})
+        if not (isinstance(genes, slice) and genes == slice(None)):  # partitions share these, so they travel once
+            changes |= {name: getattr(self, name)[genes] for name in self.per_gene}
+        return replace(self, **changes)
 
 
 @dataclass(frozen=True, eq=False)

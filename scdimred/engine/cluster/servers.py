@@ -1,0 +1,76 @@
+"""dask's scheduler and worker as a shared machine needs them: TLS only, and no HTTP server, which TLS would not cover.
+
+`python -m scdimred.engine.cluster.servers TICKET NAME [MODULE]...` is one worker. TICKET is a private file with the
+scheduler's address, the run's key and the worker's resources. The modules are imported while it is still idle.
+"""
+
+import asyncio
+import json
+import logging
+import os
+import sys
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import dask
+from distributed import Scheduler, Security, Worker
+from distributed.comm import get_address_host
+from distributed.utils import get_ip, get_ip_interface
+
+from ..settings import settings
+
+CONNECT_WITHIN = 30  # seconds
+WORKER_CONFIG = {
+    "distributed.worker.profile.enabled": False,
+    "distributed.admin.system-monitor.gil.enabled": False,
+    # Our own budget bounds the memory, and dask has little to spill.
+    **{f"distributed.worker.memory.{stage}": False for stage in ("target", "spill", "pause")},
+}
+
+
+class ClosedScheduler(Scheduler):
+    def start_http_server(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+
+class ClosedWorker(Worker):
+    def start_http_server(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+
+async def _work(ticket: dict[str, Any], name: str) -> None:
+    """It listens on one address: that of the interface, or else the one it reaches the scheduler from."""
+    certificate, interface = ticket["certificate"], ticket["interface"]
+    security = Security(
+        require_encryption=True, tls_ca_file=certificate, tls_worker_cert=certificate, tls_worker_key=ticket["key"]
+    )
+    worker = await ClosedWorker(
+        ticket["scheduler"],
+        name=name,
+        security=security,
+        host=get_ip_interface(interface) if interface else get_ip(get_address_host(ticket["scheduler"])),
+        nthreads=ticket["threads"],
+        memory_limit=ticket["memory"],
+        death_timeout=CONNECT_WITHIN,
+    )
+    while worker.status.name not in ("closing", "closed", "failed"):
+        await asyncio.sleep(0.2)
+    os._exit(0)  # the scheduler has gone: waiting for a running task would outlive the run
+
+
+def main(ticket_file: str, name: str, *modules: str) -> None:
+    logging.getLogger("distributed").setLevel(logging.WARNING)
+    for module in modules:
+        import_module(module)
+    try:
+        ticket = json.loads(Path(ticket_file).read_bytes())
+    except (FileNotFoundError, json.JSONDecodeError):
+        sys.exit(f"Cannot read {ticket_file}: the run is over, or this node does not share that folder.")
+    settings.workers, settings.memory, settings.scratch = ticket["threads"], ticket["memory"], ticket["scratch"]
+    with dask.config.set(WORKER_CONFIG):
+        asyncio.run(_work(ticket, name))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
