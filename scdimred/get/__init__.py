@@ -1,0 +1,7 @@
+"""Summaries of an AnnData, with scanpy's names."""
+
+from .aggregate import aggregate
+
+__all__ = [
+    "aggregate",
+]

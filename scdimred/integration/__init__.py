@@ -1,0 +1,1 @@
+"""Bringing samples together: doublets, batch correction, and new cells on a finished reference."""

@@ -1,0 +1,49 @@
+"""Scores of sets of genes, for cells and for clusters."""
+
+import numpy as np
+import pandas as pd
+
+from ..errors import InputError
+from ..matrix.matrix import Matrix
+from ..stats.grouped import grouped_sums
+from ..stats.moments import Groups, moments
+from ..stats.products import project
+
+CLEAR_DIFFERENCE = 1.0  # between two clusters' mean natural logarithms
+
+
+def control_genes(
+    matrix: Matrix, genes: np.ndarray, pool: np.ndarray, *, size: int, n_bins: int, draw_own: bool, seed: int | None
+) -> np.ndarray:
+    """Up to `size` genes of the `pool` from each bin of mean expression that holds one of `genes`.
+
+    With `draw_own`, `genes` take part in the draw and are dropped after it.
+    """
+    ranks = pd.Series(moments(matrix).mean[pool]).rank(method="min").to_numpy()
+    bins, own = ranks // max(round(len(pool) / (n_bins - 1)), 1), np.isin(pool, genes)
+    rng, drawn = np.random.RandomState(seed), []  # the generator that scanpy draws with, for the same controls
+    for level in np.unique(bins[own]):
+        candidates = pool[(bins == level) & (draw_own | ~own)]
+        drawn.append(rng.choice(candidates, size, replace=False) if size < len(candidates) else candidates)
+    controls = np.setdiff1d(np.concatenate(drawn), genes)
+    if not len(controls):
+        raise InputError("No other gene is expressed like these, to be a control. Lower n_bins, or widen gene_pool.")
+    return controls
+
+
+def cell_scores(matrix: Matrix, genes: np.ndarray, controls: np.ndarray) -> np.ndarray:
+    """Each cell's mean over `genes`, less its mean over `controls`."""
+    weights = np.r_[np.full(len(genes), 1 / len(genes)), np.full(len(controls), -1 / len(controls))]
+    chosen = matrix.take(genes=np.r_[genes, controls])
+    return project(chosen, np.zeros(len(weights)), weights[:, None], np.float64)[:][:, 0]
+
+
+def cluster_scores(matrix: Matrix, clusters: Groups, gene_sets: list[np.ndarray], log_base: float) -> np.ndarray:
+    """Clusters × sets, from 0 to 1: the mean over a set of where a cluster lies between the lowest and the highest.
+
+    A gene that differs little between clusters counts for little, so the markers of an absent type name nothing.
+    """
+    genes = np.unique(np.concatenate(gene_sets))
+    means = grouped_sums(matrix.take(genes=genes), clusters) / clusters.sizes()[:, None] * np.log(log_base)
+    levels = (means - means.min(axis=0)) / np.maximum(np.ptp(means, axis=0), CLEAR_DIFFERENCE)
+    return np.column_stack([levels[:, np.searchsorted(genes, each)].mean(axis=1) for each in gene_sets])

@@ -1,0 +1,137 @@
+"""Rank sums of groups of cells in two passes, in memory that does not grow with the cells.
+
+Values are put in bins, with zero in a bin of its own. The first pass counts each gene's bins over the reference
+cells, which gives each bin its rank. The second sums those ranks by group. Values that share a bin tie.
+"""
+
+from functools import partial
+
+import numpy as np
+
+from ..engine.jit import kernel
+from ..matrix.block import Block, Buffers
+from ..matrix.matrix import Matrix
+from ..matrix.scan import load_sparse, scan
+from .bands import scan_bands
+from .lanes import add_lanes
+from .moments import Groups
+from .ranks import ALL_CELLS, RankSums, tie_term
+
+N_BINS = 256
+KEY_SHIFT = 16  # a value's key is the top of its float32: the sign, the exponent and 7 bits
+PILOT_RUNS, PILOT_RUN_ROWS = 32, 16
+
+
+def pilot_of(matrix: Matrix) -> Matrix:
+    """A few runs of rows spread over the matrix."""
+    n = matrix.shape[0]
+    starts = np.linspace(0, max(n - PILOT_RUN_ROWS, 0), PILOT_RUNS).astype(int)
+    return matrix.take(np.unique(starts[:, None] + np.arange(min(PILOT_RUN_ROWS, n))))
+
+
+def _choose_bins(matrix: Matrix) -> np.ndarray:
+    """The bin of every key. Bins share out the keys that a pilot holds, so a few distinct values get one each."""
+    key_values = (np.arange(2 ** (32 - KEY_SHIFT), dtype=np.uint32) << KEY_SHIFT).view(np.float32)
+    seen = np.zeros(len(key_values), bool)
+    seen[load_sparse(pilot_of(matrix)).data.astype(np.float32).view(np.uint32) >> KEY_SHIFT] = True
+    levels = np.sort(key_values[seen])
+    chosen = levels[np.linspace(0, len(levels) - 1, min(len(levels), N_BINS - 3)).astype(int)]
+    return np.searchsorted(np.union1d(chosen, key_values[:2]), key_values, side="right").astype(np.uint8)
+
+
+def _single(block: Block, buffers: Buffers) -> np.ndarray:
+    return buffers.cast("single", block.data, np.float32)
+
+
+@kernel
+def _count_bins(indices: np.ndarray, bits: np.ndarray, bins: np.ndarray, counts: np.ndarray) -> None:
+    """`counts` is bins × genes: most values of a cell are equal, and then fall along one row."""
+    for entry in range(len(indices)):
+        counts[bins[bits[entry] >> np.uint32(KEY_SHIFT)], indices[entry]] += np.uint32(1)
+
+
+def _histogram(bins: np.ndarray, part: Matrix) -> np.ndarray:
+    counts, buffers = np.zeros((N_BINS, part.shape[1]), np.uint32), Buffers()
+    for _, block in part.blocks():
+        _count_bins(block.indices, _single(block, buffers).view(np.uint32), bins, counts)
+    return counts
+
+
+@kernel
+def _add_ranks(
+    indptr: np.ndarray,
+    indices: np.ndarray,
+    data: np.ndarray,
+    slots: np.ndarray,
+    bins: np.ndarray,
+    ranks: np.ndarray,
+    sums: np.ndarray,
+) -> None:
+    bits, found = data.view(np.uint32), np.empty(ranks.shape[1], np.float32)
+    for row in np.argsort(slots, kind="mergesort"):  # a group's rows together, while its table is in cache
+        start, stop = indptr[row], indptr[row + 1]
+        table, genes, values, keys = sums[slots[row]], indices[start:stop], data[start:stop], bits[start:stop]
+        for entry in range(len(genes)):  # a loop of its own, so that more cache misses overlap
+            found[entry] = ranks[bins[keys[entry] >> np.uint32(KEY_SHIFT)], genes[entry]]
+        for entry in range(len(genes)):
+            value = values[entry]
+            add_lanes(table, genes[entry], (found[entry], value, np.float32(value != 0), np.float32(0)))
+
+
+def _group_sums(bins: np.ndarray, ranks: np.ndarray, part: Matrix, codes: np.ndarray) -> dict[int, np.ndarray]:
+    """For each group present, genes × lanes: Σ rank, Σ value, detections. float32 halves the memory traffic."""
+    present, slots = np.unique(codes, return_inverse=True)
+    sums, buffers = np.zeros((len(present), part.shape[1], 4), np.float32), Buffers()
+    for rows, block in part.blocks():
+        _add_ranks(block.indptr, block.indices, _single(block, buffers), slots[rows], bins, ranks, sums)
+    return dict(zip(present.tolist(), sums, strict=True))
+
+
+@kernel
+def _rank_bins(counts: np.ndarray, zero: int, n: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each bin's cells below less cells above, beyond that of zero; and by gene that of zero, Σt and Σt³ of others."""
+    ranks, by_gene = np.empty(counts.shape, np.float32), np.zeros((4, counts.shape[1]))
+    at_zero, detected, cubes, below = by_gene[0], by_gene[1], by_gene[2], by_gene[3]
+    for level in range(len(counts)):
+        for gene in range(counts.shape[1]):
+            count = float(counts[level, gene])
+            at_zero[gene] += count if level < zero else -count
+            detected[gene] += count
+            cubes[gene] += count * count * count
+    for level in range(len(counts)):
+        for gene in range(counts.shape[1]):
+            count = n - detected[gene] if level == zero else float(counts[level, gene])
+            ranks[level, gene] = 2 * below[gene] + count - n - at_zero[gene]
+            below[gene] += count
+    return ranks, by_gene[:3]
+
+
+def binned_rank_sums(matrix: Matrix, groups: Groups, reference: int = ALL_CELLS) -> RankSums:
+    """The rank sums of the binned values. Every cell must have a group."""
+    bins, sizes = _choose_bins(matrix), groups.sizes()
+    base = matrix if reference == ALL_CELLS else matrix.take(groups.codes == reference)
+    n_base, zero = base.shape[0], int(bins[0])
+    out, unresolved = np.zeros((4, groups.count, matrix.shape[1])), np.empty(matrix.shape[1])
+    for band in scan_bands(matrix, max(4 * N_BINS, 16 * groups.count)):
+        width = band.stop - band.start
+        counts = scan(
+            base.take(genes=band), partial(_histogram, bins), label="Ranking", partial_bytes=4 * N_BINS * width
+        )
+        counts[zero] = 0
+        ranks, (at_zero, base_detected, cubes) = _rank_bins(counts, zero, n_base)
+        unresolved[band] = counts.max(axis=0)
+        sums = scan(
+            matrix.take(genes=band),
+            partial(_group_sums, bins, ranks),
+            per_cell=[groups.codes],
+            label="Summing ranks",
+            partial_bytes=16 * groups.count * width,
+        )
+        for group, lanes in sums.items():
+            lead, total, detected = lanes.T[:3].astype(np.float64)
+            n, pooled = n_base, base_detected
+            if reference != ALL_CELLS:  # under the null hypothesis the group's values tie as the reference's do
+                n, pooled = n + sizes[group], pooled + detected
+            others = np.maximum(cubes * (pooled / np.maximum(base_detected, 1)) ** 3 - pooled, 0)
+            out[:, group, band] = lead + sizes[group] * at_zero, tie_term(n - pooled) + others, total, detected
+    return RankSums(out[0], out[1], out[2], out[3], unresolved)

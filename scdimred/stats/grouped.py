@@ -1,0 +1,75 @@
+"""Sums and moments of many groups, a band of genes at a time where the budget needs it."""
+
+import numpy as np
+import pandas as pd
+
+from ..engine.jit import kernel
+from ..engine.threads import spans
+from ..matrix.matrix import Matrix
+from ..matrix.scan import scan
+from .bands import scan_bands
+from .moments import Groups, Moments, moments
+
+
+@kernel
+def _add_rows(indptr: np.ndarray, indices: np.ndarray, data: np.ndarray, slots: np.ndarray, sums: np.ndarray) -> None:
+    for row in range(len(slots)):
+        table, genes, values = sums[slots[row]], indices[indptr[row] : indptr[row + 1]], data[indptr[row] :]
+        for entry in range(len(genes)):
+            table[genes[entry]] += values[entry]
+
+
+def _sums(part: Matrix, codes: np.ndarray) -> dict[int, np.ndarray]:
+    present, slots = np.unique(codes, return_inverse=True)
+    sums = np.zeros((len(present), part.shape[1]))
+    for rows, block in part.blocks():
+        _add_rows(*block, slots[rows], sums)
+    return dict(zip(present.tolist(), sums, strict=True))
+
+
+def grouped_sums(matrix: Matrix, groups: Groups) -> np.ndarray:
+    """Groups × genes, exact for counts. Every cell must have a group."""
+    sums = np.zeros((groups.count, matrix.shape[1]))
+    for band in scan_bands(matrix, 8 * groups.count):
+        part = matrix.take(genes=band)
+        found = scan(part, _sums, per_cell=[groups.codes], label="Summing", partial_bytes=sums[:, band].nbytes)
+        for group, each in found.items():
+            sums[group, band] = each
+    return sums if matrix.offset is None else sums + np.outer(groups.sizes(), matrix.offset)
+
+
+def grouped_moments(matrix: Matrix, groups: Groups, *, detected: bool = False) -> Moments:
+    """As `moments`, which it is whenever one pass fits."""
+    bands = scan_bands(matrix, (32 if detected else 16) * groups.count)
+    parts = [moments(matrix.take(genes=band), groups, detected=detected) for band in bands]
+    if len(parts) == 1:
+        return parts[0]
+    mean, scatter = np.hstack([part.mean for part in parts]), np.hstack([part.scatter for part in parts])
+    counts = [part.detected for part in parts if part.detected is not None]
+    return Moments(parts[0].n, mean, scatter, np.hstack(counts) if detected else None)
+
+
+def sums_from(found: Moments) -> np.ndarray:
+    """The sums behind the means. Whole ones, which the division rounded, come back whole."""
+    sums = found.mean * found.n
+    whole = np.rint(sums)
+    return np.where(np.abs(sums - whole) <= 4 * np.spacing(np.abs(whole)), whole, sums)
+
+
+def crossed(columns: list[Groups]) -> tuple[Groups, np.ndarray]:
+    """The combinations that occur, in lexical order, and each one's code in every column (combinations × columns)."""
+    codes, members = np.zeros(len(columns[0].codes), np.int32), np.zeros((1, 0), np.int64)
+    pieces = spans(max(len(codes), 1), 2**22)
+    for column in columns:
+
+        def pairs(rows: slice, column: Groups = column) -> np.ndarray:
+            first, second = codes[rows].astype(np.int64), column.codes[rows]
+            return np.where((first < 0) | (second < 0), -1, first * column.count + second)
+
+        present = np.unique(np.concatenate([pd.unique(pairs(rows)) for rows in pieces]))
+        index = pd.Index(present := present[present >= 0])
+        for rows in pieces:
+            codes[rows] = index.get_indexer(pairs(rows))
+        earlier, own = np.divmod(present, max(column.count, 1))
+        members = np.column_stack([members[earlier], own])
+    return Groups(codes, len(members)), members

@@ -1,0 +1,122 @@
+"""Exact rank sums of groups of cells, by sorting each gene's values that are not zero."""
+
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import scipy.sparse as sp
+
+from ..engine import budget
+from ..engine.jit import kernel
+from ..engine.threads import thread_map
+from ..matrix.matrix import Matrix
+from ..matrix.scan import scan
+from .bands import cut_by_weight, gene_bands
+from .moments import Groups
+from .totals import gene_totals
+
+ALL_CELLS = -1  # as a reference
+SORT_ENTRIES = 2**17  # sorted at once, in cache
+
+
+class RankSums(NamedTuple):
+    """Groups × genes, each group against a reference group or against all other cells."""
+
+    lead: np.ndarray  # Σ sign(x − y) over the pairs of one of its cells and one of theirs: 2U − n₁n₂
+    ties: np.ndarray  # Σ (t³ − t) over the sets of t equal values among both
+    total: np.ndarray
+    detected: np.ndarray
+    unresolved: np.ndarray  # by gene: the most cells that one value is taken to tie with, but may not
+
+
+def tie_term(size: np.ndarray) -> np.ndarray:
+    size = np.asarray(size, np.float64)
+    return size * (size * size - 1)
+
+
+def _by_gene(part: Matrix, codes: np.ndarray) -> list[sp.csc_matrix]:
+    """The partition in gene order, with each cell's group in place of its row."""
+    pieces = [block.to_csr(part.shape[1]).copy() for _, block in part.blocks()]
+    columns = sp.vstack(pieces, format="csr").tocsc()
+    columns.eliminate_zeros()
+    columns.indices = codes.astype(np.int32)[columns.indices]
+    return [columns]
+
+
+@kernel
+def _gather(order: np.ndarray, genes: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    """`order` regrouped by gene, and otherwise kept."""
+    places, gathered = starts.copy(), np.empty_like(order)
+    for entry in order:
+        gene = genes[entry]
+        gathered[places[gene]] = entry
+        places[gene] += 1
+    return gathered
+
+
+@kernel
+def _walk(
+    starts: np.ndarray, values: np.ndarray, codes: np.ndarray, sizes: np.ndarray, reference: int, out: np.ndarray
+) -> None:
+    """Fill `out`, 4 × genes × groups, from each gene's ascending values."""
+    n_base = sizes.sum() if reference < 0 else sizes[reference]
+    run_sizes = np.zeros(len(sizes))
+    for gene in range(len(starts) - 1):
+        lead, ties, total, detected = out[0, gene], out[1, gene], out[2, gene], out[3, gene]
+        first, last = starts[gene], starts[gene + 1]
+        negative, positive = 0, 0
+        for entry in range(first, last):
+            if reference < 0 or codes[entry] == reference:
+                negative, positive = negative + (values[entry] < 0), positive + (values[entry] > 0)
+        zeros, below, base_ties = n_base - negative - positive, 0, 0.0
+        while first < last:
+            stop, equal = first, 0
+            while stop < last and values[stop] == values[first]:
+                equal += reference < 0 or codes[stop] == reference
+                stop += 1
+            margin = 2 * (below + zeros * (values[first] > 0)) + equal - n_base
+            for entry in range(first, stop):
+                group = codes[entry]
+                lead[group] += margin
+                total[group] += values[entry]
+                detected[group] += 1
+                if reference >= 0:  # one more in a tie of t adds 3t(t + 1)
+                    size = equal + run_sizes[group]
+                    ties[group] += 3 * size * (size + 1)
+                    run_sizes[group] += 1
+            if reference >= 0:
+                for entry in range(first, stop):
+                    run_sizes[codes[entry]] = 0
+            base_ties += float(equal) ** 3 - equal
+            first, below = stop, below + equal
+        for group in range(len(sizes)):
+            own_zeros = sizes[group] - detected[group]
+            tied = float(zeros) if reference < 0 else zeros + own_zeros
+            lead[group] += own_zeros * (negative - positive)
+            ties[group] += base_ties + tied**3 - tied
+
+
+def _rank_span(pieces: list[sp.csc_matrix], sizes: np.ndarray, reference: int, out: np.ndarray, span: slice) -> None:
+    width = span.stop - span.start
+    bounds = [piece.indptr[span.start : span.stop + 1].astype(np.int64) for piece in pieces]
+    values = np.concatenate([piece.data[at[0] : at[-1]] for piece, at in zip(pieces, bounds, strict=True)])
+    codes = np.concatenate([piece.indices[at[0] : at[-1]] for piece, at in zip(pieces, bounds, strict=True)])
+    genes = np.repeat(np.tile(np.arange(width, dtype=np.uint32), len(pieces)), np.diff(bounds).ravel())
+    starts = np.sum([at - at[0] for at in bounds], axis=0)
+    order, sums = _gather(np.argsort(values), genes, starts), np.zeros((4, width, len(sizes)))
+    _walk(starts, values[order].astype(np.float64), codes[order].view(np.uint32), sizes, reference, sums)
+    out[:, :, span] = sums.transpose(0, 2, 1)
+
+
+def exact_rank_sums(matrix: Matrix, groups: Groups, reference: int = ALL_CELLS) -> RankSums:
+    """One pass for each band of genes whose values fit the budget. Every cell must have a group."""
+    entries, sizes = gene_totals(matrix.before()).detected, groups.sizes()
+    budget.require(64 * entries.max(), "Exact ranks")
+    out = np.empty((4, groups.count, matrix.shape[1]))
+    for band in gene_bands(entries * 3 * (4 + matrix.dtype.itemsize)):
+        pieces = scan(matrix.take(genes=band), _by_gene, per_cell=[groups.codes], label="Ranking")
+        spans = cut_by_weight(entries[band] + groups.count, SORT_ENTRIES)
+        rank = partial(_rank_span, pieces, sizes, reference, out[:, :, band])
+        thread_map(rank, spans, task_bytes=64 * (SORT_ENTRIES + entries.max()))
+        del pieces, rank
+    return RankSums(out[0], out[1], out[2], out[3], np.zeros(matrix.shape[1]))

@@ -1,0 +1,170 @@
+"""Marker genes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+
+from ..adapter.annotations import column_of, gene_mask
+from ..adapter.expression import log_base, unscaled
+from ..adapter.step import step
+from ..engine import budget
+from ..engine.progress import log
+from ..engine.threads import thread_map
+from ..errors import InputError, check_choice, suggest
+from ..markers import differential
+from ..metrics.labels import encode_labels
+from ..stats.moments import Groups
+from ..stats.ranks import ALL_CELLS
+
+METHODS = ("t-test", "t-test_overestim_var", "wilcoxon")
+CORRECTIONS = {"benjamini-hochberg": differential.benjamini_hochberg, "bonferroni": differential.bonferroni}
+COLUMNS = {"names": "O", "scores": "f4", "pvals": "f8", "pvals_adj": "f8", "logfoldchanges": "f4"}
+BYTES_PER_RESULT = 96  # a group and gene: the sums, the five columns and the shares
+
+
+def _position(names: list[str], name: object, groupby: str) -> int:
+    if str(name) not in names:
+        raise InputError(f"There is no group {name!r} in obs[{groupby!r}]. {suggest(name, names)}")
+    return names.index(str(name))
+
+
+def _comparisons(
+    sizes: np.ndarray, names: list[str], groups: str | Sequence[str | int], reference: str | int, groupby: str
+) -> tuple[list[int], list[int], int]:
+    """The groups to test, those too small to, and the reference."""
+    if isinstance(groups, str | int) and groups != "all":
+        raise InputError(f"groups={groups!r} must be 'all' or a list, such as [{groups!r}].")
+    base = ALL_CELLS if reference == "rest" else _position(names, reference, groupby)
+    wanted = np.flatnonzero(sizes).tolist() if groups == "all" else [_position(names, g, groupby) for g in groups]
+    wanted = [group for group in dict.fromkeys(wanted) if group != base]
+    others = sizes.sum() - sizes if base == ALL_CELLS else np.full(len(sizes), sizes[base])
+    testable = (sizes >= 2) & (others >= 2)
+    return [g for g in wanted if testable[g]], [g for g in wanted if not testable[g]], base
+
+
+@step
+def rank_genes_groups(
+    adata: AnnData,
+    groupby: str,
+    *,
+    mask_var: np.ndarray | str | None = None,
+    use_raw: bool | None = None,
+    groups: str | Sequence[str | int] = "all",
+    reference: str | int = "rest",
+    n_genes: int | None = None,
+    rankby_abs: bool = False,
+    pts: bool = True,
+    key_added: str | None = None,
+    copy: bool = False,
+    method: str | None = None,
+    corr_method: str = "benjamini-hochberg",
+    tie_correct: bool = True,
+    layer: str | None = None,
+    exact: bool | None = None,
+) -> AnnData | None:
+    """Rank the genes that set each group of cells apart. After `pp.scale` it tests the values from before.
+
+    Writes `uns["rank_genes_groups"]` in scanpy's layout: `names`, `scores`, `logfoldchanges`, `pvals`, `pvals_adj`,
+    `pts` and `pts_rest`. It adds `skipped`, the groups too small to test; `n_left_out`, the cells without a group;
+    and for Wilcoxon's test `auc_error_bound`, which is 0 where the ranks are exact.
+
+    Parameters
+    ----------
+    groupby
+        The column of `obs` that holds the groups.
+    mask_var
+        Test only these genes: a mask, or a column of `var`.
+    use_raw, layer
+        The matrix to read instead of X. By default raw, if there is one.
+    groups
+        The groups to report.
+    reference
+        The group to compare with, or "rest" for all other cells that have a group.
+    n_genes
+        Keep this many genes a group. Default: all.
+    rankby_abs
+        Order the genes by the size of their score, whatever its sign.
+    pts
+        Report the share of cells that express each gene.
+    key_added
+        Use this key in `uns` instead.
+    copy
+        Return a copy with the results.
+    method
+        "t-test" (Welch's; the default), "t-test_overestim_var" or "wilcoxon".
+    corr_method
+        "benjamini-hochberg" or "bonferroni", over the genes of each group.
+    tie_correct
+        Correct Wilcoxon's variance for ties, of which zeros make many.
+    exact
+        Whether Wilcoxon's test sorts the values, in as many passes as the budget needs, or ranks them in 256 bins,
+        in two. Default: exact up to 50,000 cells.
+    """
+    check_choice("method", method := method or "t-test", METHODS)
+    check_choice("corr_method", corr_method, CORRECTIONS)
+    if n_genes is not None and (n_genes < 1 or n_genes % 1):
+        raise InputError(f"n_genes={n_genes!r} must be a whole number, 1 or more.")
+    adata = adata.copy() if copy else adata
+    codes, categories = encode_labels(column_of(adata.obs, groupby), ignore_labels=None)
+    names, sizes = list(map(str, categories)), Groups(codes, len(categories)).sizes()
+    tested, skipped, base = _comparisons(sizes, names, groups, reference, groupby)
+    matrix, var, from_raw = unscaled(adata, layer, use_raw)
+    if mask_var is not None:
+        mask = gene_mask(AnnData(var=var) if from_raw else adata, mask_var)
+        matrix, var = matrix.take(genes=mask), var[mask]
+    if not len(var) or not sizes.any():
+        raise InputError(
+            f"There are {len(var)} genes to test, and {sizes.sum()} cells with a value in obs[{groupby!r}]."
+        )
+    budget.require(BYTES_PER_RESULT * len(tested) * len(var), f"Testing {len(var)} genes in {len(tested)} groups")
+    if skipped:
+        log.warning(f"Not tested, as a side has under 2 cells: {groupby} {', '.join(names[g] for g in skipped)}.")
+    if n_left_out := adata.n_obs - int(sizes.sum()):
+        log.info(f"{n_left_out} cells have no value in obs[{groupby!r}], and are left out of the markers.")
+
+    # The tested groups are numbered first. What they are compared with, beyond each other, is one more group.
+    numbers = np.full(len(names) + 1, -1, np.int32)
+    numbers[slice(len(names)) if base == ALL_CELLS else base] = len(tested)
+    numbers[tested] = np.arange(len(tested))
+    codes = numbers[codes]
+    matrix, sides = matrix.take(codes >= 0), Groups(codes[codes >= 0], int(codes.max()) + 1)
+    base = base if base == ALL_CELLS else len(tested)
+    exact = matrix.shape[0] <= differential.EXACT_CELLS if exact is None else exact
+
+    genes, labels = var.index.to_numpy(object), [names[group] for group in tested]
+    length = min(int(n_genes or len(genes)), len(genes))
+    result: dict[str, Any] = {key: np.recarray(length, [(g, kind) for g in labels]) for key, kind in COLUMNS.items()}
+    shares, errors = np.empty((2, len(labels), len(genes))), [0.0]
+
+    def report(group: int) -> float:
+        found = test(group)
+        order = differential.best_first(found.scores, rankby_abs)[:length]
+        adjusted, change = CORRECTIONS[corr_method](found.pvals), differential.log2_fold_change(found.means, logarithm)
+        for key, values in zip(COLUMNS, (genes, found.scores, found.pvals, adjusted, change), strict=True):
+            result[key][labels[group]] = values[order]
+        shares[:, group] = found.shares
+        return found.auc_error
+
+    if tested:
+        logarithm = log_base(adata, matrix)
+        if method == "wilcoxon":
+            test = differential.wilcoxon(matrix, sides, base, tie_correct=tie_correct, exact=exact)
+        else:
+            test = differential.welch(matrix, sides, base, overestimate=method != "t-test")
+        errors = thread_map(report, range(len(tested)))
+    else:
+        result = {}  # a table without columns cannot be stored
+    for key, table in zip(("pts", "pts_rest"), shares, strict=True):
+        if pts and tested:
+            result[key] = pd.DataFrame(table.T, index=var.index, columns=labels, copy=False)
+    params = {"groupby": groupby, "reference": str(reference), "method": method, "use_raw": from_raw, "layer": layer}
+    params["corr_method"] = corr_method
+    if method == "wilcoxon":
+        params |= {"tie_correct": tie_correct, "exact": exact}
+        result["auc_error_bound"] = max(errors)
+    left_out = {"skipped": np.array([names[group] for group in skipped], object), "n_left_out": n_left_out}
+    adata.uns[key_added or "rank_genes_groups"] = {"params": params} | result | left_out
+    return adata if copy else None
