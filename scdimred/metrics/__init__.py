@@ -1,9 +1,11 @@
 """Scores of predicted labels against true ones."""
 
 from .agreement import adjusted_rand_index, clustering_scores, normalized_mutual_info, pair_confusion, rand_index
+from .mixing import batch_mixing
 
 __all__ = [
     "adjusted_rand_index",
+    "batch_mixing",
     "clustering_scores",
     "normalized_mutual_info",
     "pair_confusion",

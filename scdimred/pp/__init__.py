@@ -1,6 +1,7 @@
 """Preprocessing, with scanpy's names."""
 
 from .filters import filter_cells, filter_genes, subset, variance_threshold
+from .harmony_integrate import harmony_integrate
 from .neighbors import neighbors
 from .pca import pca
 from .quality import calculate_qc_metrics
@@ -11,6 +12,7 @@ __all__ = [
     "calculate_qc_metrics",
     "filter_cells",
     "filter_genes",
+    "harmony_integrate",
     "highly_variable_genes",
     "log1p",
     "neighbors",

@@ -1,0 +1,95 @@
+"""Batch correction of an embedding."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from anndata import AnnData
+
+from ..adapter.annotations import batches_of
+from ..adapter.lazy import as_element
+from ..adapter.matrices import embedding_of
+from ..adapter.step import step
+from ..errors import InputError
+from ..integration.harmony import harmonize
+from ..integration.soft_clusters import SMALLEST_SIGMA
+
+
+def _for_each(name: str, value: float | Sequence[float], keys: list[str]) -> np.ndarray:
+    values = np.asarray(value, float).ravel()
+    if len(values) not in (1, len(keys)) or not ((values >= 0) & (values < np.inf)).all():
+        raise InputError(f"{name}={value!r} must be a number, 0 or more, or one for each of {keys}.")
+    return np.resize(values, len(keys))
+
+
+@step
+def harmony_integrate(
+    adata: AnnData,
+    key: str | Sequence[str],
+    *,
+    basis: str = "X_pca",
+    adjusted_basis: str = "X_pca_harmony",
+    theta: float | Sequence[float] = 2.0,
+    lamb: float | Sequence[float] | None = None,
+    alpha: float = 0.2,
+    sigma: float = 0.1,
+    nclust: int | None = None,
+    max_iter_harmony: int = 10,
+    epsilon_harmony: float = 0.01,
+    random_state: int = 0,
+) -> None:
+    """Remove batch effects from an embedding with Harmony.
+
+    Writes `obsm["X_pca_harmony"]`, and `uns["harmony"]` with `params`, the `objective` by round and `converged`.
+    Pass `use_rep="X_pca_harmony"` to the steps that follow.
+
+    Parameters
+    ----------
+    key
+        One or more columns of `obs` that name batches.
+    basis, adjusted_basis
+        The keys in `obsm` to read and to write.
+    theta
+        How strongly clusters are made to mix the batches: a number, or one for each column.
+    lamb, alpha
+        The ridge penalty that holds corrections back, given like `theta`. By default it is `alpha` times the cells
+        that a batch would have in a cluster if all were mixed.
+    sigma
+        The softness of the clusters.
+    nclust
+        How many clusters. Default: one for 30 cells, up to 100.
+    max_iter_harmony, epsilon_harmony
+        Stop after this many rounds, or when one lowers the objective by less than this share.
+    random_state
+        Seed of the first clusters.
+    """
+    keys = [key] if isinstance(key, str) else list(dict.fromkeys(key))
+    if not keys or not adata.n_obs:
+        raise InputError(f"Harmony needs cells and a column of batches, and got {adata.n_obs} cells and key={key!r}.")
+    if not (SMALLEST_SIGMA <= sigma < np.inf and alpha > 0 and max_iter_harmony >= 1):
+        raise InputError(f"Harmony needs sigma ≥ {SMALLEST_SIGMA}, alpha > 0 and max_iter_harmony ≥ 1.")
+    if nclust is not None and not 1 <= nclust <= adata.n_obs:
+        raise InputError(f"nclust={nclust!r} must lie between 1 and the {adata.n_obs} cells.")
+    columns = [batches_of(adata, each)[0] for each in keys]
+    for each, column in zip(keys, columns, strict=True):
+        if column.count > max(adata.n_obs // 2, 1):
+            raise InputError(
+                f"obs[{each!r}] has {column.count} values among {adata.n_obs} cells, so correcting for it would "
+                "erase the differences between cells. Choose the column of samples or donors."
+            )
+    thetas, ridge = _for_each("theta", theta, keys), None if lamb is None else _for_each("lamb", lamb, keys)
+    found = harmonize(
+        embedding_of(adata, basis),
+        columns,
+        theta=thetas,
+        ridge=ridge,
+        alpha=alpha,
+        sigma=sigma,
+        n_clusters=nclust,
+        max_rounds=max_iter_harmony,
+        tolerance=epsilon_harmony,
+        seed=random_state,
+    )
+    params = {"key": np.array(keys, object), "basis": basis, "adjusted_basis": adjusted_basis, "theta": thetas}
+    params |= {"lamb": ridge, "alpha": alpha, "sigma": sigma, "nclust": nclust, "random_state": random_state}
+    adata.obsm[adjusted_basis] = as_element(found.embedding)
+    adata.uns["harmony"] = {"params": params, "objective": np.array(found.objective), "converged": found.converged}
