@@ -32,7 +32,7 @@ def interpreter(work: Path, contender: Contender) -> str | Path:
         return sys.executable
     home = work / "envs" / re.sub(r"\W+", "-", " ".join(contender.packages))
     if not (home / "ready").exists():
-        uv, python = [sys.executable, "-m", "uv", "-q", "--native-tls"], contender.python or sys.executable
+        uv, python = [sys.executable, "-m", "uv", "-q"], contender.python or sys.executable
         subprocess.run([*uv, "venv", "--clear", "-p", python, home], check=True)
         subprocess.run([*uv, "pip", "install", "--compile-bytecode", "-p", home, *contender.packages], check=True)
         (home / "ready").touch()

@@ -108,9 +108,9 @@ _view_other_frame = _as_view.dispatch(pd.DataFrame)
 
 
 @_as_view.register(pd.DataFrame)
-def _view_frame(frame: pd.DataFrame, view_args: Any) -> pd.DataFrame:
+def _view_frame(frame: pd.DataFrame, *args: Any, **kwargs: Any) -> pd.DataFrame:
     """anndata's views would drop the `attrs`."""
-    view = _view_other_frame(frame, view_args)
+    view = _view_other_frame(frame, *args, **kwargs)
     if names_on_disk(frame):
         view.attrs = frame.attrs
     return view
