@@ -45,7 +45,8 @@ def adata(prepared):
 def test_result_has_scanpys_form_and_modularity(adata):
     before = adata.obsp["connectivities"].copy()
     sd.tl.leiden(adata, flavor="igraph", n_iterations=2, directed=False)
-    adata.obs["theirs"] = sc.tl.leiden(adata, flavor="igraph", n_iterations=2, directed=False, copy=True).obs["leiden"]
+    sc.tl.leiden(reference := adata.copy(), flavor="igraph", n_iterations=2, directed=False)
+    adata.obs["theirs"] = reference.obs["leiden"]
     sizes = adata.obs["leiden"].value_counts(sort=False)
     assert list(sizes.index) == [str(n) for n in range(len(sizes))] and sizes.is_monotonic_decreasing
     assert adata.uns["leiden"]["params"] == {"resolution": 1, "random_state": 0, "n_iterations": 2}

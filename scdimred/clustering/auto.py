@@ -15,7 +15,8 @@ from .leiden import Level, aggregate, leiden_each
 from .merging import Moments, merge_alike
 from .sizes import renumber_by_size
 
-MIN_MEAN_SIZE = 250  # cells a community, above resolution 1: smaller pieces have ragged borders and chance markers
+MIN_MEAN_SIZE = 100  # cells a community, above resolution 1: smaller pieces have ragged borders and chance markers
+CLUSTER_COST = 0.25  # islands: a finer cut wins if over a quarter of the clusters that it adds stand apart
 MAX_COMMUNITIES = 1024  # the largest ones; past these are only scraps of a disconnected graph, which stay as they are
 COVARIANCE_CELLS = 4096
 
@@ -37,25 +38,27 @@ def choose_clusters(
     )
     genes = [None] * len(cuts) if expression is None else _gene_moments(expression, cuts, counts)
 
-    def merged(number: int) -> np.ndarray:
+    def merged(number: int) -> tuple[np.ndarray, int]:
         labels, count = cuts[number], counts[number]
         clusters = np.arange(n_communities[number])
-        clusters[:count] = merge_alike(
+        clusters[:count], n_islands = merge_alike(
             _touching(graph, labels, count), _embedding_moments(embedding, labels, count), genes[number]
         )
-        return np.unique(clusters, return_inverse=True)[1].astype(np.int32)[labels]
+        return np.unique(clusters, return_inverse=True)[1].astype(np.int32)[labels], n_islands
 
-    alternatives = thread_map(merged, range(len(cuts)))
+    alternatives, n_islands = zip(*thread_map(merged, range(len(cuts))), strict=True)
     n_clusters = np.array([labels.max() + 1 for labels in alternatives])
+    criterion = np.array(n_islands) - CLUSTER_COST * n_clusters
     # Below resolution 1 a community may mix types, which no joining can undo.
     eligible = (resolutions == 1) | ((resolutions > 1) & (n_cells >= MIN_MEAN_SIZE * n_communities))
-    criterion = np.where(eligible, n_clusters, np.nan)
-    chosen = int(np.nanargmax(criterion))
+    chosen = int(np.where(eligible, criterion, -np.inf).argmax())
     return alternatives[chosen], {
         "resolution": resolutions,
         "n_communities": n_communities,
         "n_clusters": n_clusters,
+        "n_islands": np.array(n_islands),
         "criterion": criterion,
+        "eligible": eligible,
         "chosen": np.arange(len(cuts)) == chosen,
     }
 

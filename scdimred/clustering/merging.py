@@ -3,15 +3,17 @@
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.sparse.csgraph import connected_components
 
 from ..engine.jit import kernel
 
-MARKER_SHARE = 0.4  # of the marker that typically parts two cells of different clusters
-STANDARD_ERRORS = 2.0  # taken off each difference, as the best of many genes overstates it
+MARKER_SHARE = 0.3  # of the marker that typically parts two cells of different clusters
+LEAST_KEPT = 1 / 3  # of the best gene's difference: in a small panel the other genes are markers too, not background
 RARE_SHARE = 0.02  # of the cells: below it, a gap alone keeps a cluster
-RARE_GAP = 5.0  # standard deviations, at which two normal groups overlap by under 1%
+WIDE_GAP = 5.0  # standard deviations, at which two normal groups overlap by under 1%
 CLOUD_GAP = 4.0  # a cut through one normal group gives 2.6, and through a uniform one 3.5
 CLOUD_EFFECT = 1.0  # Cohen's d
+STANDARD_ERRORS = 2.0  # taken off each d, as the best of many genes overstates it
 
 
 @dataclass
@@ -31,11 +33,12 @@ class Moments:
         self.sizes[kept], self.sizes[other] = self.sizes[kept] + self.sizes[other], 0
 
 
-def merge_alike(touching: np.ndarray, embedding: Moments, genes: Moments | None) -> np.ndarray:
-    """The cluster of each community, after joining touching pairs that are alike, the weakest marker first.
+def merge_alike(touching: np.ndarray, embedding: Moments, genes: Moments | None) -> tuple[np.ndarray, int]:
+    """Join touching communities that are alike. Returns the cluster of each, and how many islands those form.
 
     A pair is alike if it is one cloud cut in two, with no gap in the embedding and no gene that parts it. It is also
-    alike if its best marker is weak for these data, unless one side is rare and lies apart. Uses up its arguments.
+    alike if its best marker is weak for these data, unless one side is rare and lies apart. The weakest marker
+    goes first. An island is a group of clusters with a wide gap all round. The arguments are used up.
     """
     n_communities = len(touching)
     clusters, sizes = np.arange(n_communities), embedding.sizes
@@ -56,9 +59,10 @@ def merge_alike(touching: np.ndarray, embedding: Moments, genes: Moments | None)
         typical = sizes @ markers @ sizes / max(sizes.sum() ** 2 - sizes @ sizes, 1)
         one_cloud = (gaps[pairs] < CLOUD_GAP) & (effects[pairs] < CLOUD_EFFECT)
         rare = np.minimum(sizes[first], sizes[second]) < RARE_SHARE * sizes.sum()
-        alike = one_cloud | ((markers[pairs] < MARKER_SHARE * typical) & ~(rare & (gaps[pairs] >= RARE_GAP)))
+        alike = one_cloud | ((markers[pairs] < MARKER_SHARE * typical) & ~(rare & (gaps[pairs] >= WIDE_GAP)))
         if not alike.any():
-            return clusters
+            n_parts = connected_components(touching & (gaps < WIDE_GAP))[0]
+            return clusters, n_parts - np.count_nonzero(sizes == 0)
         pair = np.lexsort((gaps[pairs], markers[pairs], ~alike))[0]
         kept, other = first[pair], second[pair]
         clusters[clusters == other] = kept
@@ -81,14 +85,21 @@ def _gaps(embedding: Moments, cluster: int, others: np.ndarray) -> np.ndarray:
 def _best_genes(
     sizes: np.ndarray, means: np.ndarray, variances: np.ndarray, cluster: int, others: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Against each other cluster, the largest sure difference of a gene's means: as it is, and as Cohen's d."""
+    """Against each other cluster, the strength of the best marker, and the largest Cohen's d of any gene.
+
+    A marker's strength is its difference of means beyond the largest that a shift of all genes would give by chance.
+    Depth, donor and protocol move many genes a little; a type moves a few genes far.
+    """
+    n_genes = means.shape[1]
     markers, effects = np.zeros(len(others)), np.zeros(len(others))
     for place, other in enumerate(others):
-        for gene in range(means.shape[1]):
+        largest = squares = 0.0
+        for gene in range(n_genes):
+            step = abs(means[cluster, gene] - means[other, gene])
+            largest, squares = max(largest, step), squares + step**2
             ours, theirs = variances[cluster, gene], variances[other, gene]
-            error = np.sqrt(ours / sizes[cluster] + theirs / sizes[other])
-            sure = abs(means[cluster, gene] - means[other, gene]) - STANDARD_ERRORS * error
+            sure = step - STANDARD_ERRORS * np.sqrt(ours / sizes[cluster] + theirs / sizes[other])
             if sure > 0:
-                markers[place] = max(markers[place], sure)
                 effects[place] = max(effects[place], sure / np.sqrt((ours + theirs) / 2))
+        markers[place] = max(largest - np.sqrt(2 * np.log(n_genes) * squares / n_genes), LEAST_KEPT * largest)
     return markers, effects
