@@ -1,20 +1,152 @@
 """Opening data as an AnnData whose matrices stay on disk."""
 
 import os
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
-import h5py
+import pandas as pd
 from anndata import AnnData
-from anndata.io import read_elem
 
-from ..io import hdf5
+from ..engine.progress import log
+from ..errors import InputError, check_choice
+from ..io.dataset import ORIENTATIONS, Dataset, Options
+from ..io.formats import read_samples
+from ..io.joined import JOINS, join
+from ..io.labels import with_labels
+from ..io.locating import locate
 from ..matrix.matrix import Matrix
-from .lazy import lazy_array
+from ..stats.values import DECLARABLE
+from .assembling import assemble, dismantle
+from .counts import element_name, find_counts, with_layer
+from .matrices import declare_values, declared_values
+from .origin import Origin, input_paths, origin_of, record_origin
+
+Place = str | os.PathLike[str]
+Layer = str | Mapping[str, str | None] | None
 
 
-def read(source: str | os.PathLike[str], values: str | None = None) -> AnnData:
-    """Open an h5ad file with CSR or dense X."""
-    with hdf5.open_hdf5(Path(source)) as file:
-        x = file["X"]
-        found = hdf5.dense_source(x) if isinstance(x, h5py.Dataset) else hdf5.compressed_source(x, x.attrs["shape"])
-        return AnnData(lazy_array(Matrix.of(found, values)), obs=read_elem(file["obs"]), var=read_elem(file["var"]))
+def read(
+    source: Place | Sequence[Place] | Mapping[str, Place] | AnnData,
+    layer: Layer = None,
+    obs: Place | pd.DataFrame | None = None,
+    values: str | None = None,
+    orientation: str | None = None,
+    *,
+    join: str = "inner",
+    annotations: Sequence[str] | None = None,
+    feature_types: str | Sequence[str] | None = None,
+    genome: str | None = None,
+) -> AnnData:
+    """Open one data set, or many as one, without loading the matrix.
+
+    Parameters
+    ----------
+    source
+        An h5ad, zarr, 10x HDF5, loom, Matrix Market, CSV or TSV file; a folder or archive of these; a glob; a list;
+        a mapping from sample names to paths; or a sample sheet with a `path` column. An AnnData gives a copy that
+        shares its matrices.
+    layer
+        The layer to use as X, or "raw" for raw with its own genes. For many files, it may map each sample to one.
+    obs
+        A table of annotations, joined on the names of the cells.
+    values
+        What X holds: "counts" (fractional ones too), "normalized", "log" or "continuous". Left out, it is what the
+        file records, and otherwise whole numbers that are not negative are counts.
+    orientation
+        "cells_by_genes" or "genes_by_cells", for a table or Matrix Market file that does not show which it is.
+    join
+        Of many files, keep the genes that all have ("inner"), or that any has ("outer").
+    annotations
+        Columns or rows of a table that hold numbers but are not expression. Those of text need no naming.
+    feature_types
+        The 10x feature types to keep, or "all". By default "Gene Expression".
+    genome
+        The one genome to keep of a 10x HDF5 file. By default all of them.
+
+    Returns
+    -------
+    An AnnData whose X, layers and raw are dask arrays over the files.
+    """
+    return _read(source, False, layer, obs, values, join, Options(orientation, annotations, feature_types, genome))
+
+
+def read_counts(
+    source: Any, layer: Layer = None, obs: Any = None, values: str | None = None, join: str = "inner", **options: Any
+) -> AnnData:
+    """As `read`, but X is whichever matrix holds counts. With none, and no `values`, it asks for them."""
+    return _read(source, values is None, layer, obs, values, join, Options(**options))
+
+
+def _read(source: Any, seek: bool, layer: Layer, obs: Any, values: str | None, how: str, options: Options) -> AnnData:
+    check_choice("join", how, JOINS)
+    for argument, value, choices in (
+        ("values", values, DECLARABLE),
+        ("orientation", options.orientation, ORIENTATIONS),
+    ):
+        if value is not None:
+            check_choice(argument, value, choices)
+    if isinstance(source, AnnData):
+        options.refuse_unused(set(), "an AnnData")
+        located, names, datasets, origin = None, [""], [dismantle(source)], origin_of(source)
+    else:
+        named = locate(source)
+        located = named.unpacked()
+        names, datasets = [sample.name for sample in located.samples], read_samples(located.samples, options)
+        origin = Origin(named.source, {key: each for key, each in asdict(options).items() if each}, named.inputs())
+    layers = _layers(layer, names)
+    if seek:
+        layers = [find_counts(dataset, each) for dataset, each in zip(datasets, layers, strict=True)]
+    replaced = [_is_another_matrix(dataset, each) for dataset, each in zip(datasets, layers, strict=True)]
+    datasets = [with_layer(dataset, each, values) for dataset, each in zip(datasets, layers, strict=True)]
+    dataset = datasets[0]
+    if located and located.named:
+        dataset = join(datasets, located.samples, how)
+        _declare_jointly(dataset, datasets)
+    if seek:
+        held = declared_values(dataset) or "counts"
+        places = " or ".join(sorted(set(map(element_name, layers))))
+        log.info(f"Using the counts in {places}." if held == "counts" else f"No counts; using the {held} values in X.")
+    if obs is not None:
+        dataset = with_labels(dataset, obs if isinstance(obs, pd.DataFrame) else Path(obs).expanduser())
+    adata = assemble(dataset)
+    if origin:
+        chosen = layers[0] if len(set(layers)) == 1 else dict(zip(names, layers, strict=True))
+        given = {"layer": chosen if any(replaced) else None, "values": values, "join": how if how != "inner" else None}
+        arguments = origin.arguments | {key: each for key, each in given.items() if each}
+        inputs = [*origin.inputs, *map(str, input_paths(AnnData(), obs))]
+        record_origin(adata, replace(origin, arguments=arguments, inputs=inputs))
+    return adata
+
+
+def _layers(layer: Layer, samples: list[str]) -> list[str | None]:
+    if not isinstance(layer, Mapping):
+        return [layer] * len(samples)
+    for name in layer:
+        check_choice("layer: sample", name, samples)
+    return [layer.get(name) for name in samples]
+
+
+def _is_another_matrix(dataset: Dataset, layer: str | None) -> bool:
+    """Not so a layer that is only a copy of X as it was read, which the file lacks."""
+    chosen = dataset.matrices().get(layer)
+    copied = isinstance(chosen, Matrix) and isinstance(dataset.X, Matrix) and chosen.source is dataset.X.source
+    return layer is not None and not copied
+
+
+def _declare_jointly(joined: Dataset, datasets: list[Dataset]) -> None:
+    """Files that record different kinds of values make no sense as one matrix."""
+    kinds = {}
+    for dataset in datasets:
+        base = dataset.uns.get("log1p", {}).get("base")
+        kinds[(declared_values(dataset) or "counts") + (f" (base {base:g})" if base else "")] = dataset
+    if len(kinds) > 1:
+        (kind, one), (other_kind, other), *_ = kinds.items()
+        raise InputError(
+            f"{one.name} is recorded as {kind}, and {other.name} as {other_kind}. Choose alike matrices with layer=, "
+            "or say what they all hold with values=."
+        )
+    if held := declared_values(datasets[0]):
+        declare_values(joined, held)
+        joined.uns |= {key: each for key, each in datasets[0].uns.items() if key == "log1p"}

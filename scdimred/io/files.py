@@ -1,6 +1,7 @@
 """A local input file that is read in place, long after it was first opened."""
 
 import os
+from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,6 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from ..errors import InputError
+from ..matrix.block import Buffers
+from ..matrix.source import Read, Vector
 
 ReadInto = Callable[[int, np.ndarray], None]
 
@@ -45,3 +48,28 @@ class InputFile:
         self.check_unchanged()
         with self.path.open("rb", buffering=0) as file:
             yield read_into
+
+
+class PlainVector(Vector):
+    """Stored as it is, in extents that begin at given elements and file offsets."""
+
+    def __init__(self, file: InputFile, length: int, dtype: np.dtype, starts: list[int], offsets: list[int]) -> None:
+        self.file, self.length, self.dtype = file, length, dtype
+        self._starts, self._offsets = [*starts, self.length], offsets
+
+    @contextmanager
+    def open(self) -> Iterator[Read]:
+        buffers = Buffers()
+
+        def read(start: int, stop: int) -> np.ndarray:
+            out, at = buffers.get("values", stop - start, self.dtype), start
+            while at < stop:
+                extent = bisect_right(self._starts, at) - 1
+                end = min(stop, self._starts[extent + 1])
+                offset = self._offsets[extent] + (at - self._starts[extent]) * self.dtype.itemsize
+                read_into(offset, out[at - start : end - start])
+                at = end
+            return out
+
+        with self.file.open() as read_into:
+            yield read

@@ -3,7 +3,6 @@
 h5py holds one lock over all its calls, so it only tells us where the bytes lie; our threads read and inflate them.
 """
 
-from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -15,9 +14,9 @@ from isal import isal_zlib
 
 from ..errors import InputError
 from ..matrix.block import Buffers
-from ..matrix.source import CsrSource, DenseSource, Read, Vector
+from ..matrix.source import CsrSource, DenseSource, Vector
 from .chunks import ChunkedVector, Decode
-from .files import InputFile
+from .files import InputFile, PlainVector
 
 SHUFFLE, DEFLATE = h5py.h5z.FILTER_SHUFFLE, h5py.h5z.FILTER_DEFLATE
 
@@ -41,31 +40,6 @@ def _open_dataset(file: InputFile, name: str) -> Iterator[h5py.Dataset]:
             yield opened[name]
         except OSError as error:
             raise InputError(f"{file.path}: {name} cannot be read: {error}. Copy or write it again.") from error
-
-
-class _PlainVector(Vector):
-    """Stored as it is, in extents that begin at given elements and file offsets."""
-
-    def __init__(self, file: InputFile, dataset: h5py.Dataset, starts: list[int], offsets: list[int]) -> None:
-        self.file, self.length, self.dtype = file, len(dataset), dataset.dtype
-        self._starts, self._offsets = [*starts, self.length], offsets
-
-    @contextmanager
-    def open(self) -> Iterator[Read]:
-        buffers = Buffers()
-
-        def read(start: int, stop: int) -> np.ndarray:
-            out, at = buffers.get("values", stop - start, self.dtype), start
-            while at < stop:
-                extent = bisect_right(self._starts, at) - 1
-                end = min(stop, self._starts[extent + 1])
-                offset = self._offsets[extent] + (at - self._starts[extent]) * self.dtype.itemsize
-                read_into(offset, out[at - start : end - start])
-                at = end
-            return out
-
-        with self.file.open() as read_into:
-            yield read
 
 
 class _DeflatedVector(ChunkedVector):
@@ -115,11 +89,11 @@ class _LibraryVector(ChunkedVector):
 
 def vector(dataset: h5py.Dataset) -> Vector:
     """The fastest way to read a 1-D dataset."""
-    file = InputFile(Path(dataset.file.filename))
+    file, form = InputFile(Path(dataset.file.filename)), (len(dataset), dataset.dtype)
     if dataset.chunks is None:
         offset = None if dataset.external or dataset.is_virtual else dataset.id.get_offset()
         plain = offset is not None and not dataset.file.userblock_size
-        return _PlainVector(file, dataset, [0], [offset]) if plain else _LibraryVector(file, dataset)
+        return PlainVector(file, *form, [0], [offset]) if plain else _LibraryVector(file, dataset)
     layout = dataset.id.get_create_plist()
     filters = [layout.get_filter(number)[0] for number in range(layout.get_nfilters())]
     chunks: list[h5py.h5d.StoreInfo] = []
@@ -133,7 +107,7 @@ def vector(dataset: h5py.Dataset) -> Vector:
     if filters:
         return _DeflatedVector(file, dataset, places, SHUFFLE in filters)
     firsts = np.flatnonzero(np.r_[True, places[1:, 0] != places[:-1].sum(axis=1)])  # join chunks that touch
-    return _PlainVector(file, dataset, (firsts * length).tolist(), places[firsts, 0].tolist())
+    return PlainVector(file, *form, (firsts * length).tolist(), places[firsts, 0].tolist())
 
 
 def compressed_source(group: h5py.Group, shape: tuple[int, int]) -> CsrSource:

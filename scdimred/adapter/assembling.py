@@ -1,0 +1,69 @@
+"""A Dataset as an AnnData, and back."""
+
+from copy import deepcopy
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+
+from ..errors import InputError
+from ..io.anndata_layout import ALIGNED
+from ..io.dataset import Dataset, Names
+from ..matrix.matrix import Matrix
+from .lazy import lazy_array, matrix_in
+from .names import cell_names, frame_without_names, names_on_disk, names_fit
+
+
+def _some(names: Names, start: int, stop: int) -> np.ndarray:
+    return names[start:stop]
+
+
+def _lazy(element: Any) -> Any:
+    return lazy_array(element) if isinstance(element, Matrix) else element
+
+
+def assemble(dataset: Dataset) -> AnnData:
+    if names_fit(len(dataset.cells)):
+        obs = dataset.obs.set_axis(pd.Index(dataset.cells[:], dtype=str, name=dataset.obs.index.name))
+    else:
+        columns = {name: column.array for name, column in dataset.obs.items()}
+        obs = frame_without_names(columns, len(dataset.cells), partial(_some, dataset.cells))
+    aligned = {part: {key: _lazy(each) for key, each in held.items()} for part, held in dataset.aligned.items()}
+    for part, index in (("obsm", obs.index), ("varm", dataset.var.index)):
+        for key, element in aligned.get(part, {}).items():
+            if isinstance(element, pd.DataFrame):
+                aligned[part][key] = element.set_axis(index)
+    raw = dataset.raw and {"X": _lazy(dataset.raw.X), "var": dataset.raw.var, **dataset.raw.aligned}
+    layers = {name: _lazy(matrix) for name, matrix in dataset.layers.items()}
+    return AnnData(_lazy(dataset.X), obs=obs, var=dataset.var, uns=dataset.uns, layers=layers, raw=raw, **aligned)
+
+
+@dataclass(frozen=True)
+class _NamesOf:
+    adata: AnnData
+
+    def __len__(self) -> int:
+        return self.adata.n_obs
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        return cell_names(self.adata, rows)
+
+
+def dismantle(adata: AnnData) -> Dataset:
+    """It shares the arrays, and has annotations of its own."""
+    if adata.isbacked:
+        raise InputError(f"This AnnData is in backed mode. Open it with sd.read({str(adata.filename)!r}) instead.")
+    adata, name = adata.copy() if adata.is_view else adata, "The AnnData"
+    cells, obs = _NamesOf(AnnData(obs=adata.obs[[]])), adata.obs.reset_index(drop=True)
+    obs.attrs, obs.index.name = {}, None if names_on_disk(adata.obs) else adata.obs.index.name
+    raw = None
+    if adata.raw is not None:
+        varm = {"varm": dict(adata.raw.varm)}
+        raw = Dataset(name, matrix_in(adata.raw.X) or adata.raw.X, cells, obs, adata.raw.var.copy(), aligned=varm)
+    layers = {key: matrix_in(each) or each for key, each in adata.layers.items() if key is not None}
+    aligned = {part: dict(getattr(adata, part)) for part in ALIGNED}
+    x, uns = matrix_in(adata.X) or adata.X, deepcopy(dict(adata.uns))
+    return Dataset(name, x, cells, obs, adata.var.copy(), layers, raw, aligned, uns)

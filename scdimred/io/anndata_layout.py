@@ -1,0 +1,135 @@
+"""AnnData's layout on disk, from before 0.7 to today, in HDF5 or zarr. anndata itself decodes the small elements."""
+
+import warnings
+from math import prod
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import scipy.sparse as sp
+from anndata import OldFormatWarning
+from anndata.io import read_elem
+
+from ..engine import budget
+from ..engine.scratch import IN_MEMORY_SHARE
+from ..errors import InputError
+from ..matrix.matrix import Matrix
+from .containers import Container, StoredNames, is_array
+from .dataset import Dataset, Names, as_text, frame_of
+
+ALIGNED = ("obsm", "obsp", "varm", "varp")
+
+warnings.filterwarnings("ignore", category=OldFormatWarning, module="scdimred|anndata")  # old files are welcome
+
+
+def _text(attribute: Any) -> str:
+    return attribute.decode() if isinstance(attribute, bytes) else str(attribute)
+
+
+def layout_of(node: Any) -> tuple[str, tuple[int, int]] | None:
+    """ "csr", "csc" or "dense", and the shape, of a matrix of numbers. None for any other element."""
+    if is_array(node):
+        return ("dense", node.shape) if len(node.shape) == 2 and node.dtype.kind in "biuf" else None
+    attrs = dict(node.attrs)
+    layout = _text(attrs.get("h5sparse_format", attrs.get("encoding-type"))).removesuffix("_matrix")
+    if layout not in ("csr", "csc"):
+        return None
+    n_rows, n_columns = attrs.get("h5sparse_shape", attrs.get("shape"))  # type: ignore[misc]
+    return layout, (int(n_rows), int(n_columns))
+
+
+def matrix_nodes(root: Any) -> dict[str | None, Any]:
+    """X, raw and the layers, by the value of `layer=` that chooses each."""
+    found = {None: root.get("X"), "raw": _raw_part(root, "X")}
+    found |= {name: root["layers"][name] for name in root.get("layers", ())}
+    return {name: node for name, node in found.items() if node is not None and layout_of(node)}
+
+
+def _raw_part(root: Any, part: str) -> Any:
+    raw = root.get("raw")
+    return root.get(f"raw.{part}") if raw is None or is_array(raw) else raw.get(part)
+
+
+def _matrix(container: Container, node: Any, now: bool = False) -> Matrix | None:
+    if node is None or not (found := layout_of(node)):
+        return None
+    layout, shape = found
+    if now and layout != "csc":
+        return Matrix.of(container.stored_source(node, shape))
+    return Matrix.of(container.deferred_source(node, shape, by_genes=layout == "csc"))
+
+
+def _records(node: Any) -> dict[str, np.ndarray]:
+    """The fields of a structured array, which held frames and embeddings before 0.7."""
+    records = node[...]
+    return {name: records[name] for name in records.dtype.names}
+
+
+def _frame(container: Container, node: Any, uns: dict[str, Any]) -> tuple[Names, pd.DataFrame]:
+    """The names of the rows, unread where the layout allows, and the columns."""
+    if is_array(node):
+        columns = _records(node)
+        names: Names = as_text(columns.pop(key := next(iter(columns))))
+        for name, codes in columns.items():
+            if (categories := uns.get(f"{name}_categories")) is not None and codes.max(initial=0) < np.size(categories):
+                columns[name] = pd.Categorical.from_codes(codes, as_text(np.atleast_1d(categories)))
+        frame = frame_of(columns, len(names))
+    else:
+        attrs = dict(node.attrs)
+        index = node[key := _text(attrs["_index"])]
+        index = index if is_array(index) else index.get("values")
+        if index is None or _text(attrs.get("encoding-version")) == "0.1.0":
+            whole = read_elem(node)
+            names, frame = as_text(whole.index.to_numpy()), whole.reset_index(drop=True)
+        else:
+            names = StoredNames(container, index.name, index.shape[0])
+            order = map(_text, np.atleast_1d(attrs.get("column-order", [])))
+            frame = frame_of({name: read_elem(node[name]) for name in order}, len(names))
+    frame.index.name = None if key in ("_index", "index") else key
+    return names, frame
+
+
+def _var(container: Container, node: Any, uns: dict[str, Any]) -> pd.DataFrame:
+    names, frame = _frame(container, node, uns)
+    return frame.set_axis(pd.Index(names[:], dtype=object, name=frame.index.name))
+
+
+def _bytes_in(node: Any) -> int:
+    return prod(node.shape) * node.dtype.itemsize if is_array(node) else 2 * _bytes_in(node["data"])
+
+
+def _aligned(container: Container, group: Any, allowance: float) -> tuple[dict[str, Any], float]:
+    """The elements of obsm or the like, and what is left of the allowance. Beyond it, matrices stay on disk."""
+    if group is None or is_array(group):
+        return {} if group is None else _records(group), allowance
+    elements = {}
+    for name in sorted(group):
+        found = layout_of(node := group[name])
+        if found and _bytes_in(node) > allowance:
+            source = container.deferred_source(node, found[1], by_genes=found[0] == "csc")
+            elements[name] = Matrix.of(source, "continuous")
+            continue
+        elements[name] = element = read_elem(node)
+        allowance -= _bytes_in(node) if found else 0
+        if sp.issparse(element):
+            element.check_format()
+    return elements, allowance
+
+
+def read_anndata(container: Container, root: Any) -> Dataset:
+    name = str(container.location)
+    if "obs" not in root or "var" not in root:
+        raise InputError(f"{name} is not AnnData: it lacks obs or var. Name the store itself, not a part of it.")
+    uns = read_elem(root["uns"]) if "uns" in root else {}
+    (cells, obs), var = _frame(container, root["obs"], uns), _var(container, root["var"], uns)
+    aligned, allowance = {}, IN_MEMORY_SHARE * budget.usable()
+    for part in ALIGNED:
+        aligned[part], allowance = _aligned(container, root.get(part), allowance)
+    raw = None
+    if counts := _matrix(container, _raw_part(root, "X")):
+        varm = {"varm": _aligned(container, _raw_part(root, "varm"), np.inf)[0]}
+        raw = Dataset(name, counts, cells, obs, _var(container, _raw_part(root, "var"), uns), aligned=varm)
+    if is_array(root["obs"]):
+        uns = {key: value for key, value in uns.items() if key.removesuffix("_categories") not in (*obs, *var)}
+    layers = {key: matrix for key in root.get("layers", ()) if (matrix := _matrix(container, root["layers"][key]))}
+    return Dataset(name, _matrix(container, root.get("X"), now=True), cells, obs, var, layers, raw, aligned, uns)

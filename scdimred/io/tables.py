@@ -1,0 +1,204 @@
+"""Tables as people and spreadsheets save them, and CSV that is safe to open in a spreadsheet."""
+
+import bz2
+import csv
+import io
+import lzma
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import pandas as pd
+from isal import igzip, isal_zlib
+
+from ..errors import InputError
+
+DECOMPRESSORS: dict[str, Any] = {".gz": igzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+DELIMITERS = "\t;,| "
+MISSING = ("", "NA", "N/A", "#N/A", "NaN", "nan", "<NA>")
+HEAD_LINES = 60
+FORMULA_START = r"^(?=[=+\-@\t\r])"
+
+csv.field_size_limit(2**30)  # under a wrong delimiter, a wide row is one field
+
+
+@contextmanager
+def open_bytes(path: Path) -> Iterator[IO[bytes]]:
+    """A file that may be compressed. A failure while it is read names it."""
+    try:
+        with DECOMPRESSORS.get(path.suffix.lower(), open)(path, "rb") as file:
+            yield file
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text. Save it as CSV UTF-8.") from error
+    except (OSError, EOFError, isal_zlib.error, lzma.LZMAError, csv.Error) as error:
+        raise InputError(
+            f"{path} cannot be read: {error}. Check the name; if it was cut short, copy it again."
+        ) from error
+
+
+@contextmanager
+def open_text(path: Path) -> Iterator[IO[str]]:
+    with open_bytes(path) as file, io.TextIOWrapper(file, encoding="utf-8-sig") as text:  # type: ignore[type-var]
+        yield text
+
+
+def split_line(line: str, delimiter: str) -> list[str]:
+    spaced = delimiter == " "
+    fields = next(csv.reader([line.strip() if spaced else line], delimiter=delimiter, skipinitialspace=True), [])
+    return [field.strip() for field in fields]
+
+
+@dataclass(frozen=True)
+class Head:
+    """How a table is laid out, judged from its first lines."""
+
+    delimiter: str
+    header: list[str]  # as wide as the rows: R leaves out the corner
+    n_lines: int  # up to and including the header
+    rows: list[list[str]]  # the first few
+
+
+def _usual_width(rows: list[list[str]]) -> tuple[float, int]:
+    """The share of rows that have the commonest width, and that width."""
+    widths = Counter(len(row) for row in rows if any(row))
+    width = max(widths, key=lambda each: (widths[each], each), default=0)
+    return (widths[width] + min(widths[width - 1], 1)) / max(widths.total(), 1), width
+
+
+def read_head(path: Path) -> Head:
+    """Finds the delimiter and the header, below any title, comments and empty rows."""
+    with open_text(path) as file:
+        lines = list(islice(file, HEAD_LINES))
+    splits = {each: [split_line(line, each) for line in lines] for each in DELIMITERS if any(each in x for x in lines)}
+    widths = {each: _usual_width(rows) for each, rows in splits.items()}
+    # Of the delimiters that make a table, the one least likely to be part of a value.
+    delimiter = next((each for each, (share, width) in widths.items() if width > 1 and share > 0.5), None)
+    if delimiter is None:
+        delimiter = next((each for each, (_, width) in widths.items() if width > 1), ",")
+    rows = splits.get(delimiter) or [split_line(line, delimiter) for line in lines]
+    width = _usual_width(rows)[1]
+    filled = [sum(map(bool, row)) for row in rows]
+    for number, row in enumerate(rows):
+        following = max(filled[number + 1 :], default=0)
+        is_title = filled[number] == 1 and bool(row[0]) and following > 1 and not (len(row) == 1 and width == 2)
+        is_comment = bool(row) and row[0].startswith(("#", "sep=")) and len(row) != width
+        if len(row) == 1 and width == 2 and any(len(below) == 1 or not any(below) for below in rows[number + 1 :][:1]):
+            continue
+        if (
+            filled[number]
+            and not (is_title or is_comment)
+            and len(row) >= width - 1
+            and 2 * filled[number] >= following
+        ):
+            header = [""] * (width - len(row)) + row
+            return Head(delimiter, header, number + 1, [each for each in rows[number + 1 :] if any(each)])
+    raise InputError(f"{path} holds no table: there is no row of column names in its first {HEAD_LINES} lines.")
+
+
+def plain(name: object) -> str:
+    """A column's name without its letter case, spaces and punctuation."""
+    return re.sub(r"[\W_]+", "", str(name)).lower()
+
+
+def find_column(columns: Iterable[str], names: Iterable[str]) -> str | None:
+    """The column that goes by the first of `names` to match, however it is typed."""
+    by_name = {plain(column): column for column in reversed(list(columns))}
+    return next((by_name[plain(name)] for name in names if plain(name) in by_name), None)
+
+
+def table_chunks(path: Path, n_rows: int = 2**18) -> Iterator[pd.DataFrame]:
+    """A table as text, exactly as typed but for surrounding spaces, in frames of `n_rows`. Empty rows are left out."""
+    head = read_head(path)
+    names = [name or ("" if number == 0 else f"column {number + 1}") for number, name in enumerate(head.header)]
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise InputError(f"{path} has more than one column named {repeated[0]!r}. Rename one.")
+    unused = [
+        name
+        for number, name in enumerate(names)
+        if not head.header[number] and not any(row[number : number + 1] not in ([], [""]) for row in head.rows)
+    ]
+    with open_text(path) as file:
+        for _ in range(head.n_lines):
+            file.readline()
+        try:
+            separator = r"\s+" if head.delimiter == " " else head.delimiter
+            options = {"dtype": object, "na_filter": False, "skipinitialspace": True, "chunksize": n_rows}
+            for frame in pd.read_csv(file, sep=separator, header=None, names=names, **options):
+                if not isinstance(frame.index, pd.RangeIndex):
+                    raise pd.errors.ParserError("the first row has more fields than the header")
+                frame = frame.drop(columns=unused).apply(lambda column: column.str.strip())
+                yield frame[(frame != "").any(axis=1) & (frame != list(frame.columns)).any(axis=1)]
+        except pd.errors.ParserError as error:
+            raise InputError(
+                f"{path} is not a regular table ({str(error).strip()}, counting from below its header). "
+                f"Put quotes round values that hold a {head.delimiter!r}."
+            ) from error
+
+
+def read_table(path: str | os.PathLike[str]) -> pd.DataFrame:
+    """A whole table as text. `typed` finds the numbers in a column."""
+    return pd.concat(table_chunks(Path(path)), ignore_index=True)
+
+
+def typed(column: Any, where: str) -> Any:
+    """Text as numbers, booleans or categories. Codes such as 0012 stay text, and NA is a missing value."""
+    labels = pd.Categorical(column)
+    labels = labels.remove_categories([each for each in MISSING if each in labels.categories])
+    texts = pd.Series(labels.categories.astype(object), dtype=object)
+    complete = not (labels.codes < 0).any()
+    if len(texts) and complete and texts.str.lower().isin(("true", "false")).all():
+        return (texts.str.lower() == "true").to_numpy(bool)[labels.codes]
+    number = r"[-+]?(?:0|[1-9]\d{0,14})(?:%s\d+)?(?:[eE][-+]?\d+)?"
+    if not len(texts) or not any(texts.str.fullmatch(number % mark).all() for mark in (r"\.", ",")):
+        return labels
+    if texts.str.contains(",").any() and texts.str.fullmatch(r"[-+]?(?:0|[1-9]\d{0,2}(?:,\d{3})?)").all():
+        example = texts[texts.str.contains(",")].iloc[0]
+        raise InputError(
+            f"{where} holds {example!r}, whose comma may mark thousands or decimals. Save it with a decimal point "
+            "and no thousands separator."
+        )
+    numbers = pd.to_numeric(texts.str.replace(",", ".")).to_numpy()
+    if (
+        len(np.unique(numbers)) < len(numbers)
+        and texts.str.fullmatch(r"\d+\.\d\d?").all()
+        and len(texts) < len(labels) / 4
+    ):
+        return labels  # subclusters such as 1.1 and 1.10
+    return numbers[labels.codes] if complete else np.append(numbers, np.nan)[labels.codes]
+
+
+def _as_spreadsheet_text(values: Any) -> Any:
+    if values.dtype.kind in "biufcmM" or (
+        isinstance(values.dtype, pd.CategoricalDtype) and values.dtype.categories.dtype.kind in "biuf"
+    ):
+        return values
+    return pd.Series(values.astype(object), dtype=object).replace(FORMULA_START, "'", regex=True).to_numpy(object)
+
+
+def write_csv(
+    frames: pd.DataFrame | Iterable[pd.DataFrame], path: str | os.PathLike[str] | IO[str], index: bool = True
+) -> None:
+    """Write a frame, or the chunks of one, to a file or a text stream.
+
+    Text that a spreadsheet would run as a formula gets a leading apostrophe. Numbers are left alone.
+    """
+    if isinstance(path, str | os.PathLike):
+        with Path(path).open("w", encoding="utf-8", newline="") as file:
+            return write_csv(frames, file, index)
+    for number, frame in enumerate([frames] if isinstance(frames, pd.DataFrame) else frames):
+        parts = [frame.index.get_level_values(level) for level in range(frame.index.nlevels * index)]
+        parts += [column for _, column in frame.items()]
+        names = pd.Index([*(name or "" for name in frame.index.names if index), *map(str, frame.columns)], object)
+        safe = pd.DataFrame(
+            {at: getattr(each := _as_spreadsheet_text(part), "array", each) for at, part in enumerate(parts)}
+        )
+        header = number == 0 and list(_as_spreadsheet_text(names))
+        safe.to_csv(path, header=header, index=False, lineterminator="\r\n")
+    return None
