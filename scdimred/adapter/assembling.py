@@ -14,7 +14,7 @@ from ..io.anndata_layout import ALIGNED
 from ..io.dataset import Dataset, Names
 from ..matrix.matrix import Matrix
 from .lazy import lazy_array, matrix_in
-from .names import cell_names, frame_without_names, names_on_disk, names_fit
+from .names import cell_names, frame_without_names, names_fit, names_on_disk
 
 
 def _some(names: Names, start: int, stop: int) -> np.ndarray:

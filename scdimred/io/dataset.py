@@ -1,6 +1,6 @@
 """What every reader returns, whatever the format."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -11,7 +11,6 @@ from ..engine.progress import log
 from ..errors import InputError, suggest
 
 ORIENTATIONS = ("cells_by_genes", "genes_by_cells")
-GENE_EXPRESSION = "Gene Expression"
 
 
 class Names(Protocol):
@@ -103,3 +102,20 @@ def add_columns(obs: pd.DataFrame, columns: dict[str, Any]) -> pd.DataFrame:
             log.info(f"The data's own column {key!r} is now obs[{kept!r}].")
         obs[key] = values
     return obs
+
+
+@dataclass(frozen=True)
+class PackedNames:
+    """Names as bytes of one width, a fifth of the size of Python's strings."""
+
+    packed: np.ndarray
+
+    @staticmethod
+    def pack(names: Iterable[str]) -> np.ndarray:
+        return np.array([name.strip().encode() for name in names], "S")
+
+    def __len__(self) -> int:
+        return len(self.packed)
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        return as_text(self.packed[rows])

@@ -1,17 +1,67 @@
-"""Picks the reader for each sample."""
+"""Picks the reader for each sample. Those of text are imported only for text."""
 
 from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
 
+from ..engine.threads import thread_map
+from ..errors import InputError
 from .anndata_layout import read_anndata
-from .containers import Container
+from .containers import Container, is_array
 from .dataset import Dataset, Options
 from .locating import Sample
+from .loom import read_loom
+from .tenx import matrix_groups, read_tenx
+
+TEXT_READER_BYTES = 2**27
+
+OPTIONS_OF = {
+    "AnnData": (),
+    "loom": (),
+    "10x HDF5": ("feature_types", "genome"),
+    "Matrix Market": ("feature_types", "orientation"),
+    "table": ("orientation", "annotations"),
+}
+
+
+def layout_in(container: Container, root: Any) -> str:
+    if container.kind == "zarr" or "obs" in root or "X" in root:
+        return "AnnData"
+    if "matrix" in root and is_array(root["matrix"]) and "col_attrs" in root:
+        return "loom"
+    if matrix_groups(root):
+        return "10x HDF5"
+    raise InputError(
+        f"{container.location} is HDF5, but not h5ad, loom or a 10x matrix: it holds {', '.join(list(root)[:6]) or 'nothing'}. "
+        "From Cell Ranger, read filtered_feature_bc_matrix.h5."
+    )
+
+
+def read_sample(sample: Sample, options: Options) -> tuple[str, Dataset]:
+    """Its format, and its contents."""
+    if sample.kind == "mtx":
+        from .matrix_market import read_matrix_market
+
+        return "Matrix Market", read_matrix_market(Path(sample.location), options)
+    if sample.kind == "table":
+        from .count_tables import read_count_table
+
+        return "table", read_count_table(Path(sample.location), options)
+    container = Container(sample.location, sample.kind)
+    with container.open() as root:
+        layout = layout_in(container, root)
+        if layout == "10x HDF5":
+            return layout, read_tenx(container, root, options)
+        return layout, (read_loom if layout == "loom" else read_anndata)(container, root)
 
 
 def read_samples(samples: Sequence[Sample], options: Options) -> list[Dataset]:
-    datasets = []
-    for sample in samples:
-        container = Container(sample.location, sample.kind)
-        with container.open() as root:
-            datasets.append(read_anndata(container, root))
-    return datasets
+    read = partial(read_sample, options=options)
+    if len(samples) > 1 and any(sample.kind in ("mtx", "table") for sample in samples):
+        found = thread_map(read, samples, label="Reading", task_bytes=TEXT_READER_BYTES)
+    else:  # h5py runs one call at a time, and a single text file uses the threads itself
+        found = list(map(read, samples))
+    formats = sorted({name for name, _ in found})
+    options.refuse_unused({option for name in formats for option in OPTIONS_OF[name]}, f"{' or '.join(formats)} input")
+    return [dataset for _, dataset in found]

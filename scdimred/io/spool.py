@@ -5,7 +5,7 @@ a file for each run of cells, and these are sorted one at a time.
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -14,9 +14,11 @@ from numpy.typing import DTypeLike
 
 from ..engine import budget
 from ..engine.jit import kernel
+from ..engine.progress import Progress
 from ..engine.scratch import scratch_folder
 from ..engine.threads import thread_map
 from ..errors import InputError
+from ..matrix.block import Block
 from ..matrix.source import ArrayVector, CsrSource, Source, Vector
 from .files import InputFile, PlainVector
 
@@ -73,8 +75,11 @@ class Spool:
     """`add` batches of entries, then take the `source`. `most_cells` and `n_entries` may be estimates from above."""
 
     def __init__(self, name: str, most_cells: int, n_entries: float, dtype: DTypeLike) -> None:
-        self._name, self._dtype = name, np.promote_types(dtype, np.float32) if np.dtype(dtype).itemsize < 4 else dtype
-        self._record = np.dtype([("cell", np.int32), ("gene", np.int32), ("value", self._dtype)])
+        self._name, self.dtype = (
+            name,
+            np.dtype(dtype).newbyteorder("=") if np.dtype(dtype).itemsize >= 4 else np.dtype("f4"),
+        )
+        self._record = np.dtype([("cell", np.int32), ("gene", np.int32), ("value", self.dtype)])
         self._folder = _Folder(n_entries * self._record.itemsize)
         self._counts = np.zeros(most_cells, np.int64)
         height = max(BUCKET_ENTRIES * most_cells / max(n_entries, 1), 2 * most_cells / MOST_BUCKETS, 1)
@@ -102,7 +107,7 @@ class Spool:
         if not len(cells):
             return
         cells, genes = np.ascontiguousarray(cells, np.uint32), np.ascontiguousarray(genes, np.uint32)
-        values = np.ascontiguousarray(values, self._dtype)
+        values = np.ascontiguousarray(values, self.dtype)
         if (beyond := int(cells.max()) + 1 - len(self._counts)) > 0:
             self._counts = np.pad(self._counts, (0, max(beyond, len(self._counts))))
         if self._in_order:
@@ -130,7 +135,7 @@ class Spool:
 
     def _vectors(self, prefix: str, length: int) -> tuple[Vector, Vector]:
         indices = _ScratchVector(self._folder, f"{prefix}indices", length, np.int32)
-        return indices, _ScratchVector(self._folder, f"{prefix}data", length, self._dtype)
+        return indices, _ScratchVector(self._folder, f"{prefix}data", length, self.dtype)
 
     def _sort_buckets(self, shape: tuple[int, int], indptr: np.ndarray, indices: Vector, data: Vector) -> np.ndarray:
         """Merge each bucket with what came in order, into the final files. Returns their `indptr`."""
@@ -170,16 +175,21 @@ class Spool:
             file.write(values.data)
 
 
+def entry_rows(block: Block, first: int) -> np.ndarray:
+    """The row of each entry of a block that starts at row `first`."""
+    return np.repeat(np.arange(first, first + block.n_rows, dtype=np.uint32), np.diff(block.indptr))
+
+
 def transposed(source: Source) -> Source:
     """A genes × cells source as a cells × genes one."""
     n_genes, n_cells = source.shape
-    n_entries = source.data.length if isinstance(source, CsrSource) else n_genes * n_cells / 10
-    dtype = np.promote_types(source.dtype, np.float32) if source.dtype.itemsize < 4 else source.dtype.newbyteorder("=")
-    spool, batch, held = Spool(source.name, n_cells, n_entries, dtype), [], 0
-    for first, block in source.blocks(np.arange(n_genes), dtype):
-        genes = np.repeat(np.arange(first, first + block.n_rows, dtype=np.uint32), np.diff(block.indptr))
-        batch.append((block.indices.copy(), genes, block.data.copy()))
-        if (held := held + len(genes)) >= BATCH_ENTRIES or first + block.n_rows == n_genes:
-            spool.add(*map(np.concatenate, zip(*batch, strict=True)))
-            batch, held = [], 0
+    n_entries = source.data.length if isinstance(source, CsrSource) else n_genes * n_cells / 4
+    spool, batch, held = Spool(source.name, n_cells, n_entries, source.dtype), [], 0
+    with closing(Progress("Reading by genes", n_genes)) as progress:
+        for first, block in source.blocks(np.arange(n_genes), spool.dtype) if n_genes else ():
+            batch.append((block.indices.copy(), entry_rows(block, first), block.data.copy()))
+            if (held := held + len(block.data)) >= BATCH_ENTRIES or first + block.n_rows == n_genes:
+                spool.add(*map(np.concatenate, zip(*batch, strict=True)))
+                batch, held = [], 0
+            progress.advance(block.n_rows)
     return spool.source((n_cells, n_genes))

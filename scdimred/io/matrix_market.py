@@ -1,0 +1,156 @@
+"""Matrix Market files of 10x, STARsolo, kallisto and Parse, converted into scratch as they are read."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from operator import call
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+
+from ..engine import budget
+from ..engine.progress import Progress
+from ..engine.threads import thread_map
+from ..errors import InputError
+from ..matrix.source import Source, csr_source
+from .dataset import Dataset, Options
+from .features import chosen_features, with_features
+from .folders import companions
+from .name_lists import read_cells, read_genes
+from .parsing import NEWLINE, parse_entries
+from .spool import Spool
+from .tables import open_bytes
+
+PIECE_BYTES = 2**23
+LONGEST_LINE = 2**12
+
+
+@dataclass(frozen=True)
+class Header:
+    form: str  # "coordinate" or "array"
+    field: str
+    symmetry: str
+    shape: tuple[int, int]
+    n_entries: int
+
+
+def read_header(path: Path, file: IO[bytes]) -> Header:
+    """Leaves `file` at the first entry."""
+    banner = file.readline(LONGEST_LINE).decode("utf-8-sig").lower().split()
+    sizes = next(
+        (line for line in iter(partial(file.readline, 2**24), b"") if line.strip()[:1] not in b"%"), b""
+    ).split()
+    if (
+        len(banner) != 5
+        or banner[0] != "%%matrixmarket"
+        or len(sizes) not in (2, 3)
+        or not all(map(bytes.isdigit, sizes))
+    ):
+        raise InputError(f"{path} does not start as a Matrix Market file does, with %%MatrixMarket and then its sizes.")
+    n_rows, n_columns, *stated = map(int, sizes)
+    return Header(*banner[2:], (n_rows, n_columns), stated[0] if stated else n_rows * n_columns)  # type: ignore[call-arg]
+
+
+def _pieces(path: Path, file: IO[bytes]) -> Iterator[np.ndarray]:
+    """Whole lines of text. A piece stays valid while the next is read."""
+    size = min(PIECE_BYTES, 64 * path.stat().st_size)
+    buffers = [np.empty(size + LONGEST_LINE + 1, np.uint8) for _ in range(2)]
+    while count := file.readinto((buffer := buffers[0])[:size].data):  # type: ignore[attr-defined]
+        rest = b"" if buffer[count - 1] == NEWLINE else file.readline(LONGEST_LINE).removesuffix(b"\n") + b"\n"
+        buffer[count : count + len(rest)] = np.frombuffer(rest, np.uint8)
+        yield buffer[: count + len(rest)]
+        buffers.reverse()
+
+
+def _convert(path: Path, file: IO[bytes], header: Header, by_genes: bool) -> Source:
+    shape = header.shape[::-1] if by_genes else header.shape
+    spool = Spool(str(path), shape[0], header.n_entries, np.int32 if header.field == "integer" else np.float32)
+    room = min(PIECE_BYTES, 64 * path.stat().st_size) // 6 + LONGEST_LINE  # "1 1 1\n" is the shortest line
+    rows, columns, values = np.empty(room, np.uint32), np.empty(room, np.uint32), np.empty(room)
+    progress, done = Progress(f"Reading {path.name}", header.n_entries), 0
+
+    def parse(text: np.ndarray) -> None:
+        nonlocal done
+        count, bad = parse_entries(text, *header.shape, rows, columns, values)
+        if bad >= 0:
+            line = text[bad : bad + 80].tobytes().partition(b"\n")[0].decode(errors="replace")
+            raise InputError(
+                f"{path} is damaged: entry {done + count + 1:,} is {line!r}, not a row up to {header.shape[0]}, a "
+                f"column up to {header.shape[1]} and a number. Copy or write it again."
+            )
+        with np.errstate(invalid="ignore", over="ignore"):
+            stored = values[:count].astype(spool.dtype)
+        if header.field == "integer" and (changed := stored != values[:count]).any():
+            raise InputError(
+                f"{path} is declared to hold integers, but entry {done + changed.argmax() + 1:,} is "
+                f"{values[changed.argmax()]:g}. Change 'integer' to 'real' in its first line."
+            )
+        spool.add(*((columns[:count], rows[:count]) if by_genes else (rows[:count], columns[:count])), stored)
+        done += count
+        progress.advance(max(count, 1))
+
+    pieces = _pieces(path, file)
+    text = next(pieces, None)
+    while text is not None:  # one thread inflates the next piece while another parses this one
+        text, _ = thread_map(call, [partial(next, pieces, None), partial(parse, text)])  # type: ignore[assignment]
+    progress.close()
+    if done != header.n_entries:
+        problem = (
+            f"truncated: it has {header.n_entries - done:,} fewer"
+            if done < header.n_entries
+            else f"damaged: it has {done - header.n_entries:,} more"
+        )
+        raise InputError(f"{path} is {problem} entries than the {header.n_entries:,} its header states. Copy it again.")
+    return spool.source(shape)
+
+
+def _load(path: Path, header: Header, by_genes: bool) -> Source:
+    """The forms that no pipeline writes (dense, symmetric, pattern) are left to scipy."""
+    import scipy.io
+    import scipy.sparse as sp
+
+    budget.require(48 * header.n_entries, f"Reading {path}, which is not in the usual 'coordinate general' form,")
+    try:
+        with open_bytes(path) as file:
+            matrix = sp.coo_matrix(scipy.io.mmread(file, spmatrix=False))
+    except ValueError as error:
+        raise InputError(f"{path} is damaged: {error} Copy or write it again.") from error
+    return csr_source(str(path), (matrix.T if by_genes else matrix).tocsr())
+
+
+def _by_genes(path: Path, shape: tuple[int, int], named: tuple[int, int], orientation: str | None) -> bool:
+    """Whether the rows are genes. The lengths of the lists of names tell, unless they are equal."""
+    cells, genes = companions(path)
+    fitting = [by_genes for by_genes in (False, True) if named == (shape[::-1] if by_genes else shape)]
+    if not fitting:
+        raise InputError(
+            f"{path} is {shape[0]} × {shape[1]}, but {cells.name} names {named[0]} cells and {genes.name} names "
+            f"{named[1]} genes. Check that the three files belong together and are whole."
+        )
+    if orientation is not None:
+        if (orientation == "genes_by_cells") not in fitting:
+            raise InputError(f"orientation={orientation!r} does not fit the names beside {path}. Leave it out.")
+        return orientation == "genes_by_cells"
+    if len(fitting) == 1:
+        return fitting[0]
+    if "barcodes.tsv" in cells.name or ".barcodes.txt" in cells.name:  # 10x, or kallisto
+        return ".tsv" in cells.name
+    raise InputError(f"{path} is square. Give orientation='cells_by_genes' or 'genes_by_cells'.")
+
+
+def read_matrix_market(path: Path, options: Options) -> Dataset:
+    cell_list, gene_list = companions(path)
+    (cells, obs), (symbols, columns) = read_cells(cell_list), read_genes(gene_list)
+    with open_bytes(path) as file:
+        header = read_header(path, file)
+        by_genes = _by_genes(path, header.shape, (len(cells), len(symbols)), options.orientation)
+        kept = chosen_features(str(path), columns, len(symbols), options)  # before the long part, as it may refuse
+        usual = (
+            header.form == "coordinate"
+            and header.symmetry == "general"
+            and header.field in ("integer", "real", "double")
+        )
+        source = _convert(path, file, header, by_genes) if usual else _load(path, header, by_genes)
+    matrix, var = with_features(source, symbols, columns, kept)
+    return Dataset(str(path), matrix, cells, obs, var)
