@@ -10,7 +10,7 @@ from ..engine import budget
 from ..engine.scratch import allocate
 from ..engine.threads import spans, thread_map
 from .connectivities import connectivities, connectivities_bytes, distance_matrix
-from .knn import TASK_BYTES, Index, nearest_neighbors, search_bytes
+from .knn import TASK_BYTES, Index, Neighbors, nearest_neighbors, search_bytes
 from .placement import TASK_ROWS, place_points, read_neighbors, vote_labels
 from .points import Points
 from .sketch import choose_sketch
@@ -59,10 +59,7 @@ class Graph:
 
 def sketch_size_for(n_cells: int, n_dims: int, k: int) -> int | None:
     """None if the whole graph fits the budget, through clustering and layout, and otherwise how many cells do."""
-    graph_bytes = 8 * k + 16 * k  # distances, and connectivities if no neighbour is mutual
-    cell_bytes = 4 * n_dims + max(
-        search_bytes(1, n_dims, k), connectivities_bytes(1, k), graph_bytes + 2 * k * BYTES_PER_EDGE + BYTES_PER_NODE
-    )
+    cell_bytes = _cell_bytes(n_dims, k)
     if budget.fits(n_cells * cell_bytes, WHOLE_SHARE):
         return None
     columns = COLUMN_BYTES * n_cells
@@ -72,6 +69,7 @@ def sketch_size_for(n_cells: int, n_dims: int, k: int) -> int | None:
 
 def whole_graph(embedding: Any, k: int, metric: str, seed: int) -> tuple[Graph, Any, float]:
     """The graph of each cell's `k` nearest others, their distances as CSR, and the recall."""
+    _require(*embedding.shape, k)
     indices, distances, recall = nearest_neighbors(embedding, k, metric=metric, seed=seed)
     return Graph(connectivities(indices, distances)), distance_matrix(indices, distances), recall
 
@@ -79,23 +77,37 @@ def whole_graph(embedding: Any, k: int, metric: str, seed: int) -> tuple[Graph, 
 def sketch_graph(embedding: Any, size: int, k: int, metric: str, seed: int) -> tuple[Graph, float]:
     """The graph of about `size` cells, and the lower of its recall and that of the anchors."""
     points = Points(embedding, metric)
+    _require(size, points.shape[1], k)
     rows = choose_sketch(points, size, seed)
-    budget.require(len(rows) * 4 * points.shape[1] + search_bytes(len(rows), points.shape[1], k), "The sketch")
-    index = Index(points.take(rows), metric=metric, seed=seed)
-    effort = index.tune(embedding, ANCHORS)
+    anchors, (indices, distances, recall) = _search_sketch(points, rows, k, seed)
+    return Graph(connectivities(indices, distances), rows, anchors), recall
+
+
+def _search_sketch(points: Points, rows: np.ndarray, k: int, seed: int) -> tuple[Any, Neighbors]:
+    """The anchors of all cells, and the neighbours within the sketch."""
+    index = Index(points.take(rows), metric=points.metric, seed=seed)
+    effort = index.tune(points.array, ANCHORS)
     anchors = allocate((len(points), ANCHORS), np.int32)
 
     def tie(block: slice) -> None:
         first, last = np.searchsorted(rows, [block.start, block.stop])
-        listed, outside = (
-            np.empty((block.stop - block.start, ANCHORS), np.int32),
-            np.ones(block.stop - block.start, bool),
-        )
+        cells = points[block]
+        listed, outside = np.empty((len(cells), ANCHORS), np.int32), np.ones(len(cells), bool)
         outside[rows[first:last] - block.start] = False
-        listed[outside] = index.search(points[block][outside], effort).indices
+        listed[outside] = index.search(cells[outside], effort).indices
         listed[~outside] = np.arange(first, last)[:, None]
         anchors[block] = listed
 
     thread_map(tie, points.blocks(), label="Matching cells to the sketch", task_bytes=TASK_BYTES)
-    indices, distances, recall = index.among_themselves(k)
-    return Graph(connectivities(indices, distances), rows, anchors), min(recall, effort.recall)
+    found = index.among_themselves(k)
+    return anchors, found._replace(recall=min(found.recall, effort.recall))
+
+
+def _cell_bytes(n_dims: int, k: int) -> int:
+    """What a node of the graph takes, with its embedding, at the peak of any step. No neighbour need be mutual."""
+    clustering = 8 * k + 2 * k * (8 + BYTES_PER_EDGE) + BYTES_PER_NODE
+    return 4 * n_dims + max(search_bytes(1, n_dims, k), connectivities_bytes(1, k), clustering)
+
+
+def _require(n_nodes: int, n_dims: int, k: int) -> None:
+    budget.require(n_nodes * _cell_bytes(n_dims, k), f"A graph of {n_nodes:,} cells with {k + 1} neighbours")

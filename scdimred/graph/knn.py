@@ -1,6 +1,7 @@
 """Nearest neighbours: exact among few points, otherwise through k-means lists, at a measured recall."""
 
 from dataclasses import dataclass
+from functools import partial
 from math import ceil, inf, sqrt
 from numbers import Integral
 from typing import Any, NamedTuple
@@ -20,8 +21,8 @@ LISTS_PER_ROOT = 1.5  # times the square root of the number of points
 TRAINING_POINTS_PER_LIST = 40
 TRAINING_PASSES = 5
 RECALL_SAMPLE = 1024
-RECALL_AIM = 0.97  # on the sample, which puts the recall of all queries safely above 0.95
-FIRST_REACH, REACH_STEP = 0.1, 1.15
+RECALL_AIM = 0.965  # on the sample, which puts the recall of all queries safely above 0.95
+FIRST_REACH, REACH_STEP = 0.2, 1.1
 BATCH = 1024  # queries that share their visits to the lists, and stay in cache
 TASK_BYTES = 32 * 10**6
 
@@ -64,9 +65,7 @@ class Index:
         used, homes = np.zeros(1, int), np.zeros(len(source), np.int32)
         centers = np.zeros((1, source.shape[1]), np.float32)
         if len(source) > EXACT_POINTS:
-            n_lists = min(round(LISTS_PER_ROOT * sqrt(len(source))), 2**16)
-            sample = source.take(source.draw(TRAINING_POINTS_PER_LIST * n_lists, np.random.default_rng(seed)))
-            centers = fit_kmeans(sample, n_lists, n_init=1, max_iter=TRAINING_PASSES, seed=seed, greedy=False).centers
+            centers = _list_centers(source, seed)
             homes = nearest_centers(source, centers)
             used = np.flatnonzero(np.bincount(homes))
         self._centers = centers[used]
@@ -165,6 +164,15 @@ class Index:
         lists = self._centers, self._starts, self._panels, self._rows
         search_lists(queries, query_panels, homes, own, *lists, reach, k - 1, squares, found)
         return found[:, :k], squares[:, :k]
+
+
+def _list_centers(points: Points, seed: int) -> np.ndarray:
+    """Near centres come together, so that a batch of queries visits the same few lists."""
+    n_lists = min(round(LISTS_PER_ROOT * sqrt(len(points))), 2**16)
+    sample = points.take(points.draw(TRAINING_POINTS_PER_LIST * n_lists, np.random.default_rng(seed)))
+    fit = partial(fit_kmeans, n_init=1, max_iter=TRAINING_PASSES, seed=seed, greedy=False)
+    centers = fit(sample, n_lists).centers
+    return centers[_order(fit(centers, round(sqrt(n_lists))).labels)]
 
 
 def _check_count(k: int, available: int) -> None:

@@ -9,7 +9,7 @@ from ..engine.threads import spans, thread_map
 from ..errors import InputError, check_choice
 
 METRICS = ("euclidean", "cosine")
-READ_VALUES = 2**20
+READ_VALUES, READ_ROWS = 2**20, 2**15
 LARGEST_VALUE = 1e15  # its square, summed over the dimensions, is still a float32
 
 
@@ -48,7 +48,7 @@ class Points:
         return np.sqrt(squares) if self.metric == "euclidean" else squares / np.float32(2)
 
     def blocks(self) -> list[slice]:
-        return spans(len(self), max(READ_VALUES // self.shape[1], 1))
+        return spans(len(self), max(min(READ_VALUES // self.shape[1], READ_ROWS), 1))
 
     def take(self, rows: np.ndarray) -> np.ndarray:
         """The points at ascending `rows`, in one pass."""

@@ -6,34 +6,34 @@ from ..clustering.kmeans import fit_kmeans, nearest_centers
 from ..engine.threads import thread_map
 from .points import Points
 
-QUOTA = 100  # points that a stratum keeps at least, where it has them: enough to be each other's neighbours
-FEWEST_STRATA, MOST_STRATA = 8, 512
-TRAINING_POINTS_PER_STRATUM = 128
-FEWEST_TRAINING_POINTS = 2**14
+CENTERS, DIRECTIONS = 256, 128
+TRAINING_POINTS = 2**15
 TRAINING_PASSES = 10
 MISFIT_SHARE = 0.02
+QUOTA = 100  # points of a distinct stratum: enough to be each other's neighbours
+LONE_POINTS = 8  # a stratum of so few points counts as half as distinct
 
 
 def choose_sketch(points: Points, size: int, seed: int = 0) -> np.ndarray:
-    """Ascending row numbers of about `size` points: the same share of every stratum, and more of the small ones."""
+    """Ascending row numbers of about `size` points: one share of every stratum, and more of small, distinct ones."""
     rng = np.random.default_rng(seed)
-    n_strata = min(max(size // (2 * QUOTA), FEWEST_STRATA), MOST_STRATA)
-    strata = _stratify(points, n_strata, rng)
-    sizes = sum(np.bincount(strata[rows], minlength=n_strata) for rows in points.blocks())
-    chances = _shares(np.asarray(sizes), size)
-    draws = (rng.random(rows.stop - rows.start) < chances[strata[rows]] for rows in points.blocks())
-    return np.concatenate(
-        [rows.start + np.flatnonzero(drawn) for rows, drawn in zip(points.blocks(), draws, strict=True)]
-    )
+    strata, offsets = _stratify(points, rng)
+    sizes = np.sum([np.bincount(strata[rows], minlength=len(offsets)) for rows in points.blocks()], axis=0)
+    shares = _shares(sizes, offsets * sizes / (sizes + LONE_POINTS), size)
+
+    def draw(rows: slice) -> np.ndarray:
+        return rows.start + np.flatnonzero(rng.random(rows.stop - rows.start) < shares[strata[rows]])
+
+    return np.concatenate([draw(rows) for rows in points.blocks()])
 
 
-def _stratify(points: Points, n_strata: int, rng: np.random.Generator) -> np.ndarray:
-    """Each point's k-means centre, except that the points that fit theirs worst are grouped by how they miss it.
+def _stratify(points: Points, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """Each point's stratum, and each stratum's squared distance from the commoner points nearest to it.
 
-    A rare population seldom wins a centre, but its points all miss in one direction, while noise has no direction.
+    Strata are k-means clusters, except that the points that fit theirs worst are grouped by how they miss it. A rare
+    population seldom wins a centre, but its points all miss in one direction, while noise has no direction.
     """
-    n_common = n_strata - n_strata // 4
-    n_training = max(TRAINING_POINTS_PER_STRATUM * n_strata, FEWEST_TRAINING_POINTS)
+    from scipy.spatial.distance import cdist
 
     def centers_of(sample: np.ndarray, count: int, greedy: bool) -> np.ndarray:
         count, seed = min(count, len(sample)), int(rng.integers(2**31))
@@ -44,11 +44,14 @@ def _stratify(points: Points, n_strata: int, rng: np.random.Generator) -> np.nda
         residuals = block - centers[homes]
         return homes, np.einsum("ij,ij->i", residuals, residuals)
 
-    sample = points.take(points.draw(n_training, rng))
-    centers = centers_of(sample, n_common, greedy=False)
+    sample = points.take(points.draw(TRAINING_POINTS, rng))
+    centers = centers_of(sample, CENTERS, greedy=False)
     homes, errors = fit(sample)
+    counts = np.bincount(homes, minlength=len(centers))
+    offsets = np.where(counts > counts[:, None], cdist(centers, centers, "sqeuclidean"), np.inf).min(axis=1)
+    offsets[np.isinf(offsets)] = 0
     # Populations differ in their noise, so judge a point by what is usual for its centre.
-    usual = (np.bincount(homes, errors, n_common) + errors.mean()) / (np.bincount(homes, minlength=n_common) + 1)
+    usual = (np.bincount(homes, errors, len(centers)) + errors.mean()) / (counts + 1)
     limits = usual * np.quantile(errors / np.maximum(usual[homes], 1e-30), 1 - MISFIT_SHARE)
     strata = np.empty(len(points), np.uint16)
 
@@ -59,23 +62,25 @@ def _stratify(points: Points, n_strata: int, rng: np.random.Generator) -> np.nda
     misfits = thread_map(assign, points.blocks(), label="Sketching")
     pool = np.concatenate(misfits)
     if not len(pool):
-        return strata
-    pool = np.sort(rng.choice(pool, min(len(pool), n_training), replace=False))
-    directions = centers_of(points.take(pool) - centers[strata[pool]], n_strata - n_common, greedy=True)
+        return strata, offsets
+    pool = np.sort(rng.choice(pool, min(len(pool), TRAINING_POINTS), replace=False))
+    directions = centers_of(points.take(pool) - centers[strata[pool]], DIRECTIONS, greedy=True)
 
     def regroup(task: tuple[slice, np.ndarray]) -> None:
         block, rows = task
         residuals = points[block][rows - block.start] - centers[strata[rows]]
-        strata[rows] = n_common + nearest_centers(residuals, directions)
+        strata[rows] = len(centers) + nearest_centers(residuals, directions)
 
     thread_map(regroup, zip(points.blocks(), misfits, strict=True), label="Sketching")
-    return strata
+    return strata, np.r_[offsets, np.square(directions).sum(axis=1)]
 
 
-def _shares(sizes: np.ndarray, total: int) -> np.ndarray:
-    """The share of each stratum to keep: at least a quota that takes up half of `total`, and otherwise one rate."""
-    least = np.minimum(total / (2 * len(sizes)) / np.maximum(sizes, 1), 1)
-    low, high = 0.0, 1.0
+def _shares(sizes: np.ndarray, distinctness: np.ndarray, total: int) -> np.ndarray:
+    """The share of each stratum to keep. Quotas go to the most distinct, until they take up half of `total`."""
+    quotas = np.minimum(sizes, max(QUOTA, total / (2 * len(sizes))))
+    ranking = np.argsort(-distinctness, kind="stable")
+    quotas[ranking[np.cumsum(quotas[ranking]) > total / 2]] = 0
+    least, low, high = quotas / np.maximum(sizes, 1), 0.0, 1.0
     for _ in range(40):
         rate = (low + high) / 2
         low, high = (rate, high) if np.maximum(least, rate) @ sizes < total else (low, rate)
