@@ -9,13 +9,14 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from isal import isal_zlib
 
-from ..errors import InputError
+from ..errors import InputError, import_extra
 from ..matrix.block import Buffers
 from .files import InputFile
 
@@ -46,7 +47,7 @@ class Location(ABC):
 
     @abstractmethod
     def stamp(self, key: str) -> object:
-        """Changes when that file, or the list of files in that folder, does."""
+        """Changes when that file does; or, for a key that ends in a slash, the list of files in that folder."""
 
     def read(self, key: str) -> bytes | None:
         with self.reader() as reader:
@@ -159,36 +160,42 @@ class Archive(Location):
         return InputFile(self._file.path).stamp
 
 
+@lru_cache(16)
+def _connect(url: str, settings: tuple[tuple[str, str], ...]) -> Any:
+    """obstore takes endpoints and credentials from the environment, so a change of `settings` connects anew."""
+    stores = import_extra("obstore.store", "cloud")
+    addresses = [url, *(value for name, value in settings if "ENDPOINT" in name)]
+    plain = any(each.startswith("http://") for each in addresses)  # only where the user wrote it so
+    return stores.from_url(url, client_options={"allow_http": plain})
+
+
 class Remote(Location):
-    """Any file system that fsspec knows, with that library's own settings for endpoints and credentials."""
+    """Object storage or a web server. Credentials are never kept here, so they never travel or get written."""
 
     def __init__(self, url: str) -> None:
-        import fsspec
-
         self.name = url.rstrip("/")
-        try:
-            self._system, self._root = fsspec.url_to_fs(self.name, use_listings_cache=False)
-        except ImportError as error:
-            raise InputError(f"{url}: {error}. For s3://, run pip install '.[s3]' in scdimred's checkout.") from error
-        except ValueError as error:
-            raise InputError(f"{url} cannot be opened: {error}.") from error
 
-    def _ask(self, method: str, key: str, **options: Any) -> Any:
+    def _ask(self, key: str, request: Callable[[Any], Any]) -> Any:
+        settings = tuple(each for each in os.environ.items() if each[0].startswith(("AWS_", "AZURE_", "GOOGLE_")))
         try:
-            return getattr(self._system, method)(f"{self._root}/{key}".rstrip("/"), **options)
+            return request(_connect(self.name, settings))
         except FileNotFoundError:
             return None
-        except Exception as error:  # each file system has its own
+        except InputError:
+            raise
+        except Exception as error:  # obstore has many kinds
             raise InputError(
-                f"{self.name}/{key} cannot be fetched: {error}. Check the address, the endpoint and the credentials."
+                f"{self.name}/{key} cannot be fetched: {str(error).partition(chr(10))[0]}. Check the address, the "
+                "endpoint and the credentials; for a public bucket, set AWS_SKIP_SIGNATURE=true."
             ) from error
 
     def _fetch(self, key: str, part: slice) -> np.ndarray | None:
-        if part.start < 0:  # not every file system takes a range from the end
-            if (details := self._ask("info", key)) is None:
+        if part.start < 0:  # not every service takes a range from the end
+            if (details := self._ask(key, lambda store: store.head(key))) is None:
                 return None
             part = slice(max(details["size"] + part.start, 0), details["size"])
-        found = self._ask("cat_file", key, **({} if part == WHOLE else {"start": part.start, "end": part.stop}))
+        options = {} if part == WHOLE or not part.stop else {"range": (part.start, part.stop)}
+        found = self._ask(key, lambda store: store.get(key, options=options).bytes())
         return None if found is None else np.frombuffer(found, np.uint8)
 
     @contextmanager
@@ -214,12 +221,19 @@ class Remote(Location):
             pool.shutdown(wait=False, cancel_futures=True)
 
     def children(self, folder: str) -> list[str]:
-        return sorted(each.rstrip("/").rpartition("/")[2] for each in self._ask("ls", folder, detail=False) or ())
+        found = self._ask(folder, lambda store: store.list_with_delimiter(folder or None)) or {}
+        paths = [*found.get("common_prefixes", ()), *(each["path"] for each in found.get("objects", ()))]
+        return sorted(each.rpartition("/")[2] for each in paths)
 
     def stamp(self, key: str) -> object:
-        details = self._ask("info", key) or {}
-        versions = ("size", "ETag", "etag", "LastModified", "last_modified", "generation", "mtime")
-        return [str(details[each]) for each in versions if each in details] if details.get("type") == "file" else None
+        if key.endswith("/"):  # object storage has no folders
+            return None
+        details = self._ask(key, lambda store: store.head(key))
+        return details and (details["size"], details["e_tag"], details["last_modified"])
+
+    def inventory(self) -> dict[str, tuple[Any, ...]]:
+        listed = self._ask("", lambda store: store.list().collect()) or ()
+        return {each["path"]: (each["size"], each["e_tag"]) for each in listed}
 
 
 def is_url(source: object) -> bool:

@@ -88,7 +88,7 @@ class Chunks:
         self._steps = self._read_codecs(array.metadata.to_dict()) if self.dtype.kind in "biuf" else None
         self._library_array = array if self._steps is None else None
         is_v3 = array.metadata.zarr_format == 3
-        self._watched = [f"{self.path}/{name}" for name in (("zarr.json", "c") if is_v3 else (".zarray", ""))]
+        self._watched = [f"{self.path}/{name}" for name in (("zarr.json", "c/") if is_v3 else (".zarray", ""))]
         self._stamps = self._stamp()
 
     def _read_codecs(self, metadata: dict[str, Any]) -> list[Step] | None:
@@ -194,7 +194,7 @@ class Chunks:
         if part and (packed := reader.read(key, part)) is not None:
             _unpack(self._steps, packed, out)
             return
-        if part or self._ours:
+        if part:
             self._check_absence(chunk)
         out[...] = self._metadata.fill_value or 0
 

@@ -1,7 +1,7 @@
 """What sets our stores apart from other AnnData zarr stores: marks, checksums and two copies of the metadata."""
 
 import json
-from collections.abc import Iterator
+from math import prod
 from typing import Any
 
 import google_crc32c
@@ -29,10 +29,34 @@ def without_checksum(content: np.ndarray) -> np.ndarray:
     return content[:-4]
 
 
-def shard_chunks(shard: np.ndarray, n_chunks: int) -> Iterator[np.ndarray]:
-    """The encoded chunks in a whole shard of ours."""
-    index = without_checksum(shard[-16 * n_chunks - 4 :])
-    return (shard[start : start + size] for start, size in index.view("<u8").reshape(-1, 2).tolist() if size != ABSENT)
+def seal(key: str, checksums: list[bytes]) -> bytes:
+    """Lies before a shard's index, where zarr skips it. It stands for the shard's place and all its content."""
+    return checksum(b"".join([key.rpartition("/c/")[2].encode(), *checksums]))
+
+
+def chunks_in_a_file(node: dict[str, Any]) -> int:
+    """Of an array of ours; 0 where it has no shards."""
+    inner = node["codecs"][0].get("configuration", {}).get("chunk_shape")
+    return prod(node["chunk_grid"]["configuration"]["chunk_shape"]) // prod(inner) if inner else 0
+
+
+def file_problem(key: str, content: np.ndarray | None, n_chunks: int) -> str | None:
+    """What is wrong with a whole file of an array of ours."""
+    if content is None:
+        return f"{key} is missing"
+    try:
+        if not n_chunks:
+            without_checksum(content)
+            return None
+        index = without_checksum(content[(end := -16 * n_chunks - 4) :]).view("<u8").reshape(-1, 2).tolist()
+        chunks = [content[start : start + size] for start, size in index if size != ABSENT]
+        for chunk in chunks:
+            without_checksum(chunk)
+    except ValueError as error:
+        return f"{key} is cut or altered: {error}"
+    found = content[sum(map(len, chunks)) : end].tobytes()  # nothing, once zarr has rewritten the shard
+    intact = found in (b"", seal(key, [chunk[-4:].tobytes() for chunk in chunks]))
+    return None if intact else f"{key} is altered, or is another shard under its name"
 
 
 def read_json(location: Location, key: str) -> dict[str, Any] | None:

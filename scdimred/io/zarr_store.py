@@ -8,7 +8,6 @@ import json
 import re
 from collections.abc import AsyncIterator, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from math import prod
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,7 @@ from zarr.abc.store import OffsetByteRequest, RangeByteRequest, Store, SuffixByt
 
 from ..errors import InputError
 from . import zarr_format
-from .locations import REQUESTS_IN_FLIGHT, Location, Remote
+from .locations import REQUESTS_IN_FLIGHT, ROOT_FILES, Location, Remote
 from .zarr_format import damaged
 
 METADATA_FILES = ("zarr.json", ".zarray", ".zattrs", ".zgroup", ".zmetadata")
@@ -32,9 +31,9 @@ class CheckedStore(Store):
         super().__init__(read_only=True)
         self.location = location
         self._remote = isinstance(location, Remote)
-        self._stamps = {key: location.stamp(key) for key in ("zarr.json", ".zgroup")}
+        self._stamps = {key: location.stamp(key) for key in ROOT_FILES}
         self._last: tuple[str, bytes] = "", b""  # zarr asks for a shard piece by piece
-        self._chunks_in_a_file: dict[str, int] = {}  # of each array of ours; 0 where it has no shards
+        self._chunks_in_a_file: dict[str, int] = {}  # of each array of ours
         root = zarr_format.read_json(location, "zarr.json")
         if root and zarr_format.mark_of(root):
             self._check_nodes(zarr_format.listed_nodes(location, root))
@@ -47,9 +46,11 @@ class CheckedStore(Store):
                     raise damaged(self.location, problem)
         for path, node in nodes.items():
             if zarr_format.mark_of(node) and node["node_type"] == "array":
-                inner = node["codecs"][0].get("configuration", {}).get("chunk_shape")
-                outer = node["chunk_grid"]["configuration"]["chunk_shape"]
-                self._chunks_in_a_file[path] = prod(outer) // prod(inner) if inner else 0
+                self._chunks_in_a_file[path] = zarr_format.chunks_in_a_file(node)
+
+    def check_unchanged(self) -> None:
+        if any(self.location.stamp(key) != stamp for key, stamp in self._stamps.items()):
+            raise InputError(f"{self} was changed or removed after it was opened. Read it again.")
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_last": ("", b"")}
@@ -70,23 +71,15 @@ class CheckedStore(Store):
                 if _PICKLE_CODEC.search(json.dumps(parsed)):
                     raise InputError(f"{self}: {key} holds pickled objects, which could run code. Remove them.")
             return content
-        if not self._remote and any(self.location.stamp(name) != stamp for name, stamp in self._stamps.items()):
-            raise InputError(f"{self} was changed or removed after it was opened. Read it again.")
+        if not self._remote:
+            self.check_unchanged()
         if (match := _CHUNK_KEY.fullmatch(key)) and match[1] in self._chunks_in_a_file:
-            self._check_file(key, content, self._chunks_in_a_file[match[1]])
+            file = None if content is None else np.frombuffer(content, np.uint8)
+            if problem := zarr_format.file_problem(key, file, self._chunks_in_a_file[match[1]]):
+                raise damaged(self.location, problem)
         if content is not None:
             self._last = key, content
         return content
-
-    def _check_file(self, key: str, content: bytes | None, n_chunks: int) -> None:
-        if content is None:
-            raise damaged(self.location, f"{key} is missing")
-        try:
-            file = np.frombuffer(content, np.uint8)
-            for chunk in zarr_format.shard_chunks(file, n_chunks) if n_chunks else [file]:
-                zarr_format.without_checksum(chunk)
-        except ValueError as error:
-            raise damaged(self.location, f"{key} is cut or altered: {error}") from error
 
     async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
         content = await asyncio.to_thread(self._read, key) if self._remote else self._read(key)

@@ -1,0 +1,162 @@
+"""result.zarr: everything computed, and for each lazy matrix only where it came from and what was done to it."""
+
+import json
+from collections.abc import Callable
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from anndata import AnnData
+
+from ..engine.progress import log
+from ..errors import InputError
+from ..io.dataset import Dataset
+from ..io.fingerprints import content_digest, stamp
+from ..io.locations import is_url, locate
+from ..io.zarr_format import mark_of, read_json
+from ..matrix.matrix import Matrix
+from ..matrix.source import Source
+from ..matrix.transforms import Transform
+from .provenance import Reading, lazy_matrices, places_of, provenance_of
+from .writing import PathLike, elements_of, save
+
+RECORD = "scdimred_result"  # in uns: `recipe`, a JSON text; the `arrays` that it refers to; and raw's annotations
+KIND = "result"
+
+Arrays = dict[str, np.ndarray]
+
+
+def _plain(value: Any, arrays: Arrays) -> Any:
+    """As JSON. An array is stored once, and referred to."""
+    if isinstance(value, range):
+        return {"range": [value.start, value.stop]}
+    if not isinstance(value, np.ndarray):
+        return value.item() if isinstance(value, np.generic) else value
+    equal = (name for name, each in arrays.items() if each.dtype == value.dtype and np.array_equal(each, value))
+    arrays.setdefault(name := next(equal, str(len(arrays))), value)
+    return {"array": name}
+
+
+def _restored(value: Any, arrays: Arrays) -> Any:
+    if not isinstance(value, dict):
+        return value
+    return range(*value["range"]) if "range" in value else arrays[value["array"]]
+
+
+def _recipe_of(matrix: Matrix, arrays: Arrays) -> dict[str, Any]:
+    transforms = [
+        {"kind": type(each).__name__}
+        | {field.name: _plain(getattr(each, field.name), arrays) for field in fields(each) if field.name != "token"}
+        for each in matrix.transforms
+    ]
+    kept = {"rows": _plain(matrix.rows, arrays), "genes": _plain(matrix.genes, arrays)}
+    return kept | {
+        "of": matrix.source.shape,
+        "dtype": matrix.dtype.name,
+        "values": matrix.values,
+        "transforms": transforms,
+    }
+
+
+def _matrix_from(recipe: dict[str, Any], arrays: Arrays, source: Source) -> Matrix:
+    """Kernels trust these arrays, so they are checked first."""
+    kinds = {kind.__name__: kind for kind in Transform.__subclasses__()}
+    transforms = tuple(
+        kinds[each["kind"]](**{key: _restored(value, arrays) for key, value in each.items() if key != "kind"})
+        for each in recipe["transforms"]
+    )
+    rows, genes = (_restored(recipe[key], arrays) for key in ("rows", "genes"))
+    matrix = Matrix(source, rows, genes, np.dtype(recipe["dtype"]), transforms, recipe["values"])
+    ends = [
+        np.array([rows[0], rows[-1]]) if isinstance(rows, range) and rows else np.asarray(rows),
+        matrix.gene_numbers(),
+    ]
+    if (
+        tuple(recipe["of"]) != source.shape
+        or any(len(each) and not 0 <= each.min() <= each.max() < n for each, n in zip(ends, source.shape, strict=True))
+        or len(np.unique(ends[1])) != len(ends[1])
+        or any(getattr(each, name).shape != matrix.shape[:1] for each in transforms for name in each.per_cell)
+        or any(getattr(each, name).shape != matrix.shape[1:] for each in transforms for name in each.per_gene)
+    ):
+        raise ValueError(f"its cells and genes do not fit {source.name}")
+    return matrix
+
+
+def write_result(adata: AnnData, path: PathLike, overwrite: bool = False) -> None:
+    """Save all but the matrices that are still those of an input; `sd.read` attaches these again."""
+    if Path(path).suffix.lower() == ".h5ad":
+        raise InputError(f"A result is a zarr store, not {path}. For h5ad, use sd.write, which saves X too.")
+    elements, readings = elements_of(adata), list[Reading]()
+    record: dict[str, Any] = {"arrays": {}}
+    matrices = {}
+    for element, matrix in lazy_matrices(adata):
+        if (known := provenance_of(matrix)) is None:
+            continue
+        if known.reading not in readings:
+            readings.append(known.reading)
+        origin = {"input": readings.index(known.reading), "element": known.element}
+        matrices[element] = origin | _recipe_of(matrix, record["arrays"])
+        if element == "raw":
+            record["raw"] = {key: each for key, each in elements.pop("raw").items() if key != "X"}
+        else:
+            (elements if element == "X" else elements["layers"]).pop(element.removeprefix("layer "))
+    record["recipe"] = json.dumps({"inputs": [each.record for each in readings], "matrices": matrices})
+    elements["uns"][RECORD] = record
+    save(adata, elements, path, overwrite, KIND)
+
+
+def is_result(dataset: Dataset) -> bool:
+    """Another tool may have carried the record into a file with other cells, so the store must be the one we wrote."""
+    if RECORD not in dataset.uns or not (
+        is_url(dataset.name) or dataset.name.lower().endswith(".zip") or Path(dataset.name).is_dir()
+    ):
+        return False
+    return (mark_of(read_json(locate(dataset.name), "zarr.json")) or {}).get("kind") == KIND
+
+
+def _check_same(source: Any, record: dict[str, Any]) -> None:
+    places = places_of(source)
+    if list(map(stamp, places)) != record["stamps"] and list(map(content_digest, places)) != record["digests"]:
+        raise InputError(f"the content of {source} is not what the result was computed from")
+
+
+def _opened(name: str, record: dict[str, Any], read: Callable[..., AnnData], given: Any) -> dict[str, Matrix]:
+    """The matrices of one input; none if it is gone or changed, unless the user has just named it."""
+    source = record["source"] if given is None else given
+    try:
+        _check_same(source, record)
+        return dict(lazy_matrices(read(source, **record["arguments"])))
+    except (InputError, OSError) as error:
+        if given is not None:
+            raise InputError(f"input= cannot be attached to {name}: {error}. Name an unchanged copy.") from error
+        log.warning(
+            f"{name} opens without the matrices of its input: {str(error).rstrip('.')}. To attach them, name an "
+            "unchanged copy with sd.read(result, input=...)."
+        )
+        return {}
+
+
+def reattach(dataset: Dataset, read: Callable[..., AnnData], input: Any = None) -> Dataset:
+    """A result with its lazy matrices back, from `input` if that has moved. Any other Dataset stays as it is."""
+    if not is_result(dataset):
+        if input is not None:
+            raise InputError(f"input= is for the result of a run, and {dataset.name} is not one. Leave it out.")
+        return replace(dataset, uns={key: each for key, each in dataset.uns.items() if key != RECORD})
+    uns = dict(dataset.uns)
+    record = uns.pop(RECORD)
+    recipe, matrices = json.loads(record["recipe"]), {}
+    inputs = [_opened(dataset.name, each, read, None if n else input) for n, each in enumerate(recipe["inputs"])]
+    for element, each in recipe["matrices"].items():
+        if opened := inputs[each["input"]]:
+            try:
+                matrices[element] = _matrix_from(each, record["arrays"], opened[each["element"]].source)
+            except (KeyError, TypeError, ValueError) as error:
+                raise InputError(f"{element} of {dataset.name} cannot be rebuilt: {error}. Run it again.") from error
+    raw = dataset.raw
+    if "raw" in matrices:
+        var, varm = record["raw"]["var"], {"varm": record["raw"]["varm"]}
+        raw = Dataset(dataset.name, matrices.pop("raw"), dataset.cells, dataset.obs, var, aligned=varm)
+    x = matrices.pop("X", dataset.X)
+    layers = dataset.layers | {element.removeprefix("layer "): each for element, each in matrices.items()}
+    return replace(dataset, X=x, layers=layers, raw=raw, uns=uns)

@@ -1,0 +1,149 @@
+"""Saving an AnnData as a zarr store or an h5ad file."""
+
+import os
+from collections.abc import Iterable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import scipy.sparse as sp
+from anndata import AnnData
+
+from ..engine.settings import settings
+from ..errors import InputError
+from ..io.atomic import atomic_output, check_output
+from ..io.elements import Frame, Streamed, encoding, write_element, write_rows
+from ..io.hdf5_sink import hdf5_sink
+from ..io.matrix_writer import write_matrix
+from ..io.zarr_sink import is_our_store, zarr_sink
+from ..matrix.matrix import Matrix
+from ..matrix.source import array_source
+from ..stats.values import values_in
+from .lazy import from_element, matrix_in
+from .matrices import matrix_of
+from .names import cell_names, names_on_disk
+from .origin import input_paths
+from .provenance import inputs_behind
+
+PathLike = str | os.PathLike[str]
+
+CONVERSION_BUDGET = 10**9  # what is larger than its share of this is streamed, not loaded
+OTHER_FORMATS = (".csv", ".gz", ".h5", ".hdf5", ".loom", ".mtx", ".rds", ".tar", ".tsv", ".txt", ".zip")
+
+
+def write(adata: AnnData, path: PathLike, overwrite: bool = False) -> None:
+    """Save an AnnData, streaming its lazy matrices with their filters and transforms applied.
+
+    The output appears whole or not at all, and plain anndata opens it.
+
+    Parameters
+    ----------
+    adata
+        Lazy, dask-backed or in memory. It is left as it is.
+    path
+        A name that ends in `.h5ad` gives that format. Any other gives a zarr store, which is a folder.
+    overwrite
+        Replace an h5ad file, or a store that scdimred wrote. An input or any other folder is never replaced.
+    """
+    save(adata, elements_of(adata), path, overwrite)
+
+
+def convert(source: Any, path: PathLike, overwrite: bool = False, **arguments: Any) -> None:
+    """Turn anything that `read` opens into one store, or an h5ad file, in bounded memory.
+
+    A dense matrix that is mostly zeros becomes sparse.
+
+    Parameters
+    ----------
+    source
+        As for `read`.
+    path, overwrite
+        As for `write`.
+    **arguments
+        For `read`, such as `layer` or `obs`.
+    """
+    from .reading import read
+
+    inputs = input_paths(source, arguments.get("obs"))
+    check_destination(path, overwrite, inputs)
+    with settings.override(memory=min(settings.memory, CONVERSION_BUDGET)):
+        adata = read(source, **arguments)
+    save(adata, elements_of(adata, sparsify=True), path, overwrite)
+
+
+def _is_h5ad(path: PathLike) -> bool:
+    suffix = Path(path).suffix.lower()
+    if suffix in OTHER_FORMATS:
+        raise InputError(f"{path}: {suffix} files cannot be written. End the name in .zarr or .h5ad.")
+    return suffix == ".h5ad"
+
+
+def check_destination(path: PathLike, overwrite: bool = False, inputs: Iterable[PathLike] = ()) -> None:
+    """Refuse now what `write` would refuse later."""
+    check_output(path, overwrite=overwrite, inputs=inputs, is_ours=Path.is_file if _is_h5ad(path) else is_our_store)
+
+
+def save(adata: AnnData, elements: dict[str, Any], path: PathLike, overwrite: bool, kind: str = "store") -> None:
+    inputs = [*input_paths(adata), *inputs_behind(adata)]
+    is_ours = Path.is_file if (as_h5ad := _is_h5ad(path)) else is_our_store
+    with (
+        atomic_output(path, overwrite=overwrite, inputs=inputs, is_ours=is_ours) as work,
+        hdf5_sink(work, encoding("anndata")) if as_h5ad else zarr_sink(work, encoding("anndata"), kind) as sink,
+    ):
+        for key, element in elements.items():
+            write_element(sink, key, element)
+
+
+def _aligned(elements: Mapping[str, Any], index: Any = None) -> dict[str, Any]:
+    """obsm or the like."""
+    found = {}
+    for name, element in elements.items():
+        element = from_element(element)
+        if isinstance(element, pd.DataFrame) and index is not None:
+            element = index(element)
+        elif matrix := matrix_in(element):
+            element = Streamed(partial(write_matrix, matrix=matrix, keep_type=True))
+        elif sp.issparse(getattr(element, "_meta", None)):
+            element = Streamed(partial(write_matrix, matrix=Matrix.of(array_source(name, element)), keep_type=True))
+        found[name] = element
+    return found
+
+
+def elements_of(adata: AnnData, sparsify: bool = False) -> dict[str, Any]:
+    """What `io.elements` writes. The matrices come last, so that a fault in anything else shows at once."""
+    if not isinstance(adata, AnnData):
+        raise InputError(f"write takes an AnnData, not {type(adata).__name__}. For files, use sd.convert.")
+    if adata.isbacked:
+        raise InputError(f"This AnnData is in backed mode. Open it with sd.read({str(adata.filename)!r}) instead.")
+    ours = {key: each for key, each in adata.uns.get("scdimred", {}).items() if key != "origin"}
+    declared = dict(ours.pop("values", {}))
+
+    def streamed(name: str, finite: bool = False, **which: Any) -> Streamed:
+        matrix = matrix_of(adata, **which)
+        if values := values_in(matrix) if matrix.transforms else matrix.values:
+            declared[name] = values  # so that no later step takes these for counts
+        return Streamed(partial(write_matrix, matrix=matrix, finite=finite, sparsify=sparsify))
+
+    def named(frame: pd.DataFrame) -> Frame:
+        return Frame(frame, names, None if names_on_disk(adata.obs) else adata.obs.index.name)
+
+    rows_at = partial(cell_names, adata)
+    names = Streamed(
+        partial(write_rows, shape=(adata.n_obs,), dtype=np.dtype(object), rows_at=rows_at, kind="string-array")
+    )
+    matrices: dict[str, Any] = {} if adata.X is None else {"X": streamed("X", finite=True)}
+    matrices["layers"] = {name: streamed(f"layer {name}", layer=name) for name in adata.layers if name is not None}
+    if adata.raw is not None:
+        matrices["raw"] = {"var": adata.raw.var, "varm": _aligned(adata.raw.varm), "X": streamed("raw", use_raw=True)}
+    ours |= {"values": declared} if declared else {}
+    uns = {key: each for key, each in adata.uns.items() if key != "scdimred"} | ({"scdimred": ours} if ours else {})
+    aligned = {part: _aligned(getattr(adata, part)) for part in ("varm", "varp", "obsp")}
+    return {
+        "uns": uns,
+        "var": adata.var,
+        "obs": named(adata.obs),
+        **aligned,
+        "obsm": _aligned(adata.obsm, named),
+    } | matrices

@@ -1,0 +1,108 @@
+"""Reads a whole store, and names everything in it that is missing, cut or altered."""
+
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise, product
+from typing import Any
+
+import numpy as np
+
+from ..engine.threads import thread_map
+from ..errors import InputError
+from ..matrix.source import Source
+from .anndata_layout import layout_of, read_anndata
+from .containers import Container, is_array
+from .locations import WHOLE, Location
+from .zarr_arrays import compressed_source, dense_source
+from .zarr_format import MARK, chunks_in_a_file, damaged, file_problem
+
+MOST_NAMED = 20
+TASK_BYTES = 2**27  # a shard
+
+Check = Callable[[], str | None]
+
+
+@dataclass(frozen=True)
+class Verified:
+    name: str
+    n_arrays: int
+    n_unchecked: int  # arrays that another tool wrote
+
+    def __str__(self) -> str:
+        if not self.n_unchecked:
+            return f"{self.name} is intact: every file of its {self.n_arrays} arrays passes its checksums."
+        return (
+            f"{self.name} reads without error. Another tool wrote {self.n_unchecked} of its {self.n_arrays} arrays, "
+            "where an altered value or a lost chunk may not show. `scdimred convert` writes a store in which it does."
+        )
+
+
+def _files(array: Any) -> Iterator[tuple[int, ...]]:
+    steps = array.shards or array.chunks
+    return product(*(range(-(-length // max(step, 1))) for length, step in zip(array.shape, steps, strict=True)))
+
+
+def _check_file(location: Location, key: str, n_chunks: int) -> str | None:
+    with location.reader() as reader:
+        return file_problem(key, reader.read(key, WHOLE), n_chunks)
+
+
+def _check_decoding(array: Any, file: tuple[int, ...]) -> str | None:
+    steps = array.shards or array.chunks
+    try:
+        array[tuple(slice(n * step, (n + 1) * step) for n, step in zip(file, steps, strict=True))]
+    except Exception as error:  # each codec has its own
+        return f"{array.path}/{array.metadata.encode_chunk_key(file)} is cut or altered: {error}"
+    return None
+
+
+def _check_rows(source: Source, start: int, stop: int) -> str | None:
+    try:
+        for _ in source.blocks(np.arange(start, stop), np.dtype(np.float32)):
+            pass
+    except InputError as error:
+        return str(error)
+    return None
+
+
+def _arrays(node: Any) -> list[Any]:
+    return [node] if is_array(node) else [array for _, member in node.members() for array in _arrays(member)]
+
+
+def _is_ours(array: Any) -> bool:
+    return MARK in array.attrs
+
+
+def _checks(node: Any, sealed: bool) -> Iterator[Check]:
+    """In a `sealed` store, our arrays need only their checksums. The rest is decoded, and its indices are checked."""
+    if sealed and all(map(_is_ours, arrays := _arrays(node))):
+        for array in arrays:
+            n_chunks = chunks_in_a_file(array.metadata.to_dict())
+            keys = (f"{array.path}/{array.metadata.encode_chunk_key(file)}" for file in _files(array))
+            yield from (partial(_check_file, array.store.location, key, n_chunks) for key in keys)
+    elif found := layout_of(node):
+        shape = found[1][::-1] if found[0] == "csc" else found[1]
+        source = dense_source(node) if is_array(node) else compressed_source(node, shape)
+        yield from (partial(_check_rows, source, *rows) for rows in pairwise(source.partition_bounds()))
+    elif is_array(node):
+        yield from (partial(_check_decoding, node, file) for file in _files(node))
+    else:
+        for _, member in node.members():
+            yield from _checks(member, sealed)
+
+
+def verify(path: str | os.PathLike[str]) -> Verified:
+    """Check a zarr store in a folder, in a zip file or at a URL. Damage is an `InputError` that lists the files."""
+    container = Container(str(path), "zarr")
+    with container.open() as root:
+        location = root.store.location
+        checks = list(_checks(root, MARK in root.attrs))
+        found = thread_map(lambda check: check(), checks, label="Verifying", task_bytes=TASK_BYTES)
+        if problems := sorted(set(filter(None, found))):
+            more = [f"and {len(problems) - MOST_NAMED} more"] * (len(problems) > MOST_NAMED)
+            raise damaged(location, "".join(f"\n  {each}" for each in problems[:MOST_NAMED] + more))
+        read_anndata(container, root)  # the parts fit together
+        arrays = _arrays(root)
+    return Verified(location.name, len(arrays), len(arrays) - sum(map(_is_ours, arrays)))
