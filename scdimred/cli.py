@@ -1,0 +1,203 @@
+"""The `scdimred` command. Each subcommand imports what it needs, so that `--help` is instant."""
+
+import argparse
+import gc
+import json
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from . import __version__
+from .engine.settings import settings
+from .errors import InputError
+from .pipeline.signals import Stopped, stoppable
+
+if TYPE_CHECKING:
+    from .pipeline.config import Config
+
+FAILED, BAD_INPUT, SOME_FAILED = 1, 2, 3
+EXIT_CODES = "Exit codes: 0 done; 1 failed; 2 bad input; 3 some runs of a sweep failed; 128 + N stopped by signal N."
+CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
+
+_READING = {
+    "layer": ("NAME", "the layer to use as X, or raw"),
+    "obs": ("TABLE", "a table of annotations, joined on the names of the cells"),
+    "values": ("KIND", "what X holds: counts, normalized, log or continuous"),
+    "orientation": ("WAY", "of a table: cells_by_genes or genes_by_cells"),
+    "join": ("HOW", "the genes to keep of many files: inner (the default) or outer"),
+}
+_COLUMNS = {
+    "labels": ("COLUMN", "true cell types, to score the clusters against"),
+    "batch": ("COLUMN", "batches, to choose genes within and to correct with Harmony"),
+    "donor": ("COLUMN", "donors, whom supervised steps keep within one fold"),
+}
+_RESOURCES = {
+    "workers": ("N", "threads; by default the cores that this process was given"),
+    "memory": ("SIZE", "the memory budget, such as 4GB"),
+    "scratch": ("DIR", "a folder for what does not fit the budget"),
+}
+
+
+def _parser() -> argparse.ArgumentParser:
+    description = "Gene selection, dimensionality reduction and clustering of single-cell atlases, from disk."
+    parser = argparse.ArgumentParser(prog="scdimred", description=description, epilog=EXIT_CODES)
+    parser.add_argument("--version", action="version", version=f"scdimred {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    def command(function: Any, *groups: dict[str, tuple[str, str]]) -> argparse.ArgumentParser:
+        name, words = function.__name__.lstrip("_"), function.__doc__
+        added = commands.add_parser(name, help=words, description=words, epilog=EXIT_CODES)
+        added.set_defaults(command=function)
+        for option, (metavar, meaning) in (item for group in groups for item in group.items()):
+            added.add_argument(f"--{option}", metavar=metavar, help=meaning, type=int if metavar == "N" else str)
+        return added
+
+    for function in (_run, _plan, _submit):
+        added = command(function, {"out": ("DIR", "the output folder")}, _COLUMNS, _READING, _RESOURCES)
+        added.add_argument(
+            "source", nargs="+", metavar="CONFIG|DATA", help="a YAML file, or data for the default steps"
+        )
+        added.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="such as pca.n_comps=30")
+        added.add_argument("--overwrite", action="store_true", help="delete an earlier result in the output folder")
+        added.set_defaults(paths_from=None)
+        if function is _run:
+            added.add_argument("--paths-from", type=Path, metavar="DIR", help="by default, the config's own folder")
+        if function is _plan:
+            added.add_argument("--json", action="store_true", help="print the plan as JSON")
+    added = command(_convert, _READING, _RESOURCES)
+    added.add_argument("source", nargs="+", metavar="SOURCE", help="files, folders, globs or a sample sheet")
+    added.add_argument("store", metavar="STORE.zarr", help="or a .h5ad file")
+    added.add_argument("--overwrite", action="store_true", help="replace the store if it exists")
+    command(_info, _READING).add_argument("source", nargs="+", metavar="DATA")
+    command(_verify, _RESOURCES).add_argument("store", metavar="STORE.zarr")
+    command(_schema)
+    return parser
+
+
+def _given(arguments: argparse.Namespace, *groups: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for group in groups for name in group if (value := getattr(arguments, name)) is not None}
+
+
+def _data(arguments: argparse.Namespace) -> str | list[str]:
+    return arguments.source[0] if len(arguments.source) == 1 else arguments.source
+
+
+def _config(arguments: argparse.Namespace) -> "Config":
+    from .pipeline.config import load_config
+    from .pipeline.overrides import from_command_line, parse_override
+
+    overrides = _given(arguments, _COLUMNS, _READING)
+    overrides |= {f"compute.{name}": value for name, value in _given(arguments, _RESOURCES).items()}
+    overrides |= {key: value for key, value in (("output", arguments.out), ("overwrite", arguments.overwrite)) if value}
+    changes = [*from_command_line(overrides).items(), *map(parse_override, arguments.set)]
+    if not any(Path(each).suffix.lower() in CONFIG_SUFFIXES for each in arguments.source):
+        if not any(key == "output" for key, _ in changes):
+            raise InputError("Say where the results go, with --out DIR. A config's name must end in .yaml.")
+        return load_config({"input": _data(arguments)}, changes)
+    if len(arguments.source) > 1:
+        raise InputError("Give one config, or data. To run a config on other data, add --set input=DATA.")
+    return load_config(arguments.source[0], changes, arguments.paths_from)
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    """Run a config, or the default steps on some data. The same command continues a run that was stopped."""
+    from .pipeline.folder import METRICS
+    from .pipeline.running import run_single
+    from .pipeline.scores import summary
+    from .pipeline.sweep import TABLE, run_sweep, sweep_summary
+
+    if not (config := _config(arguments)).sweep:
+        metrics = run_single(config).metrics
+        print(f"{summary(metrics)}\nIn {config.output}: {', '.join([*metrics['files'], METRICS])}")
+        return 0
+    table = run_sweep(config)
+    print(f"{sweep_summary(table)}\nIn {config.output}: {TABLE}")
+    return SOME_FAILED if (table["error"] != "").any() else 0
+
+
+def _plan(arguments: argparse.Namespace) -> int:
+    """Estimate the passes, time, memory and disk of a run from a short sample, without running it."""
+    from .pipeline.plan import in_words, plan
+
+    planned = plan(_config(arguments))
+    print(json.dumps(planned, indent=2) if arguments.json else in_words(planned))
+    return 0
+
+
+def _submit(arguments: argparse.Namespace) -> int:
+    """Send a run to the batch system, as a job that goes back to the queue and resumes at its wall time."""
+    from .pipeline.submit import submit
+
+    config, file = _config(arguments), Path(arguments.source[0]).expanduser()
+    options = _given(arguments, {"out": None}, _COLUMNS, _READING, _RESOURCES)
+    words = [f"--{name}={value}" for name, value in options.items()] + [f"--set={each}" for each in arguments.set]
+    words += ["--overwrite"] * arguments.overwrite
+    if file.suffix.lower() in CONFIG_SUFFIXES:
+        job, folder = submit(config, file, words)
+    else:
+        job, folder = submit(config, None, [*words, "--", *arguments.source])
+    print(f"Submitted job {job}. Its script and log are in {folder}")
+    return 0
+
+
+def _convert(arguments: argparse.Namespace) -> int:
+    """Write any input, or many as one, as a store that is fast to read and checksummed."""
+    from .adapter.writing import convert
+
+    with settings.override(**_given(arguments, _RESOURCES)):
+        convert(_data(arguments), arguments.store, overwrite=arguments.overwrite, **_given(arguments, _READING))
+    print(f"Wrote {arguments.store}")
+    return 0
+
+
+def _info(arguments: argparse.Namespace) -> int:
+    """Show the shape, density, layout, size and label columns of some data."""
+    from .adapter.info import describe
+
+    print(describe(_data(arguments), **_given(arguments, _READING)))
+    return 0
+
+
+def _verify(arguments: argparse.Namespace) -> int:
+    """Check every chunk of a store."""
+    from .io.verification import verify
+
+    with settings.override(**_given(arguments, _RESOURCES)):
+        print(verify(arguments.store))
+    return 0
+
+
+def _schema(arguments: argparse.Namespace) -> int:
+    """Print the JSON schema of configs, for editors."""
+    from .pipeline.schema import schema
+
+    print(json.dumps(schema(), indent=1))
+    return 0
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit code. With no `argv` it has the process to itself."""
+    arguments = _parser().parse_args(argv)
+    if argv is None:
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # it is held to one anyway, so spare it starting others
+        gc.set_threshold(
+            100_000
+        )  # imports make half a million lasting objects, which the collector would keep visiting
+    try:
+        with stoppable():
+            return int(arguments.command(arguments))
+    except InputError as error:
+        print(f"scdimred: {error}", file=sys.stderr)
+        return BAD_INPUT
+    except Stopped as stopped:
+        again = " The same command continues the run." if arguments.command is _run else ""
+        print(f"scdimred: stopped by {stopped.signal.name}.{again}", file=sys.stderr)
+        return 128 + stopped.signal
+    except (OSError, MemoryError) as error:
+        print(f"scdimred: failed: {error or 'out of memory'}", file=sys.stderr)
+        return FAILED
+    finally:
+        if argv is None:
+            gc.freeze()  # or the interpreter's exit would visit them all again

@@ -1,0 +1,203 @@
+"""Saves the progress of long folds, so that a run that is killed repeats little of one, and ends with the same bits.
+
+A fold's state is the waiting nodes of its MergeTree and the rows it has delivered. It is filed under a digest of
+its tasks, so it can only ever be restored into the very same fold.
+"""
+
+import pickle
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass
+from hashlib import sha256
+from pathlib import Path
+from typing import IO, Any
+
+from dask.sizeof import sizeof
+from isal.isal_zlib import crc32
+
+from .merge_tree import MergeTree
+from .progress import log
+from .threads import in_task
+
+SHARE = 0.035  # of a run's time, the most that saving may take
+PATIENCE = 50.0  # a fold is saved once the work at risk is this many times the cost of saving it
+MOST_UNSAVED_BYTES = 2**26  # of delivered rows, held until the next save
+UNPICKLABLE = (pickle.PicklingError, TypeError, AttributeError)
+
+Deliver = Callable[[int, Any], None]
+
+
+class Meter:
+    """Learns what saving costs here, and keeps it within `SHARE` of the time since the run began."""
+
+    def __init__(self) -> None:
+        self.spent = 0.0
+        self._started = time.monotonic()
+        self._seconds, self._bytes = 0.02, 2e7  # a first guess, which a few measurements outweigh
+
+    def cost(self, n_bytes: float) -> float:
+        return 0.001 + n_bytes * self._seconds / self._bytes
+
+    def affords(self, seconds: float) -> bool:
+        return self.spent + seconds <= SHARE * (time.monotonic() - self._started)
+
+    @contextmanager
+    def saving(self, n_bytes: float) -> Iterator[None]:
+        started = time.monotonic()
+        try:
+            yield
+        finally:
+            took = time.monotonic() - started
+            self.spent, self._seconds, self._bytes = self.spent + took, self._seconds + took, self._bytes + n_bytes
+
+
+class _Checksummed:
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file, self.checksum = file, 0
+
+    def write(self, data: Any) -> None:
+        data = data.raw() if isinstance(data, pickle.PickleBuffer) else data
+        self.checksum = crc32(data, self.checksum)
+        self._file.write(data)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A name to write under, which becomes `path` only when whole."""
+    partial = path.with_name(f"{path.name}.partial")
+    try:
+        yield partial
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def save(path: Path, value: Any, pickler: Callable[..., pickle.Pickler] = pickle.Pickler) -> None:
+    """A checksum stands in for fsync: what a crash of the machine leaves half written is found, and done again."""
+    with replacing(path) as partial, partial.open("wb") as file:
+        pickler(stream := _Checksummed(file), 5).dump(value)
+        file.write(stream.checksum.to_bytes(4))
+
+
+def load(path: Path, unpickler: Callable[..., pickle.Unpickler] = pickle.Unpickler) -> Any:
+    """Raises OSError for a file that is missing or damaged."""
+    with path.open("rb") as file:
+        checksum, left = 0, path.stat().st_size - 4
+        while left > 0 and (piece := file.read(min(left, 2**22))):
+            checksum, left = crc32(piece, checksum), left - len(piece)
+        if file.read() != checksum.to_bytes(4) or file.tell() == 4:
+            raise OSError(f"{path} is damaged")
+        file.seek(0)
+        return unpickler(file).load()
+
+
+@dataclass(frozen=True)
+class Journal:
+    """Where folds are saved. `digest` names a sequence of tasks, alike in any process, by all that they depend on."""
+
+    folder: Path
+    meter: Meter
+    digest: Callable[[Iterable[Any]], str]
+    shared: bool = False  # other runs of a sweep may make the same folds, so saving one pays for itself
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        token = _journal.set(self)
+        try:
+            yield
+        finally:
+            _journal.reset(token)
+
+
+_journal: ContextVar[Journal | None] = ContextVar("journal", default=None)
+
+
+class _Entry:
+    """One fold in a journal."""
+
+    def __init__(self, journal: Journal, tree: MergeTree[Any], task: Callable[[int], Any], label: str) -> None:
+        self._journal, self._tree, self._task, self._label = journal, tree, task, label
+        self._prefix = sha256(f"{label} {tree.n_leaves}".encode()).hexdigest()[:12]
+        self._name = ""
+        self._rows: dict[int, Any] = {}
+        self._row_bytes = self._n_row_files = self._n_saved = 0
+        self._since, self._last_cost, self._given_up = time.monotonic(), 0.0, False
+        self._lock = threading.Lock()
+
+    def _path(self, part: object) -> Path:
+        self._name = self._name or self._journal.digest(map(self._task, range(self._tree.n_leaves)))
+        return self._journal.folder / f"{self._prefix}-{self._name}.{part}"
+
+    def restore(self, deliver: Deliver) -> None:
+        if not any(self._journal.folder.glob(f"{self._prefix}-*.tree")):
+            return
+        with suppress(OSError, *UNPICKLABLE):
+            waiting, n_row_files = load(self._path("tree"))
+            for part in range(n_row_files):  # all are checked before any is delivered
+                load(self._path(part))
+            self._tree.waiting, self._n_row_files = waiting, n_row_files
+        undelivered = set(range(self._tree.n_leaves)).difference(self._tree.missing())
+        self._n_saved = len(undelivered)
+        for part in range(self._n_row_files):
+            for number, rows in load(self._path(part)).items():
+                if number in undelivered:
+                    undelivered.remove(number)
+                    deliver(number, rows)
+        if self._n_saved and not self._journal.shared:
+            log.info(f"{self._label}: {self._n_saved} of {self._tree.n_leaves} parts come from a checkpoint.")
+
+    def note(self, number: int, rows: Any) -> None:
+        with self._lock:
+            if not self._given_up:
+                self._rows[number], self._row_bytes = rows, self._row_bytes + sizeof(rows)
+                self.save(0 if self._row_bytes > MOST_UNSAVED_BYTES else PATIENCE)
+                if self._row_bytes > MOST_UNSAVED_BYTES:  # rows come faster than they can be saved
+                    self._given_up, self._rows = True, {}
+
+    def save(self, patience: float, metered: bool = True) -> None:
+        meter, started = self._journal.meter, time.monotonic()
+        if self._given_up or started - self._since < patience * max(meter.cost(0), self._last_cost):
+            return
+        with self._tree.lock:  # nodes are merged in place, but only after they have left `waiting`
+            n_bytes = self._row_bytes + sum(map(sizeof, self._tree.waiting.values()))
+            cost = max(meter.cost(n_bytes), self._last_cost)
+            if started - self._since < patience * cost or (metered and not meter.affords(cost)):
+                return
+            if (n_done := self._tree.n_leaves - len(self._tree.missing())) <= self._n_saved:
+                return
+            try:
+                with meter.saving(n_bytes):
+                    self._journal.folder.mkdir(exist_ok=True)
+                    save(self._path(self._n_row_files), self._rows)
+                    save(self._path("tree"), (self._tree.waiting, self._n_row_files + 1))
+            except (OSError, *UNPICKLABLE) as error:
+                self._given_up = True
+                log.debug(f"{self._label} cannot be saved: {error}")
+                return
+        self._n_row_files, self._rows, self._row_bytes, self._n_saved = self._n_row_files + 1, {}, 0, n_done
+        self._since = time.monotonic()
+        self._last_cost = self._since - started
+
+
+@contextmanager
+def checkpointed(tree: MergeTree[Any], task: Callable[[int], Any], deliver: Deliver, label: str) -> Iterator[Deliver]:
+    """Restores what the active journal holds of this fold, and gives a `deliver` that saves now and then."""
+    if (journal := _journal.get()) is None or in_task() or tree.n_leaves < 2:
+        yield deliver
+        return
+    entry = _Entry(journal, tree, task, label)
+    entry.restore(deliver)
+
+    def deliver_and_note(number: int, rows: Any) -> None:
+        deliver(number, rows)
+        entry.note(number, rows)
+
+    try:
+        yield deliver_and_note
+    except BaseException:
+        entry.save(0, metered=False)
+        raise
+    entry.save(PATIENCE / 5, metered=not journal.shared)

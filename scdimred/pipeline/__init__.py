@@ -1,0 +1,34 @@
+"""Runs described by a config: its checks, its steps, resume, sweeps, plans and submission."""
+
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from anndata import AnnData
+
+
+def run(config: str | os.PathLike[str] | Mapping[str, Any]) -> "AnnData | pd.DataFrame":
+    """Run a config, as `scdimred run` does. Called again, it continues, or redoes only what has changed.
+
+    Parameters
+    ----------
+    config
+        A YAML file, whose paths start from its own folder, or a mapping with the same keys.
+
+    Returns
+    -------
+    The result, which is also saved in the output folder. For a sweep, the table of scores, whose `error` column
+    tells of any run that failed.
+
+    Examples
+    --------
+    >>> adata = sd.run({"input": "atlas.h5ad", "output": "results", "labels": "cell_type"})
+    """
+    from .config import load_config
+    from .running import run_single
+    from .sweep import run_sweep
+
+    loaded = load_config(config)
+    return run_sweep(loaded) if loaded.sweep else run_single(loaded).result()

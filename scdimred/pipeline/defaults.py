@@ -1,0 +1,77 @@
+"""The default steps of a run. Each looks at the data as it then is, and is skipped where it does not apply."""
+
+from functools import partial
+from typing import Any
+
+from anndata import AnnData
+
+from ..adapter.matrices import matrix_of
+from ..stats.values import values_in
+from .steps import Step
+
+N_TOP_GENES = 2000
+N_NEIGHBORS = 15
+MIN_GENES = 200
+SHALLOW = 0.25  # a cell with this share of the median cell's genes is kept, however few they are
+SMALLEST_BATCH = 20  # that votes on variable genes
+MARKERS = {"method": "wilcoxon", "pts": True, "use_raw": False}
+
+Arguments = dict[str, Any] | None
+
+
+def default_steps(batch: str | None, clusters: str = "leiden") -> list[Step]:
+    """They never see the labels. UMAP comes before Leiden so that another resolution does not repeat it."""
+    return [
+        Step("calculate_qc_metrics", {"percent_top": None}, partial(_if_holding, {"counts"})),
+        Step("filter_genes", adapt=_gene_limit),  # free here: the gene totals are known until cells are dropped
+        Step("filter_cells", adapt=_cell_limit),
+        Step("normalize_total", {"target_sum": 1e4}, partial(_if_holding, {"counts"})),
+        Step("log1p", adapt=partial(_if_holding, {"counts", "normalized"})),
+        Step("highly_variable_genes", {"n_top_genes": N_TOP_GENES}, partial(_variable_genes, batch)),
+        Step("pca", {"scale": True, "max_value": 10}),
+        *([Step("harmony_integrate", {"key": batch}, partial(_if_several, batch))] if batch else []),
+        Step("neighbors", adapt=partial(_neighbors, batch)),
+        Step("umap"),
+        Step("leiden", {"resolution": "auto"}),
+        Step("rank_genes_groups", {"groupby": clusters, **MARKERS}, partial(_markers, clusters)),
+    ]
+
+
+def _holds(adata: AnnData) -> str:
+    return values_in(matrix_of(adata))
+
+
+def _if_holding(values: set[str], adata: AnnData) -> Arguments:
+    return {} if _holds(adata) in values else None
+
+
+def _if_several(batch: str, adata: AnnData) -> Arguments:
+    return {} if adata.obs[batch].nunique() > 1 else None
+
+
+def _gene_limit(adata: AnnData) -> Arguments:
+    return {"min_cells": 3 if adata.n_obs >= 30 else 1} if _holds(adata) == "counts" else None
+
+
+def _cell_limit(adata: AnnData) -> Arguments:
+    if _holds(adata) != "counts" or "n_genes_by_counts" not in adata.obs:
+        return None
+    return {"min_genes": int(max(min(MIN_GENES, SHALLOW * adata.obs["n_genes_by_counts"].median()), 1))}
+
+
+def _variable_genes(batch: str | None, adata: AnnData) -> Arguments:
+    if _holds(adata) != "log":
+        return None
+    voting = batch and (adata.obs[batch].value_counts() >= SMALLEST_BATCH).sum() > 1
+    return {"batch_key": batch, "min_batch_size": SMALLEST_BATCH} if voting else {}
+
+
+def _neighbors(batch: str | None, adata: AnnData) -> Arguments:
+    corrected = batch and _if_several(batch, adata) is not None and "X_pca_harmony" in adata.obsm
+    n_neighbors = min(N_NEIGHBORS, max(adata.n_obs // 4, 2))
+    return {"n_neighbors": n_neighbors, "use_rep": "X_pca_harmony" if corrected else "X_pca"}
+
+
+def _markers(clusters: str, adata: AnnData) -> Arguments:
+    testable = clusters in adata.obs and (adata.obs[clusters].value_counts() > 1).sum() > 1
+    return {} if testable and _holds(adata) == "log" else None

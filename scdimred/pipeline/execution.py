@@ -1,0 +1,137 @@
+"""Takes one config through its steps, from the latest checkpoint that is good for it."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import count
+from typing import Any
+
+import pandas as pd
+from anndata import AnnData
+
+from ..adapter.reading import read_counts
+from ..errors import InputError
+from .config import Config
+from .fingerprints import stamp_of
+from .folder import RunFolder
+from .provenance import measured, narrator, noting, plain, seed_of
+from .requirements import CLUSTERING, check_against, result_key
+from .snapshots import Snapshots
+from .state import State, input_handles
+from .steps import Step
+
+TOLD_SECONDS = 1.0  # a quicker step passes in silence
+
+
+def open_input(config: Config) -> State:
+    record: dict[str, Any] = {"name": "read"}
+    with noting(notices := list[str]()), measured(record):
+        adata = read_counts(config.input, **config.reading)
+    return State(adata, adata.shape, [record | {"n_cells": adata.n_obs, "n_genes": adata.n_vars}], notices)
+
+
+def take_step(step: Step, state: State) -> None:
+    """Run it on `state`, and record it there."""
+    adata, record = state.adata, dict[str, Any](name=step.name)
+    with noting(state.notices), measured(record), _blaming(step):
+        arguments = step.arguments_for(adata)
+        returned = None if arguments is None else step.call(adata, arguments)
+    if arguments is None:
+        state.records.append(record | {"skipped": True})
+        return
+    record |= {"arguments": plain(arguments), "n_cells": adata.n_obs, "n_genes": adata.n_vars}
+    if step.name in CLUSTERING:
+        informed = any(each.get("supervised") for each in state.records)
+        for key in _columns_made(step.name, arguments, adata):
+            state.clusterings[key] = {"step": step.name, "after_supervised_step": informed}
+    if returned is not None and returned is not adata:
+        names = (step.name if number == 1 else f"{step.name}_{number}" for number in count(1))
+        state.returned[next(name for name in names if name not in state.returned)] = returned
+    state.records.append(
+        record | seed_of(step.name, arguments) | ({"supervised": True} if step.shapes_by_labels else {})
+    )
+    if record["seconds"] >= TOLD_SECONDS:
+        narrator.info(f"{step.name}: {record['seconds']:.1f} s")
+
+
+@contextmanager
+def _blaming(step: Step) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{step.name}: {error}") from error
+
+
+def _columns_made(name: str, arguments: dict[str, Any], adata: AnnData) -> list[str]:
+    key = result_key(name, arguments)
+    key = "leiden_R" if arguments.get("restrict_to") and key == "leiden" else key
+    several = pd.api.types.is_list_like(resolutions := arguments.get("resolution"))
+    keys = [f"{key}_{each:.12g}" for each in resolutions or ()] if several else [key]
+    return [each for each in keys if each in adata.obs]
+
+
+class Executor:
+    """Runs configs one after another in one output folder. Those with the same input open it once."""
+
+    def __init__(self, folder: RunFolder, snapshots: Snapshots) -> None:
+        self._folder, self._snapshots = folder, snapshots
+        self._input, self._handles = "", list[Any]()
+        self._written: dict[str, list[Any]] = folder.recall("written") or {}  # by path: fingerprint, and stamp
+
+    def first_unwritten(self, config: Config, keys: list[str]) -> int:
+        """The number of the first `write` step whose file is not as it left it, or else of steps."""
+        for number, step in enumerate(config.steps):
+            if step.name == "write":
+                path = step.arguments["path"]
+                if self._written.get(str(path)) != [keys[number + 1], stamp_of(path)]:
+                    return number
+        return len(config.steps)
+
+    def execute(self, config: Config, keys: list[str]) -> State:
+        """`keys` are the fingerprints of the input, and after each step."""
+        saved, state = self._start(config, keys)
+        since = time.monotonic()
+        for number, step in list(enumerate(config.steps))[saved:]:
+            if step.name == "write":
+                self._write(step, state, keys[number + 1], config.overwrite)
+            else:
+                with self._snapshots.journal(keys[number], self._handles):
+                    take_step(step, state)
+            if self._snapshots.offer(keys[number + 1], state, self._handles, time.monotonic() - since):
+                self._snapshots.forget_passes(keys[saved : number + 1])
+                saved, since = number + 1, time.monotonic()
+        return state
+
+    def _start(self, config: Config, keys: list[str]) -> tuple[int, State]:
+        """How many steps are done, and the state after them."""
+        usable = [done for done in range(self.first_unwritten(config, keys), 0, -1) if self._snapshots.has(keys[done])]
+        fresh = self._open(config, keys[0]) if self._input != keys[0] else None
+        for done in usable:
+            fresh = None  # so that two states never share the memory
+            if state := self._snapshots.load(keys[done], self._handles):
+                state.records = [each | {"from_checkpoint": True} for each in state.records]
+                if not self._snapshots.is_shared(keys[done]):
+                    narrator.info(f"Resuming from the checkpoint after {config.steps[done - 1].name}.")
+                return done, state
+        return 0, fresh or self._open(config, keys[0])
+
+    def _open(self, config: Config, key: str) -> State:
+        self._input, self._handles = "", []
+        state = open_input(config)
+        check_against(config, state.adata)
+        self._input, self._handles = key, input_handles(state.adata)
+        return state
+
+    def check_writes(self, config: Config) -> None:
+        for path in (step.arguments["path"] for step in config.steps if step.name == "write" and not config.overwrite):
+            if path.exists() and str(path) not in self._written:
+                raise InputError(f"write: {path} exists already. Choose another path, or replace it with --overwrite.")
+
+    def _write(self, step: Step, state: State, key: str, overwrite: bool) -> None:
+        """A run replaces what it wrote itself, and only that."""
+        path = step.arguments["path"]
+        own = str(path) in self._written and self._written[str(path)][1:] in ([], [stamp_of(path)])
+        self._folder.remember("written", self._written | ({str(path): []} if own or not path.exists() else {}))
+        take_step(Step("write", {"overwrite": own or overwrite} | step.arguments), state)
+        self._written[str(path)] = [key, stamp_of(path)]
+        self._folder.remember("written", self._written)

@@ -1,0 +1,192 @@
+"""What a run would cost: a rehearsal on two samples, scaled up by how each step is known to grow."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import psutil
+from numba.core.event import install_recorder
+
+from ..clustering.leiden import BYTES_PER_EDGE, BYTES_PER_NODE
+from ..decomposition.pca import MOST_GENES_FOR_COVARIANCE
+from ..engine import budget
+from ..engine.scratch import IN_MEMORY_SHARE
+from ..engine.settings import settings
+from ..graph.build import sketch_size_for
+from ..graph.connectivities import connectivities_bytes
+from ..graph.knn import search_bytes
+from ..graph.layout import layout_bytes
+from ..matrix.source import PARTITION_ROWS
+from ..stats.gram import scatter_bytes
+from .config import Config
+from .execution import open_input, take_step
+from .rehearsal import THREADS, Cost, rehearse
+from .requirements import check_against
+from .running import Run, prepare
+from .sweep import prepare_all
+
+SMALL, LARGE = 2**11, 20 * 2**10  # cells; the larger is past the sizes at which neighbours and UMAP change method
+GRAPH_GROWTH = {"neighbors": 1.25, "leiden": 1.1, "umap": 1.1}  # time ∝ nodes to this power
+MATRIX_BYTES = 24  # a cell: its row number, size factor and totals
+STORED_BYTES = 2.3  # an entry of a written matrix
+WRITE_RATE = 3e8  # bytes a second, of results
+
+
+@dataclass(frozen=True)
+class Estimate:
+    name: str
+    passes: int = 0
+    seconds: float = 0
+    peak_memory: int = 0
+    result_bytes: int = 0
+    scratch_bytes: int = 0
+    written_bytes: int = 0
+    note: str = ""
+
+
+def plan(config: Config) -> dict[str, Any]:
+    """As if there were no checkpoint. A sweep rehearses its first run on each input, and counts shared steps once."""
+    runs = list(prepare_all(config)[0].values()) if config.sweep else [prepare(config, config.output, True)]
+    compute, startup = config.compute, time.process_time()
+    given = {"memory": compute.memory, "scratch": compute.scratch}
+    workers = compute.workers or settings.workers
+    threads = (workers, workers) if compute.cluster == "threads" else (workers * compute.threads, settings.workers)
+    rehearsed: dict[Any, tuple[int, list[Estimate]]] = {}
+    work: dict[str, Estimate] = {}  # by fingerprint
+    disk, seconds = 0, startup
+    with settings.override(**{name: value for name, value in given.items() if value is not None}):
+        for run in runs:
+            if (alike := (run.keys[0], *(step.name for step in run.config.steps))) not in rehearsed:
+                rehearsed[alike] = _estimates(run, *threads)
+            estimates = rehearsed[alike][1]
+            work |= zip(run.keys, estimates, strict=True)
+            disk += estimates[-1].result_bytes * run.with_result
+        memory_budget = settings.memory
+    seconds += sum(each.seconds for each in work.values()) + disk / WRITE_RATE
+    disk += max(each.result_bytes for each in work.values()) * config.checkpoints
+    n_cells, estimates = next(iter(rehearsed.values()))
+    return {
+        "n_cells": n_cells,
+        "sample_cells": min(LARGE, n_cells),
+        "runs": len(runs),
+        "threads": threads[0],
+        "memory_budget": memory_budget,
+        "passes": sum(each.passes for each in work.values()),
+        "seconds": round(seconds, 1),
+        "peak_memory": max(each.peak_memory for each in work.values()),
+        "output_disk": disk + sum(each.written_bytes for each in work.values()),
+        "scratch_disk": max(each.scratch_bytes for each in work.values()),
+        "steps": [
+            {key: getattr(each, key) for key in ("name", "passes", "seconds", "peak_memory", "note")}
+            for each in estimates
+        ],
+    }
+
+
+def _estimates(run: Run, pass_threads: int, threads: int) -> tuple[int, list[Estimate]]:
+    """The number of cells, and the cost of reading them and of each step."""
+    state = open_input(run.config)
+    check_against(run.config, adata := state.adata)
+    n_read, read = adata.n_obs, state.records[0]
+    exact = []  # conditions on the input's own columns need no sample, which might lack the cells that they ask for
+    for step in run.config.steps:
+        on_input = step.arguments.keys() <= {"obs", "by"} and set(step.arguments.get("obs") or [0]) <= set(adata.obs)
+        if step.name == "subset" and on_input:
+            take_step(step, state)
+            exact.append(step)
+    steps = [replace(step, adapt=lambda _: None) if step in exact else step for step in run.config.steps]
+    rehearse(steps, adata, SMALL)  # loads the libraries and kernels, which would otherwise be scaled up as work
+    base = max(psutil.Process().memory_info().rss - read["peak_memory"], 0) + budget.RUNTIME
+    small = large = rehearse(steps, adata, SMALL)
+    if adata.n_obs > SMALL:
+        with install_recorder("numba:compile") as compiled:
+            large = rehearse(steps, adata, LARGE)
+        large = rehearse(steps, adata, LARGE) if compiled.buffer else large
+    scaled = _scaled(small, large, adata.n_obs / max(large[0].cells_before, 1), base, pass_threads, threads)
+    return n_read, [Estimate("read", 0, read["seconds"], read["peak_memory"]), *scaled]
+
+
+def _scaled(
+    small: list[Cost], large: list[Cost], factor: float, base: int, pass_threads: int, threads: int
+) -> Iterator[Estimate]:
+    held, node_share = 0.0, 1.0  # before the step; and the share of the cells that are in the graph
+    for before, cost in zip(small, large, strict=True):
+        n, note = round(cost.cells * factor), "skipped" if cost.arguments is None else ""
+        width = max((width for width, _ in cost.embeddings.values()), default=cost.genes)
+        k = (cost.arguments or {}).get("n_neighbors", 15) - 1
+        if cost.name == "neighbors" and not note:
+            size = min((cost.arguments or {}).get("sketch_size") or sketch_size_for(n, width, k) or n, n)
+            node_share, note = size / max(n, 1), f"on a sketch of about {size:,} cells" if size < n else ""
+        arrays = [n * width * itemsize for width, itemsize in cost.embeddings.values()]
+        in_scratch = sum(each for each in arrays if not budget.fits(each, IN_MEMORY_SHARE))
+        result = factor * (cost.column_bytes + node_share * cost.graph_bytes) + sum(arrays)
+        after = result - in_scratch + MATRIX_BYTES * n
+        nodes, edges = round(n * node_share), cost.edges * factor * node_share
+        work = {
+            "pca": after + _pca_bytes(cost, n, base + after, threads),
+            "neighbors": held + max(search_bytes(nodes, width, k), connectivities_bytes(nodes, k)),
+            "umap": after + layout_bytes(nodes, 2) + 8 * edges,
+            "leiden": after + BYTES_PER_EDGE * edges + BYTES_PER_NODE * nodes,
+        }.get(cost.name, 0)
+        buffers = cost.work_bytes * (max(threads / THREADS, 1) if cost.passes else 1)
+        peak = max(min(base + max(work, max(held, after) + buffers), settings.memory), base + after)
+        seconds = _seconds(before, cost, factor, node_share, pass_threads if cost.passes >= 0.5 else threads)
+        yield Estimate(
+            cost.name,
+            round(cost.passes),
+            round(seconds, 2),
+            int(peak),
+            int(result),
+            in_scratch,
+            int(result + STORED_BYTES * cost.entries_a_cell * n) if cost.name == "write" else 0,
+            f"not estimated, as the sample fails it: {cost.error}" if cost.error else note,
+        )
+        held = after
+
+
+def _pca_bytes(cost: Cost, n: int, taken: float, threads: int) -> float:
+    """The partial covariances, and the selected genes as far as the budget lets them stay in memory."""
+    n_partials = threads + (n // PARTITION_ROWS).bit_length()
+    partials = scatter_bytes(min(cost.pca_genes, MOST_GENES_FOR_COVARIANCE)) * n_partials
+    return partials + float(np.clip(0.8 * (settings.memory - taken - partials), 0, 6 * cost.entries_a_cell * n))
+
+
+def _seconds(small: Cost, large: Cost, factor: float, node_share: float, threads: int) -> float:
+    serial, parallel = large.serial, large.parallel / threads
+    if large.name in GRAPH_GROWTH:
+        on_graph = (factor * node_share) ** GRAPH_GROWTH[large.name]
+        return (serial + parallel) * max(on_graph, factor if large.name == "neighbors" or large.passes else 0)
+    more = large.cells_before - small.cells_before
+    a_cell = max(serial + parallel - small.serial - small.parallel / threads, 0) / more if more > 0 else 0
+    return serial + parallel + a_cell * large.cells_before * (factor - 1)
+
+
+def _duration(seconds: float) -> str:
+    return (
+        f"{seconds:.1f} s"
+        if seconds < 120
+        else f"{seconds / 60:.0f} min"
+        if seconds < 7200
+        else f"{seconds / 3600:.1f} h"
+    )
+
+
+def in_words(planned: dict[str, Any]) -> str:
+    size = budget.format_size
+    total = {"name": "in all" if planned["runs"] == 1 else f"all {planned['runs']} runs", "note": ""}
+    rows = [
+        f"{each['name']:<24}{each['passes']:>7}{_duration(each['seconds']):>11}{size(each['peak_memory']):>13}"
+        f"  {each['note']}".rstrip()
+        for each in [*planned["steps"], planned | total]
+    ]
+    return "\n".join(
+        [
+            f"{planned['n_cells']:,} cells on {planned['threads']} threads, with a budget of "
+            f"{size(planned['memory_budget'])}. Estimated from {planned['sample_cells']:,} cells on this machine.",
+            f"{'step':<24}{'passes':>7}{'time':>11}{'peak memory':>13}",
+            *rows,
+            f"Disk: {size(planned['output_disk'])} of output, and {size(planned['scratch_disk'])} of scratch.",
+        ]
+    )

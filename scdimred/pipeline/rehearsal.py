@@ -1,0 +1,146 @@
+"""The steps of a config on a sample of its cells, with what each one costs there. Nothing is written."""
+
+import logging
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+import numpy as np
+import psutil
+from anndata import AnnData
+from dask.sizeof import sizeof
+
+from ..adapter.lazy import lazy_array, matrix_in
+from ..adapter.matrices import matrix_of
+from ..engine.progress import log
+from ..engine.settings import settings
+from ..errors import InputError
+from ..matrix.block import Block
+from ..matrix.facts import Facts
+from ..matrix.scan import load_sparse
+from ..matrix.source import Source
+from .execution import take_step
+from .state import State
+from .steps import Step
+
+THREADS = 2  # the fewest at which work that spreads over threads can be told from work that does not
+N_RUNS = 16  # of consecutive cells, spread over the input
+
+
+class _SampledSource(Source):
+    """A few rows of a source, in as many partitions as there are threads. Counts the rows that are read."""
+
+    def __init__(self, source: Source, rows: np.ndarray) -> None:
+        self.name, self.shape, self.dtype, self.sparse = source.name, source.shape, source.dtype, source.sparse
+        self._source, self._bounds, self.reader_bytes = source, source.partition_bounds(), source.reader_bytes
+        self._cuts = np.unique([0, *np.sort(rows)[np.arange(1, THREADS) * len(rows) // THREADS], self.shape[0]])
+        self.reads: list[int] = []
+
+    def partition_bounds(self) -> np.ndarray:
+        return self._cuts
+
+    def blocks(self, rows: np.ndarray, dtype: np.dtype) -> Iterator[tuple[int, Block]]:
+        self.reads.append(len(rows))
+        for piece in np.split(rows, np.searchsorted(rows, self._bounds)):
+            if len(piece):
+                yield from self._source.blocks(piece, dtype)
+
+
+@dataclass(frozen=True)
+class Cost:
+    """Of one step on the sample, and the state that it left."""
+
+    name: str
+    arguments: dict | None  # None for a step that was skipped
+    error: str | None
+    passes: float
+    serial: float  # CPU seconds on the main thread
+    parallel: float  # and on the others
+    work_bytes: int  # above what the process held before
+    cells_before: int
+    cells: int
+    genes: int
+    column_bytes: int  # obs, and other results that always stay in memory
+    embeddings: dict[str, tuple[int, int]]  # the width and item size of each
+    graph_bytes: int
+    edges: int
+    groups: int  # of the newest clustering
+    pca_genes: int
+    entries_a_cell: float  # of the genes that the step works on; measured for pca and write
+
+
+def sample_of(adata: AnnData, n_cells: int) -> tuple[AnnData, list[int]]:
+    """And the list in which X notes each read, by its number of rows."""
+    n_runs = min(N_RUNS, n_cells := min(n_cells, adata.n_obs)) or 1
+    length = n_cells // n_runs if n_cells < adata.n_obs else -(-n_cells // n_runs)
+    starts = np.linspace(0, adata.n_obs - length, n_runs).astype(int)
+    sample = adata[np.unique(starts[:, None] + np.arange(length))].copy()
+    matrix = matrix_in(sample.X) or matrix_of(sample)
+    source = _SampledSource(matrix.source, matrix.row_numbers())
+    sample.X = lazy_array(replace(matrix, source=source, facts=Facts()))
+    return sample, source.reads
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    level = log.level
+    log.setLevel(logging.ERROR)
+    try:
+        with settings.override(workers=THREADS):
+            yield
+    finally:
+        log.setLevel(level)
+
+
+def rehearse(steps: Sequence[Step], adata: AnnData, n_cells: int) -> list[Cost]:
+    sample, reads = sample_of(adata, n_cells)
+    with _quietly():
+        state = State(sample, sample.shape)
+        return [_rehearse_step(step, state, reads) for step in steps]
+
+
+def _rehearse_step(step: Step, state: State, reads: list[int]) -> Cost:
+    adata, error, record = state.adata, None, {"arguments": step.arguments}
+    cells_before, held = adata.n_obs, psutil.Process().memory_info().rss
+    reads.clear()
+    on_main, on_all = time.thread_time(), time.process_time()
+    try:
+        if step.name == "write":  # it costs about what reading does, and must leave no file
+            load_sparse(matrix_of(adata))
+        else:
+            take_step(step, state)
+            record = state.records[-1]
+    except InputError as refusal:
+        error = str(refusal)
+    serial, total = time.thread_time() - on_main, time.process_time() - on_all
+    passes = sum(reads) / max(cells_before, 1)
+    used = np.flatnonzero(np.any(adata.varm["PCs"], axis=1)) if "PCs" in adata.varm else np.arange(adata.n_vars)
+    entries = 0.0
+    if step.name in ("pca", "write"):
+        few = matrix_of(adata).take(slice(None, None, max(adata.n_obs // 512, 1)))
+        entries = load_sparse(few.take(genes=used) if step.name == "pca" else few).nnz / few.shape[0]
+    graphs = [each for each in adata.obsp.values() if hasattr(each, "indptr")]
+    return Cost(
+        name=step.name,
+        arguments=record.get("arguments"),
+        error=error,
+        passes=passes,
+        serial=serial,
+        parallel=max(total - serial, 0),
+        work_bytes=max(record.get("peak_memory", held) - held, 0),  # type: ignore[call-overload]
+        cells_before=cells_before,
+        cells=adata.n_obs,
+        genes=adata.n_vars,
+        column_bytes=sizeof(adata.obs.index) + int(adata.obs.memory_usage(index=False).sum()),
+        embeddings={key: (each.shape[1], each.dtype.itemsize) for key, each in adata.obsm.items() if _is_array(each)},
+        graph_bytes=sum(map(sizeof, graphs)),
+        edges=max((each.nnz for each in graphs), default=0),
+        groups=adata.obs[[*state.clusterings][-1]].nunique() if state.clusterings else 0,
+        pca_genes=len(used),
+        entries_a_cell=entries,
+    )
+
+
+def _is_array(element: object) -> bool:
+    return isinstance(element, np.ndarray) and element.ndim == 2

@@ -1,0 +1,59 @@
+"""Stopping a command on SIGTERM, Ctrl-C or SIGUSR1, promptly, and after it has saved what it can."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
+GRACE = 15.0  # seconds; Slurm's own, between SIGTERM and SIGKILL, is 30
+
+
+class Stopped(BaseException):
+    """Not an Exception, so that nothing takes it for a failure and carries on."""
+
+    def __init__(self, number: int) -> None:
+        self.signal = signal.Signals(number)
+
+
+@contextmanager
+def stoppable() -> Iterator[None]:
+    """Raises `Stopped` in the main thread. If a compiled kernel holds that up past `GRACE`, the process just exits.
+
+    Checkpoints are whole at every moment, so that is safe, as is the default action of a second signal.
+    """
+    heeded = [number for number in STOPPING if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN]
+    received: list[int] = []
+
+    def stop(number: int, frame: Any) -> None:
+        received.append(number)
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        if len(received) == 1:
+            raise Stopped(number)
+
+    def watch() -> None:
+        with os.fdopen(reading, "rb", 0) as numbers:
+            while number := numbers.read(1):
+                if number[0] in heeded:
+                    time.sleep(GRACE)
+                    os._exit(128 + number[0])
+
+    reading, writing = os.pipe()
+    os.set_blocking(writing, False)
+    earlier_pipe = signal.set_wakeup_fd(writing)
+    earlier = {number: signal.signal(number, stop) for number in heeded}
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield
+    except Exception as error:
+        if received:  # a library turned Stopped into an error of its own
+            raise Stopped(received[0]) from error
+        raise
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
+        signal.set_wakeup_fd(earlier_pipe)
+        os.close(writing)

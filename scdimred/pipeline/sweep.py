@@ -1,0 +1,107 @@
+"""Many runs that differ in their input or their parameters. A step that several share is computed once."""
+
+import re
+import traceback
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from ..errors import InputError
+from ..io.tables import write_csv
+from .config import Config
+from .fingerprints import Stamps, digest
+from .provenance import narrator
+from .requirements import check_order
+from .running import Run, Workplace, prepare, workplace
+from .scores import SCORES
+
+RUNS, TABLE = "runs", "scores.csv"
+LONGEST_NAME = 120
+
+
+def run_names(config: Config) -> list[str]:
+    """Folder names that show each run's values, and stay the same when the sweep gains more."""
+
+    def words(key: str, value: Any) -> str:
+        text = Path(value).name if key.lower() == "input" and isinstance(value, str | Path) else value
+        return re.sub(r"[^\w.=+-]+", "_", f"{key.rpartition('.')[2]}={text}", flags=re.ASCII)
+
+    names = [",".join(words(*each) for each in values.items())[:LONGEST_NAME] for values, _ in config.sweep]
+    counts = Counter(name.lower() for name in names)
+    return [
+        name if counts[name.lower()] == 1 else f"{name},{digest(values)[:8]}"
+        for name, (values, _) in zip(names, config.sweep, strict=True)
+    ]
+
+
+def partings(runs: Iterable[Run]) -> set[str]:
+    """The fingerprints after which runs go different ways."""
+    successors = defaultdict(set)
+    for run in runs:
+        for key, following in zip(run.keys, [*run.keys[1:], str(run.folder)], strict=True):
+            successors[key].add(following)
+    return {key for key, following in successors.items() if len(following) > 1}
+
+
+def prepare_all(config: Config) -> tuple[dict[str, Run], dict[str, str]]:
+    """By name: the runs that can start, and why the others cannot."""
+    of_inputs = all(key.lower() == "input" for key in config.sweep[0][0])
+    with_result = of_inputs if config.keep_results is None else config.keep_results
+    runs, errors, stamps = {}, {}, dict[str, Stamps]()
+    for name, each in zip(run_names(config), config.runs, strict=True):
+        check_order(each)
+        if any(step.name == "write" for step in each.steps):
+            raise InputError("The runs of a sweep would all `write` to one path. Use keep_results: true instead.")
+        source = digest(each.input, each.reading)
+        try:
+            runs[name] = prepare(each, config.output / RUNS / name, with_result, stamps.get(source))
+            stamps[source] = runs[name].inputs
+        except InputError as error:
+            errors[name] = str(error)
+    if not runs:
+        raise InputError(next(iter(errors.values())))
+    return runs, errors
+
+
+def run_sweep(config: Config) -> pd.DataFrame:
+    """One row for each clustering of each run. A run that fails has a row with its `error`, and stops no other."""
+    runs, errors = prepare_all(config)
+    rows: dict[str, list[dict[str, Any]]] = {name: [{"error": error}] for name, error in errors.items()}
+    with workplace(config, runs.values(), partings(runs.values())) as place:
+        for number, name in enumerate(sorted(runs, key=lambda name: runs[name].keys), 1):  # like with like
+            narrator.info(f"Run {number} of {len(runs)}: {name}")
+            rows[name] = _attempt(place, runs[name])
+        named = zip(run_names(config), config.sweep, strict=True)
+        table = pd.DataFrame([{"run": name} | values | row for name, (values, _) in named for row in rows[name]])
+        table["error"] = table.pop("error").fillna("") if "error" in table else ""
+        table = table.astype({name: "Int64" for name in ("n_cells", "n_genes", "n_clusters") if name in table})
+        with place.folder.publishing(config.output) as staging:
+            write_csv(table, staging / TABLE, index=False)
+            if (config.output / TABLE).exists() and (config.output / TABLE).read_bytes() == (
+                staging / TABLE
+            ).read_bytes():
+                (staging / TABLE).unlink()
+    return table
+
+
+def _attempt(place: Workplace, run: Run) -> list[dict[str, Any]]:
+    try:
+        metrics = place.finish(run).metrics
+    except Exception as error:
+        narrator.error(f"It failed: {error if isinstance(error, InputError) else traceback.format_exc()}")
+        return [{"error": str(error) or type(error).__name__}]
+    shape = {name: metrics[name] for name in ("n_cells", "n_genes")}
+    return [
+        shape | {"clustering": key} | {name: found[name] for name in ("n_clusters", *SCORES) if name in found}
+        for key, found in metrics["clusterings"].items()
+    ] or [shape]
+
+
+def sweep_summary(table: pd.DataFrame) -> str:
+    failed = table["error"] != ""
+    shown = table[~failed].drop(columns=["run", "error"]).rename(columns=SCORES)
+    lines = [shown.to_string(index=False, max_rows=60, float_format="{:.4f}".format)] if len(shown) else []
+    return "\n".join(lines + [f"{row.run} failed: {row.error}" for row in table[failed].itertuples()])
