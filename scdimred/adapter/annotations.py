@@ -7,10 +7,8 @@ import pandas as pd
 from anndata import AnnData
 
 from ..errors import InputError, suggest
+from ..io.gene_alignment import ID_COLUMNS, SYMBOL_COLUMNS
 from ..stats.moments import Groups
-
-SYMBOL_COLUMNS = ("gene_symbols", "gene_symbol", "feature_name", "gene_name", "gene_names", "symbol", "gene")
-ID_COLUMNS = ("gene_ids", "gene_id", "feature_id", "ensembl_id", "ensembl", "accession")
 
 _MADE_BY = {
     "pp.calculate_qc_metrics": ("total_counts", "n_genes_by_counts", "n_cells_by_counts", "pct_counts_", "log1p_"),
