@@ -8,7 +8,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from ..errors import InputError
-from ..io.dataset import Dataset
+from ..io.dataset import FRACTIONAL, NEGATIVE, WHOLE, Dataset, sort_of
 from ..io.deferred import DeferredSource
 from ..io.joined import JoinedSource
 from ..matrix.matrix import Matrix
@@ -61,16 +61,16 @@ def _glimpse(source: Source) -> list[np.ndarray]:
 
 
 def looks_like(matrix: Any) -> str:
-    """ "counts", "fractional" or "negative", from a few rows. The steps check every value later."""
+    """The sort of its values, from a few rows. The steps check every value later."""
     if isinstance(matrix, Matrix) and matrix.transforms:
-        return "negative" if values_in(matrix) == "scaled" else "fractional"
+        return NEGATIVE if values_in(matrix) == "scaled" else FRACTIONAL
     if sp.issparse(matrix):
         values = matrix.tocsr().data if matrix.format not in ("csr", "csc") else matrix.data
         values = values[:: len(values) // 2**20 + 1]
     else:
         source = matrix.source if isinstance(matrix, Matrix) else array_source("X", matrix)
         values = np.concatenate([np.empty(0), *_glimpse(source)])
-    return "negative" if (values < 0).any() else "fractional" if (values % 1 > 0).any() else "counts"
+    return sort_of(values)
 
 
 def find_counts(dataset: Dataset, layer: str | None) -> str | None:
@@ -84,19 +84,18 @@ def find_counts(dataset: Dataset, layer: str | None) -> str | None:
     looks: dict[str | None, str] = {}
     for key in sorted(matrices, key=lambda key: (ranks[key], len(key or ""))):
         looks[key] = looks_like(matrices[key])
-        if declared_values(dataset, element_name(key)) == "counts" and looks[key] == "fractional":
-            looks[key] = "counts"
+        if declared_values(dataset, element_name(key)) == "counts" and looks[key] == FRACTIONAL:
+            looks[key] = WHOLE
         if key == layer and declared_values(dataset, element_name(key)) == "continuous":
             return key
-        if looks[key] == "counts" and (key == layer or (ranks[key] < 3 and not _PART_OF_COUNTS.search(key or ""))):
+        if looks[key] == WHOLE and (key == layer or (ranks[key] < 3 and not _PART_OF_COUNTS.search(key or ""))):
             return key
-    others = [key for key in looks if looks[key] == "counts" and not _PART_OF_COUNTS.search(key or "")]
+    others = [key for key in looks if looks[key] == WHOLE and not _PART_OF_COUNTS.search(key or "")]
     if len(others) == 1:
         return others[0]
-    if not others and looks.get(layer) == "fractional" and declared_values(dataset, element_name(layer)) in DECLARABLE:
+    if not others and looks.get(layer) == FRACTIONAL and declared_values(dataset, element_name(layer)) in DECLARABLE:
         return layer
-    words = {"counts": "whole numbers", "fractional": "fractional values", "negative": "negative values"}
-    held = "; ".join(f"{element_name(key)} holds {words[look]}" for key, look in looks.items())
+    held = "; ".join(f"{element_name(key)} holds {look}" for key, look in looks.items())
     choose = " Choose another matrix with `layer:` (--layer)." if len(dataset.matrices()) > 1 else ""
     raise InputError(
         f"No counts were found in {dataset.name}: {held}. Say what it holds with `values:` (--values): log for logged "

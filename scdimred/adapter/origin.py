@@ -9,11 +9,12 @@ from typing import Any
 from anndata import AnnData
 
 from ..io.locating import locate
+from ..io.locations import is_url
 
 
 @dataclass(frozen=True)
 class Origin:
-    """`sd.read(origin.source, **origin.arguments)` gives the same X again."""
+    """`sd.read(origin.source, **origin.arguments)` opens the same files in the same way again."""
 
     source: str | list[str] | dict[str, str]  # absolute; a glob is the list that it matched
     arguments: dict[str, Any]  # those that were given and that decide X; so not `obs`
@@ -36,5 +37,8 @@ def input_paths(source: Any, obs: Any = None) -> list[Path]:
         inputs = origin.inputs if (origin := origin_of(source)) else []
     else:
         inputs = locate(source).inputs()
-    tables = [Path(obs).expanduser().absolute()] if isinstance(obs, str | os.PathLike) else []
-    return [Path(each) for each in inputs if "://" not in each] + tables
+    return [Path(each) for each in inputs if not is_url(each)] + table_paths(obs)
+
+
+def table_paths(obs: Any) -> list[Path]:
+    return [Path(obs).expanduser().absolute()] if isinstance(obs, str | os.PathLike) else []

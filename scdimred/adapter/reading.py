@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -11,17 +11,18 @@ from anndata import AnnData
 
 from ..engine.progress import log
 from ..errors import InputError, check_choice
-from ..io.dataset import ORIENTATIONS, Dataset, Options
+from ..io.dataset import Dataset, Options
 from ..io.formats import read_samples
 from ..io.joined import JOINS, join
 from ..io.labels import with_labels
 from ..io.locating import locate
-from ..matrix.matrix import Matrix
 from ..stats.values import DECLARABLE
 from .assembling import assemble, dismantle
 from .counts import element_name, find_counts, with_layer
 from .matrices import declare_values, declared_values
-from .origin import Origin, input_paths, origin_of, record_origin
+from .origin import Origin, record_origin, table_paths
+from .provenance import remember_sources
+from .results import is_result, reattach
 
 Place = str | os.PathLike[str]
 Layer = str | Mapping[str, str | None] | None
@@ -38,6 +39,7 @@ def read(
     annotations: Sequence[str] | None = None,
     feature_types: str | Sequence[str] | None = None,
     genome: str | None = None,
+    input: Place | Sequence[Place] | None = None,
 ) -> AnnData:
     """Open one data set, or many as one, without loading the matrix.
 
@@ -64,59 +66,61 @@ def read(
         The 10x feature types to keep, or "all". By default "Gene Expression".
     genome
         The one genome to keep of a 10x HDF5 file. By default all of them.
+    input
+        For the `result.zarr` of a run: where the run's input now is, if it has moved.
 
     Returns
     -------
     An AnnData whose X, layers and raw are dask arrays over the files.
     """
-    return _read(source, False, layer, obs, values, join, Options(orientation, annotations, feature_types, genome))
+    return _read(
+        source, False, layer, obs, values, join, input, Options(orientation, annotations, feature_types, genome)
+    )
 
 
 def read_counts(
     source: Any, layer: Layer = None, obs: Any = None, values: str | None = None, join: str = "inner", **options: Any
 ) -> AnnData:
     """As `read`, but X is whichever matrix holds counts. With none, and no `values`, it asks for them."""
-    return _read(source, values is None, layer, obs, values, join, Options(**options))
+    moved = options.pop("input", None)
+    return _read(source, values is None, layer, obs, values, join, moved, Options(**options))
 
 
-def _read(source: Any, seek: bool, layer: Layer, obs: Any, values: str | None, how: str, options: Options) -> AnnData:
+def _read(
+    source: Any, seek: bool, layer: Layer, obs: Any, values: str | None, how: str, moved: Any, options: Options
+) -> AnnData:
     check_choice("join", how, JOINS)
-    for argument, value, choices in (
-        ("values", values, DECLARABLE),
-        ("orientation", options.orientation, ORIENTATIONS),
-    ):
-        if value is not None:
-            check_choice(argument, value, choices)
+    if values is not None:
+        check_choice("values", values, DECLARABLE)
     if isinstance(source, AnnData):
         options.refuse_unused(set(), "an AnnData")
-        located, names, datasets, origin = None, [""], [dismantle(source)], origin_of(source)
+        located, names, datasets = None, [""], [dismantle(source)]
     else:
-        named = locate(source)
-        located = named.unpacked()
-        names, datasets = [sample.name for sample in located.samples], read_samples(located.samples, options)
-        origin = Origin(named.source, {key: each for key, each in asdict(options).items() if each}, named.inputs())
-    layers = _layers(layer, names)
+        located = locate(source)
+        samples = located.unpacked()
+        names, datasets = [sample.name for sample in samples.samples], read_samples(samples.samples, options)
+    detached = not seek and layer is None and len(datasets) == 1 and is_result(datasets[0])
+    datasets, layers = [reattach(dataset, read, moved) for dataset in datasets], _layers(layer, names)
     if seek:
         layers = [find_counts(dataset, each) for dataset, each in zip(datasets, layers, strict=True)]
-    replaced = [_is_another_matrix(dataset, each) for dataset, each in zip(datasets, layers, strict=True)]
-    datasets = [with_layer(dataset, each, values) for dataset, each in zip(datasets, layers, strict=True)]
+    if not detached or datasets[0].X is not None:  # a result opens even without its input
+        datasets = [with_layer(dataset, each, values) for dataset, each in zip(datasets, layers, strict=True)]
     dataset = datasets[0]
-    if located and located.named:
-        dataset = join(datasets, located.samples, how)
+    if located and samples.named:
+        dataset = join(datasets, samples.samples, how)
         _declare_jointly(dataset, datasets)
     if seek:
-        held = declared_values(dataset) or "counts"
-        places = " or ".join(sorted(set(map(element_name, layers))))
-        log.info(f"Using the counts in {places}." if held == "counts" else f"No counts; using the {held} values in X.")
+        held, places = declared_values(dataset) or "counts", " or ".join(sorted(set(map(element_name, layers))))
+        log.info(f"Using the counts in {places}." if held == "counts" else f"Using the {held} values in {places}.")
     if obs is not None:
         dataset = with_labels(dataset, obs if isinstance(obs, pd.DataFrame) else Path(obs).expanduser())
     adata = assemble(dataset)
-    if origin:
+    if located:
         chosen = layers[0] if len(set(layers)) == 1 else dict(zip(names, layers, strict=True))
-        given = {"layer": chosen if any(replaced) else None, "values": values, "join": how if how != "inner" else None}
-        arguments = origin.arguments | {key: each for key, each in given.items() if each}
-        inputs = [*origin.inputs, *map(str, input_paths(AnnData(), obs))]
-        record_origin(adata, replace(origin, arguments=arguments, inputs=inputs))
+        given = asdict(options) | {"layer": chosen, "values": values, "join": how if how != "inner" else None}
+        inputs = [*located.inputs(), *map(str, table_paths(obs))]
+        record_origin(adata, Origin(located.source, {key: each for key, each in given.items() if each}, inputs))
+        remember_sources(adata)
     return adata
 
 
@@ -126,13 +130,6 @@ def _layers(layer: Layer, samples: list[str]) -> list[str | None]:
     for name in layer:
         check_choice("layer: sample", name, samples)
     return [layer.get(name) for name in samples]
-
-
-def _is_another_matrix(dataset: Dataset, layer: str | None) -> bool:
-    """Not so a layer that is only a copy of X as it was read, which the file lacks."""
-    chosen = dataset.matrices().get(layer)
-    copied = isinstance(chosen, Matrix) and isinstance(dataset.X, Matrix) and chosen.source is dataset.X.source
-    return layer is not None and not copied
 
 
 def _declare_jointly(joined: Dataset, datasets: list[Dataset]) -> None:

@@ -22,7 +22,7 @@ ALIGNED = ("obsm", "obsp", "varm", "varp")
 warnings.filterwarnings("ignore", category=OldFormatWarning, module="scdimred|anndata")  # old files are welcome
 
 
-def _text(attribute: Any) -> str:
+def text_of(attribute: Any) -> str:
     return attribute.decode() if isinstance(attribute, bytes) else str(attribute)
 
 
@@ -31,7 +31,7 @@ def layout_of(node: Any) -> tuple[str, tuple[int, int]] | None:
     if is_array(node):
         return ("dense", node.shape) if len(node.shape) == 2 and node.dtype.kind in "biuf" else None
     attrs = dict(node.attrs)
-    layout = _text(attrs.get("h5sparse_format", attrs.get("encoding-type"))).removesuffix("_matrix")
+    layout = text_of(attrs.get("h5sparse_format", attrs.get("encoding-type"))).removesuffix("_matrix")
     if layout not in ("csr", "csc"):
         return None
     n_rows, n_columns = attrs.get("h5sparse_shape", attrs.get("shape"))  # type: ignore[misc]
@@ -76,14 +76,14 @@ def _frame(container: Container, node: Any, uns: dict[str, Any]) -> tuple[Names,
         frame = frame_of(columns, len(names))
     else:
         attrs = dict(node.attrs)
-        index = node[key := _text(attrs["_index"])]
+        index = node[key := text_of(attrs["_index"])]
         index = index if is_array(index) else index.get("values")
-        if index is None or _text(attrs.get("encoding-version")) == "0.1.0":
+        if index is None or text_of(attrs.get("encoding-version")) == "0.1.0":
             whole = read_elem(node)
             names, frame = as_text(whole.index.to_numpy()), whole.reset_index(drop=True)
         else:
             names = StoredNames(container, index.name, index.shape[0])
-            order = map(_text, np.atleast_1d(attrs.get("column-order", [])))
+            order = map(text_of, np.atleast_1d(attrs.get("column-order", [])))
             frame = frame_of({name: read_elem(node[name]) for name in order}, len(names))
     frame.index.name = None if key in ("_index", "index") else key
     return names, frame

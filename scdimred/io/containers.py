@@ -25,6 +25,7 @@ class Container:
     def __init__(self, location: Path | str, kind: str) -> None:
         self.location, self.kind = location, kind
         self._file = InputFile(Path(location)) if kind == "hdf5" else None
+        self._root: Any = None  # of a store, which remembers what it was when first opened
 
     @property
     def arrays(self) -> ModuleType:
@@ -40,7 +41,10 @@ class Container:
                 with hdf5.open_hdf5(self._file.path) as root:
                     yield root
             else:
-                yield self.arrays.open_group(self.location)
+                if self._root is None:
+                    self._root = self.arrays.open_group(self.location)
+                self._root.store.check_unchanged()
+                yield self._root
         except (InputError, MemoryError, Warning):
             raise
         except Exception as error:

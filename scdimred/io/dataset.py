@@ -8,9 +8,10 @@ import numpy as np
 import pandas as pd
 
 from ..engine.progress import log
-from ..errors import InputError, suggest
+from ..errors import InputError, check_choice, suggest
 
 ORIENTATIONS = ("cells_by_genes", "genes_by_cells")
+WHOLE, FRACTIONAL, NEGATIVE = "whole numbers", "fractional values", "negative values"
 
 
 class Names(Protocol):
@@ -29,6 +30,10 @@ class Options:
     annotations: Sequence[str] | None = None
     feature_types: str | Sequence[str] | None = None
     genome: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.orientation is not None:
+            check_choice("orientation", self.orientation, ORIENTATIONS)
 
     def refuse_unused(self, used: Collection[str], source: str) -> None:
         if unused := [key for key, value in vars(self).items() if value is not None and key not in used]:
@@ -119,3 +124,7 @@ class PackedNames:
 
     def __getitem__(self, rows: slice) -> np.ndarray:
         return as_text(self.packed[rows])
+
+
+def sort_of(values: np.ndarray) -> str:
+    return NEGATIVE if (values < 0).any() else FRACTIONAL if (values % 1 > 0).any() else WHOLE

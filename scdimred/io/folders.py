@@ -9,13 +9,13 @@ from pathlib import Path
 from natsort import natsorted
 
 from ..errors import InputError
+from .locations import ROOT_FILES
 from .tables import DECOMPRESSORS
 
 HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 HDF5_SUFFIXES = (".h5ad", ".h5", ".hdf5", ".loom")
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".tab")
 ARCHIVE_SUFFIXES = (".zip", ".tar", ".tgz")
-ZARR_MARKERS = ("zarr.json", ".zgroup")
 FOREIGN = {
     (".rds", ".rda", ".rdata", ".robj", ".qs", ".h5seurat"): "an R object. Write it as h5ad, with anndataR",
     (".xlsx", ".xls", ".ods"): "a spreadsheet. Save the sheet as CSV UTF-8",
@@ -56,11 +56,11 @@ def suffix_of(path: Path) -> str:
 
 def is_zarr(path: Path) -> bool:
     if path.is_dir():
-        return path.suffix == ".zarr" or any((path / marker).exists() for marker in ZARR_MARKERS)
+        return path.suffix == ".zarr" or any((path / marker).exists() for marker in ROOT_FILES)
     if path.suffix.lower() != ".zip" or not zipfile.is_zipfile(path):
         return False
     with zipfile.ZipFile(path) as archive:
-        return any(marker in archive.NameToInfo for marker in ZARR_MARKERS)
+        return any(marker in archive.NameToInfo for marker in ROOT_FILES)
 
 
 def kind_of(path: Path) -> str:

@@ -14,6 +14,7 @@ from natsort import natsorted
 from ..errors import InputError, suggest
 from .archives import unpacked
 from .folders import companions, datasets_in, kind_of, sample_name
+from .locations import is_url
 from .tables import find_column, read_head, read_table, typed
 
 PATH_COLUMNS = ("path", "file", "file path", "file name", "matrix", "input", "folder", "directory", "dir", "location")
@@ -66,13 +67,13 @@ def _contents(sample: Sample) -> list[Sample]:
 def _absolute(path: Any, base: Path | None = None) -> str:
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"sd.read takes paths or one AnnData, not {type(path).__name__}.")
-    if "://" in str(path):
+    if is_url(str(path)):
         return str(path)
     return os.path.abspath((base or Path()) / Path(path).expanduser())  # noqa: PTH100  (a link keeps its name)
 
 
 def _matches(pattern: str) -> list[str]:
-    if "://" in pattern or Path(pattern).exists():
+    if is_url(pattern) or Path(pattern).exists():
         return [pattern]
     if matched := natsorted(glob.glob(pattern, recursive=True)):  # noqa: PTH207
         return matched
@@ -84,7 +85,7 @@ def _matches(pattern: str) -> list[str]:
 
 
 def _samples_at(location: str) -> list[Sample]:
-    if "://" in location:
+    if is_url(location):
         return [Sample(sample_name(Path(location.partition("?")[0])), location, "zarr")]
     if not (paths := datasets_in(Path(location))):
         raise InputError(f"{location} holds no matrix: no h5ad, zarr, 10x, Matrix Market, loom or table file.")
@@ -116,7 +117,7 @@ def _sheet(path: Path) -> list[Sample] | None:
     if name_key and (repeated := names[names.duplicated()].tolist()):  # type: ignore[union-attr]
         raise InputError(f"The sample sheet {path} names {repeated[0]!r} twice. Give each row a name of its own.")
     columns = {name: typed(table[name], f"Column {name!r} of {path}") for name in table if name}
-    places = [each if "://" in each else PureWindowsPath(each).as_posix() for each in paths]
+    places = [each if is_url(each) else PureWindowsPath(each).as_posix() for each in paths]
     return [
         _one_sample(name, _absolute(place, path.parent), {key: column[row] for key, column in columns.items()})
         for row, (name, place) in enumerate(zip(names, places, strict=True))
@@ -151,7 +152,7 @@ def locate(source: Any) -> Samples:
     several = isinstance(source, list | tuple)
     patterns = [_absolute(each) for each in (source if several else [source])]
     locations = [location for pattern in patterns for location in _matches(pattern)]
-    if len(locations) == 1 and "://" not in locations[0] and (sheet := _sheet(Path(locations[0]))):
+    if len(locations) == 1 and not is_url(locations[0]) and (sheet := _sheet(Path(locations[0]))):
         return Samples(locations[0], sheet, True)
     samples = [sample for location in locations for sample in _samples_at(location)]
     if several or locations != patterns:

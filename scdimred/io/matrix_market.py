@@ -119,7 +119,7 @@ def _load(path: Path, header: Header, by_genes: bool) -> Source:
     return csr_source(str(path), (matrix.T if by_genes else matrix).tocsr())
 
 
-def _by_genes(path: Path, shape: tuple[int, int], named: tuple[int, int], orientation: str | None) -> bool:
+def _is_by_genes(path: Path, shape: tuple[int, int], named: tuple[int, int], orientation: str | None) -> bool:
     """Whether the rows are genes. The lengths of the lists of names tell, unless they are equal."""
     cells, genes = companions(path)
     fitting = [by_genes for by_genes in (False, True) if named == (shape[::-1] if by_genes else shape)]
@@ -144,7 +144,7 @@ def read_matrix_market(path: Path, options: Options) -> Dataset:
     (cells, obs), (symbols, columns) = read_cells(cell_list), read_genes(gene_list)
     with open_bytes(path) as file:
         header = read_header(path, file)
-        by_genes = _by_genes(path, header.shape, (len(cells), len(symbols)), options.orientation)
+        by_genes = _is_by_genes(path, header.shape, (len(cells), len(symbols)), options.orientation)
         kept = chosen_features(str(path), columns, len(symbols), options)  # before the long part, as it may refuse
         usual = (
             header.form == "coordinate"
