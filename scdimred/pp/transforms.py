@@ -58,6 +58,7 @@ def normalize_total(
     if layer is None:
         excluded = adata.var_names[:0] if counted is None else adata.var_names[~counted]
         adata.uns["normalize_total"] = {"target_sum": float(target), "excluded": excluded.to_numpy(object)}
+        adata.uns["normalize_total"]["genes"] = adata.var_names.to_numpy(object)  # for tl.ingest, as some may go
     return adata if copy else None
 
 
