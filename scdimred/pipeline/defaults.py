@@ -13,6 +13,8 @@ N_TOP_GENES = 2000
 N_NEIGHBORS = 15
 MIN_GENES = 200
 SHALLOW = 0.25  # a cell with this share of the median cell's genes is kept, however few they are
+MOST_DROPPED = 0.05  # of the cells: past that, few genes are the mark of a type or a sample, not of damage
+CELLS_PER_PC, FEWEST_PCS = 100, 30  # for the graph: the later components of a small data set are mostly noise
 SMALLEST_BATCH = 20  # that votes on variable genes
 MARKERS = {"method": "wilcoxon", "pts": True, "use_raw": False}
 
@@ -56,7 +58,8 @@ def _gene_limit(adata: AnnData) -> Arguments:
 def _cell_limit(adata: AnnData) -> Arguments:
     if _holds(adata) != "counts" or "n_genes_by_counts" not in adata.obs:
         return None
-    return {"min_genes": int(max(min(MIN_GENES, SHALLOW * adata.obs["n_genes_by_counts"].median()), 1))}
+    low, median = adata.obs["n_genes_by_counts"].quantile([MOST_DROPPED, 0.5], interpolation="lower")
+    return {"min_genes": int(max(min(MIN_GENES, SHALLOW * median, low), 1))}
 
 
 def _variable_genes(batch: str | None, adata: AnnData) -> Arguments:
@@ -69,7 +72,9 @@ def _variable_genes(batch: str | None, adata: AnnData) -> Arguments:
 def _neighbors(batch: str | None, adata: AnnData) -> Arguments:
     corrected = batch and _if_several(batch, adata) is not None and "X_pca_harmony" in adata.obsm
     n_neighbors = min(N_NEIGHBORS, max(adata.n_obs // 4, 2))
-    return {"n_neighbors": n_neighbors, "use_rep": "X_pca_harmony" if corrected else "X_pca"}
+    use_rep, n_pcs = "X_pca_harmony" if corrected else "X_pca", max(adata.n_obs // CELLS_PER_PC, FEWEST_PCS)
+    fewer = use_rep in adata.obsm and n_pcs < adata.obsm[use_rep].shape[1]
+    return {"n_neighbors": n_neighbors, "use_rep": use_rep} | ({"n_pcs": n_pcs} if fewer else {})
 
 
 def _markers(clusters: str, adata: AnnData) -> Arguments:
