@@ -1,15 +1,18 @@
 """Preprocessing, with scanpy's names."""
 
+from .drop_correlated import drop_correlated
 from .filters import filter_cells, filter_genes, subset, variance_threshold
 from .harmony_integrate import harmony_integrate
 from .neighbors import neighbors
 from .pca import pca
 from .quality import calculate_qc_metrics
+from .scrublet import scrublet
 from .transforms import log1p, normalize_total, scale
 from .variable_genes import highly_variable_genes
 
 __all__ = [
     "calculate_qc_metrics",
+    "drop_correlated",
     "filter_cells",
     "filter_genes",
     "harmony_integrate",
@@ -19,6 +22,7 @@ __all__ = [
     "normalize_total",
     "pca",
     "scale",
+    "scrublet",
     "subset",
     "variance_threshold",
 ]

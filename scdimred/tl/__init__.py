@@ -1,19 +1,27 @@
 """Tools, with scanpy's names."""
 
 from ..pp.pca import pca
+from .compare import compare
+from .cross_validate import cross_validate
 from .kmeans import kmeans
 from .leiden import leiden
 from .name_clusters import name_clusters
+from .rank_features import rank_features
 from .rank_genes_groups import rank_genes_groups
 from .score_genes import score_genes
+from .select_features import select_features
 from .umap import umap
 
 __all__ = [
+    "compare",
+    "cross_validate",
     "kmeans",
     "leiden",
     "name_clusters",
     "pca",
+    "rank_features",
     "rank_genes_groups",
     "score_genes",
+    "select_features",
     "umap",
 ]

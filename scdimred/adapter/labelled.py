@@ -1,0 +1,109 @@
+"""The labelled cells of an AnnData, with their donors."""
+
+from dataclasses import dataclass
+from hashlib import sha256
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+
+from ..engine.progress import log
+from ..errors import InputError
+from ..matrix.matrix import Matrix
+from ..metrics.labels import IgnoreLabels, encode_labels
+from ..selection.splits import Cells
+from ..stats.moments import Groups
+from .annotations import column_of
+from .expression import unscaled
+from .matrices import matrix_of
+
+DONOR_COLUMNS = {
+    stem + ending
+    for stem in ("donor", "patient", "individual", "subject", "participant", "sample")
+    for ending in ("", "_id", "id")
+}
+
+
+@dataclass(frozen=True)
+class Labelled:
+    cells: Cells
+    mask: np.ndarray  # of the AnnData's cells
+    donor_names: pd.Index | None
+    record: dict[str, Any]  # for uns: which labels these are
+
+    def per_cell(self, cv: Any) -> Any:
+        """`cv`, cut to the labelled cells if it gives a fold for each cell of the AnnData."""
+        return np.asarray(cv)[self.mask] if getattr(cv, "shape", None) == self.mask.shape else cv
+
+
+def values_for(adata: AnnData, layer: str | None, before_scaling: bool) -> Matrix:
+    """X as it is, since shifting and scaling a gene changes no score; but bins and ceilings need the true zero."""
+    return unscaled(adata, layer, use_raw=False).matrix if before_scaling else matrix_of(adata, layer)
+
+
+def _encoded(adata: AnnData, given: Any, ignore_labels: IgnoreLabels, role: str) -> tuple[np.ndarray, pd.Index]:
+    column = column_of(adata.obs, given) if isinstance(given, str) else given
+    named = isinstance(column, pd.Series) and not isinstance(column.index, pd.RangeIndex)
+    if named and len(column) == adata.n_obs and not column.index.equals(adata.obs.index):
+        raise InputError(f"The index of {role}= is not the cells' names in order. Put it in obs, and name the column.")
+    codes, names = encode_labels(column, ignore_labels, role)
+    if len(codes) != adata.n_obs:
+        raise InputError(f"{role}= has {len(codes)} values for {adata.n_obs} cells. Give one for each cell.")
+    return codes, names
+
+
+def _used(codes: np.ndarray, names: pd.Index) -> tuple[Groups, pd.Index]:
+    used = Groups(codes, len(names)).sizes() > 0
+    return Groups((used.cumsum() - 1).astype(codes.dtype)[codes], int(used.sum())), names[used]
+
+
+def labelled(adata: AnnData, matrix: Matrix, labels: Any, groups: Any, ignore_labels: IgnoreLabels) -> Labelled:
+    """`labels` and `groups` are each a column's name or a value for each cell. `groups` may be None or False."""
+    name = labels if isinstance(labels, str) else str(getattr(labels, "name", None) or "")
+    described = f"obs[{name!r}]" if name else "labels="
+    codes, names = _encoded(adata, labels, ignore_labels, "labels")
+    mask = codes >= 0
+    classes, names = _used(codes[mask], names)
+    n = len(classes.codes)
+    if classes.count < 2:
+        raise InputError(f"{described} has {classes.count} class(es) among these cells, and two are needed.")
+    if classes.count > n / 2 and (n > 20 or classes.count == n):
+        raise InputError(
+            f"{described} has {classes.count} different values in {n} cells, so it holds measurements or names, not "
+            "classes. Choose a column of labels, or bin it with pandas.cut."
+        )
+    if n < adata.n_obs:
+        log.info("Left out %s of %s cells, whose label is missing or ignored.", f"{adata.n_obs - n:,}", adata.n_obs)
+    donors, donor_names = None, None
+    if groups is not None and groups is not False:
+        codes, donor_names = _encoded(adata, groups, None, "groups")
+        if missing := int((codes[mask] < 0).sum()):
+            raise InputError(f"groups= is missing for {missing} labelled cells. Give them a donor, or leave them out.")
+        donors, donor_names = _used(codes[mask], donor_names)
+    by_appearance = np.argsort(pd.unique(classes.codes)).astype(np.int32)  # so that renaming classes changes nothing
+    record = {"labels": name, "classes": np.array([str(each) for each in names], object)}
+    record |= {"labels_digest": sha256(by_appearance[classes.codes]).hexdigest()}
+    record |= {"n_cells": n, "n_left_out": adata.n_obs - n}
+    return Labelled(Cells(matrix.take(mask), classes, names, donors), mask, donor_names, record)
+
+
+def donor_column(adata: AnnData, found: Labelled) -> str | None:
+    """A column that is named as donors are, and within whose groups the labels are constant."""
+    for name in (name for name in adata.obs.columns if str(name).lower().replace(".", "_") in DONOR_COLUMNS):
+        donors = pd.Categorical(adata.obs[name])
+        codes, label_of = donors.codes[found.mask], np.zeros(len(donors.categories) + 1, np.int32)
+        label_of[codes] = found.cells.classes.codes
+        repeats = len(pd.unique(codes)) < len(codes)
+        if name != found.record["labels"] and repeats and (label_of[codes] == found.cells.classes.codes).all():
+            return name
+    return None
+
+
+def refuse_split_donors(adata: AnnData, found: Labelled, groups: Any) -> None:
+    if groups is None and (name := donor_column(adata, found)):
+        raise InputError(
+            f"The labels are constant within each group of obs[{name!r}], so a split by cell would only test whether "
+            f"a donor can be recognised. Pass groups={name!r} (in a config, donor: {name}), or groups=False if its "
+            "groups are not donors."
+        )

@@ -1,0 +1,48 @@
+"""Dropping genes that repeat others."""
+
+from numbers import Real
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+
+from ..adapter.annotations import column_of
+from ..adapter.matrices import matrix_of
+from ..adapter.step import step
+from ..errors import InputError
+from ..selection.redundancy import stand_ins
+from ..stats.correlated_pairs import is_screened
+from .filters import _apply, _entries
+
+
+@step
+def drop_correlated(
+    adata: AnnData, threshold: float = 0.95, *, by: str | None = None, layer: str | None = None
+) -> None:
+    """Of genes whose Pearson correlation is above `threshold` in size, keep the better one, in place.
+
+    `uns["drop_correlated"]["dropped"]` lists each `gene` dropped, the gene `kept` in its place, and their
+    `correlation`. Constant genes correlate with nothing, and stay.
+
+    Parameters
+    ----------
+    threshold
+        Between 0 and 1.
+    by
+        A column of `var` in which higher is better. Default: the variance. A ranking that used labels rules out
+        later held-out scores with those labels.
+    layer
+        Read this layer instead of X.
+    """
+    if not isinstance(threshold, Real) or not 0 < threshold < 1:
+        raise InputError(f"threshold={threshold!r} must lie between 0 and 1. For exact copies, use 0.9999.")
+    if by is not None and not pd.api.types.is_numeric_dtype(column_of(adata.var, by, "var")):
+        raise InputError(f"var[{by!r}] must hold numbers, in which higher is better.")
+    merit = None if by is None else adata.var[by].to_numpy(np.float64, na_value=np.nan)
+    stand_in, correlation = stand_ins(matrix_of(adata, layer), threshold, merit)
+    kept, names = stand_in < 0, adata.var_names.to_numpy(object)
+    dropped = pd.DataFrame({"gene": names[~kept], "kept": names[stand_in[~kept]]}, dtype=object)
+    record = {"dropped": dropped.assign(correlation=correlation[~kept]), "threshold": threshold}
+    record |= {"by": by or "variance", "screened": is_screened(adata.shape)}
+    _apply(adata, [_entries("var", "correlation", kept, (-threshold, threshold))], genes=kept)
+    adata.uns["drop_correlated"] = record

@@ -1,0 +1,96 @@
+"""What a search needs to know of its candidate genes, fold by fold, gathered in one pass."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import scipy.sparse as sp
+
+from ..engine import budget
+from ..matrix.scan import load_sparse
+from ..stats.gram import Scatter
+from ..stats.grouped_gram import scatters, with_long_tasks
+from ..stats.moments import Moments
+from ..stats.pooling import pick, pooled
+from .splits import Cells, Folds, stratified_sample
+
+SCORED_CELLS = 2**15  # a step costs scored cells × candidates × classes
+
+
+@dataclass(frozen=True)
+class FoldData:
+    """One fold: the cells that are scored, and the scatter of all its cells unless those are all."""
+
+    values: sp.csc_matrix  # without the matrix's offset
+    labels: np.ndarray
+    scatter: Scatter | None
+
+
+@dataclass(frozen=True)
+class Gathered:
+    """Label-free sums over `genes`. Searches on different folds and genes may share it."""
+
+    genes: np.ndarray
+    offset: np.ndarray
+    folds: list[FoldData]
+
+
+def gather(cells: Cells, folds: Folds, genes: np.ndarray, seed: int, *, precise: bool) -> Gathered:
+    matrix, rows = cells.matrix.take(genes=genes), stratified_sample(cells, folds, SCORED_CELLS, seed)
+    budget.require((16 if precise else 10) * len(rows) * len(genes), f"A search among {len(genes):,} candidates")
+    found: dict[int, Scatter] = {}
+    if len(rows) == len(cells):
+        values = load_sparse(matrix)
+    else:
+        matrix = matrix.astype(np.float64) if precise else matrix
+        found, values = scatters(with_long_tasks(matrix, folds.count), folds, rows)
+    assert values is not None
+    parts = []
+    for fold in range(folds.count):
+        own = np.flatnonzero(folds.codes[rows] == fold)
+        labels = cells.classes.codes[rows[own]].astype(np.int64)
+        parts.append(FoldData(values[own].astype(np.float64).tocsc(), labels, found.get(fold)))
+    return Gathered(genes, np.zeros(len(genes)) if matrix.offset is None else matrix.offset, parts)
+
+
+class Candidates:
+    """Some of the gathered genes, on some of the folds: all that one search sees."""
+
+    def __init__(self, gathered: Gathered, folds: list[int], genes: np.ndarray, by_fold: Moments) -> None:
+        """`by_fold` is the moments of just these folds and genes, by fold and class."""
+        self.by_fold, self.overall = by_fold, pooled(pooled(by_fold))
+        self.folds, self._columns = [gathered.folds[fold] for fold in folds], np.searchsorted(gathered.genes, genes)
+        self._center = self.overall.mean - gathered.offset[self._columns]  # of the values as they are stored
+
+    def __len__(self) -> int:
+        return len(self._columns)
+
+    def training(self, fold: int | None) -> Moments:
+        """By class, without this fold, and about the overall mean."""
+        found = pooled(pick(self.by_fold, np.arange(len(self.folds)) != fold))
+        return Moments(found.n, np.where(found.n > 0, found.mean - self.overall.mean, 0), found.scatter)
+
+    @cached_property
+    def _values(self) -> list[sp.csc_matrix]:
+        whole = len(self) == self.folds[0].values.shape[1]
+        return [fold.values if whole else fold.values[:, self._columns] for fold in self.folds]
+
+    def centred(self, fold: int, rows: slice) -> np.ndarray:
+        """Some of a fold's scored cells, dense, about the overall mean."""
+        values = self._values[fold]
+        dense = (values if rows.stop - rows.start == values.shape[0] else values[rows]).toarray(order="C")
+        dense -= self._center
+        return dense
+
+    def products(self, genes: np.ndarray) -> np.ndarray:
+        """Folds × `genes` × candidates: Σ (x − mean)(y − mean) over all cells of a fold, about the overall mean."""
+        sums = np.empty((len(self.folds), len(genes), len(self)))
+        for number, fold in enumerate(self.folds):
+            if fold.scatter is None:
+                columns = self._values[number][:, genes].toarray() - self._center[genes]
+                sums[number] = (self._values[number].T @ columns).T - np.outer(columns.sum(axis=0), self._center)
+            else:
+                gap = fold.scatter.mean[self._columns] - self.overall.mean
+                sums[number] = fold.scatter.scatter[np.ix_(self._columns[genes], self._columns)]
+                sums[number] += fold.scatter.n * np.outer(gap[genes], gap)
+        return sums

@@ -1,0 +1,168 @@
+"""Several ways of reducing the genes, scored on the same folds."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ..clustering.kmeans import fit_kmeans
+from ..decomposition.pca import fit_pca, scores, with_cache
+from ..engine import budget
+from ..matrix.matrix import Matrix
+from ..matrix.scan import load_sparse
+from ..matrix.source import array_source
+from ..metrics.agreement import clustering_scores
+from ..metrics.classification import Scoring, Tally
+from ..stats.pooling import pooled
+from ..stats.scaling import scaled
+from ..stats.totals import numbers_in
+from ..stats.values import values_in
+from .panels import METHODS, Recipe, Study
+from .prediction import GenesByFold, predict_folds
+from .splits import Cells, Folds
+from .variable_genes import Cutoffs, by_dispersion
+
+COMPARABLE = ("all", "variance", "highly_variable", *METHODS, "pca", "random")
+SCORES = ("balanced_accuracy", "accuracy", "f1_macro")
+PCA_GENES = 2000
+CLUSTERED_CELLS = 5000  # over all the folds
+FEWEST_CLUSTERED = 10  # in a fold
+SHARED_GENES = 1500  # rows are scored together until their genes come to this many
+
+
+@dataclass(frozen=True)
+class _Row:
+    method: str
+    size: int
+    genes: GenesByFold  # columns of the embedding, for PCA
+    seconds: float
+
+
+def is_logged(matrix: Matrix) -> bool:
+    values = values_in(matrix)
+    return values == "log" or (values == "unknown" and not (numbers_in(matrix).negative or numbers_in(matrix).large))
+
+
+class _Comparison:
+    def __init__(
+        self, cells: Cells, folds: Folds, recipe: Recipe, sizes: Sequence[int], log_base: float | None
+    ) -> None:
+        self.cells, self.folds, self.recipe, self.sizes, self.log_base = cells, folds, recipe, sizes, log_base
+        self.tested, self.study = range(folds.count), Study(cells, folds)
+        started = perf_counter()
+        shared = self.study if self.study.can_leave_out(recipe) else Study(cells, Folds.whole(len(cells)))
+        self.spread = pooled(pooled(shared.moments)).scatter
+        self.shared_seconds = perf_counter() - started
+        self.varying = np.flatnonzero(self.spread > 0)
+        self.embedded = cells
+
+    def _by_variance(self) -> np.ndarray:
+        return self.varying[np.argsort(-self.spread[self.varying], kind="stable")]
+
+    def _by_dispersion(self) -> np.ndarray:
+        table = by_dispersion(self.cells.matrix, "seurat", None, 1, Cutoffs(0, 0, 0, 0), 20, self.log_base)
+        return self.varying[np.argsort(-table["dispersions_norm"].to_numpy()[self.varying], kind="stable")]
+
+    def _components(self) -> np.ndarray:
+        genes = (self._by_dispersion() if is_logged(self.cells.matrix) else self._by_variance())[:PCA_GENES]
+        matrix = with_cache(scaled(self.cells.matrix.take(genes=np.sort(genes)))[0])
+        wanted = min(max(self.sizes), len(self.cells) - 1, len(genes))
+        embedding = scores(matrix, fit_pca(matrix, wanted if wanted > 50 else None, seed=self.recipe.seed))
+        self.embedded = replace(self.cells, matrix=Matrix.of(array_source("the principal components", embedding)))
+        return np.arange(embedding.shape[1])
+
+    def _orders(self, method: str, size: int) -> list[np.ndarray]:
+        """For each fold, the columns in the order that the method takes them."""
+        if method in METHODS:
+            return [
+                each.genes for each in self.study.panels(replace(self.recipe, method=method, size=size), self.tested)
+            ]
+        if method == "random":
+            return [
+                rng.permutation(self.varying) for rng in np.random.default_rng(self.recipe.seed).spawn(self.folds.count)
+            ]
+        unsupervised = {"variance": self._by_variance, "highly_variable": self._by_dispersion, "pca": self._components}
+        return [unsupervised[method]()] * self.folds.count
+
+    def rows(self, method: str) -> list[_Row]:
+        if method == "all":
+            return [_Row(method, n := len(self.spread), dict.fromkeys(self.tested, np.arange(n)), 0.0)]
+        rows, orders, seconds = {}, [], 0.0
+        for size in sorted(self.sizes, reverse=True):
+            if not orders or method == "backward":  # in every other method, a smaller panel begins a larger one
+                started, orders = perf_counter(), self._orders(method, size)
+                seconds = perf_counter() - started
+            size = min(size, *map(len, orders))
+            rows[size] = _Row(method, size, dict(enumerate(order[:size] for order in orders)), seconds)
+        return list(rows.values())[::-1]
+
+    def evaluate(self, rows: list[_Row]) -> list[dict[str, Any]]:
+        """Rows of one kind (all genes, components, or panels), in passes that they share."""
+        cells, diagonal = self.embedded if rows[0].method == "pca" else self.cells, rows[0].method == "all"
+        predictions = predict_folds(
+            cells, self.folds, [row.genes for row in rows], self.recipe.model, diagonal=diagonal
+        )
+        results = []
+        for number, (row, agreement) in enumerate(zip(rows, self._agreements(cells, rows), strict=True)):
+            confusions = predictions.confusions(cells, self.folds, number)
+            result: dict[str, Any] = {"method": row.method, "dimensions": row.size, "bytes": 4 * len(cells) * row.size}
+            result |= {name: float(Scoring(name)(Tally.of(confusions.sum(axis=0)))) for name in SCORES}
+            result |= {"balanced_accuracy_std": Scoring()(Tally.of(confusions)).std(ddof=1)} | agreement
+            results.append(result | {"seconds": row.seconds, "model": "diagonal LDA" if diagonal else "LDA"})
+        return results
+
+    def _agreements(self, cells: Cells, rows: list[_Row]) -> list[dict[str, float]]:
+        """k-means on each fold's own cells, which its genes were chosen without. Means over the folds."""
+        found: list[list[dict[str, Any]]] = [[] for _ in rows]
+        rng, most = np.random.default_rng(self.recipe.seed), CLUSTERED_CELLS // max(self.folds.count, 5)
+        samples = [np.sort(rng.permutation(np.flatnonzero(self.folds.codes == fold))[:most]) for fold in self.tested]
+        genes, chosen = _union(rows), np.sort(np.concatenate(samples))
+        budget.require(12 * (len(chosen) + most) * len(genes) // 4, "Clustering the held-out cells")
+        values = load_sparse(cells.matrix.take(chosen, genes))
+        for fold, sample in enumerate(samples):
+            labels, own = cells.classes.codes[sample], values[np.searchsorted(chosen, sample)]
+            if len(sample) >= FEWEST_CLUSTERED and 1 < (count := len(np.unique(labels))) < len(sample):
+                for row, scores_by_fold in zip(rows, found, strict=True):
+                    points = _compact(own[:, np.searchsorted(genes, row.genes[fold])])
+                    clusters = fit_kmeans(points, count, n_init=3, seed=self.recipe.seed).labels
+                    scores_by_fold.append(clustering_scores(labels, clusters))
+        names = ["rand_index", "adjusted_rand_index"]
+        return [pd.DataFrame(each, columns=names, dtype=float).mean().to_dict() for each in found]
+
+
+def _compact(values: Any) -> np.ndarray:
+    """Dense points with the same distances, in no more dimensions than there are points."""
+    points = values.toarray()
+    points -= points.mean(axis=0, dtype=np.float64)
+    if points.shape[1] <= len(points):
+        return points
+    lengths, directions = np.linalg.eigh(points @ points.T)
+    return directions * np.sqrt(np.maximum(lengths, 0))
+
+
+def _union(rows: list[_Row]) -> np.ndarray:
+    return np.unique(np.concatenate([genes for row in rows for genes in row.genes.values()]))
+
+
+def compare_methods(
+    cells: Cells, folds: Folds, methods: Sequence[str], sizes: Sequence[int], recipe: Recipe, log_base: float | None
+) -> tuple[pd.DataFrame, float]:
+    """The table, and the seconds of the pass that its rows share."""
+    comparison = _Comparison(cells, folds, recipe, sizes, log_base)
+    batches: list[list[_Row]] = []
+    panels: list[list[_Row]] = [[]]
+    for method in methods:
+        rows = comparison.rows(method)
+        if method in ("all", "pca"):
+            batches.append(rows)
+        elif panels[-1] and len(_union(panels[-1] + rows)) > SHARED_GENES:
+            panels.append(rows)
+        else:
+            panels[-1] += rows
+    del comparison.study  # its sums are large
+    results = [result for batch in batches + panels if batch for result in comparison.evaluate(batch)]
+    results.sort(key=lambda result: methods.index(result["method"]))
+    return pd.DataFrame(results).astype({"method": object, "model": object}), comparison.shared_seconds

@@ -1,0 +1,77 @@
+"""Cross-validation of fixed genes, or of a selection that each fold repeats."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..engine.scratch import ScratchArray, allocate
+from ..engine.threads import spans
+from ..metrics.classification import Scoring, Tally
+from ..stats.moments import Groups
+from .models import Model
+from .panels import Recipe, Study
+from .prediction import predict_folds, predict_left_out
+from .splits import Cells, Folds
+
+MOST_GENES_FOR_COVARIANCE = 3000
+
+
+@dataclass(frozen=True)
+class Validation:
+    scores: np.ndarray
+    mean: float
+    pooled: float  # the score of all the predictions together
+    confusion: np.ndarray
+    model: str
+    recall_by_donor: np.ndarray | None
+    fold_genes: list[np.ndarray] | None
+    probabilities: np.ndarray | ScratchArray | None
+
+
+def validate(
+    cells: Cells,
+    folds: Folds,
+    genes: np.ndarray | Recipe,
+    model: Model,
+    scoring: Scoring,
+    diagonal: bool | None,
+    probabilities: bool,
+    seed: int,
+) -> Validation:
+    fold_genes = None
+    if diagonal is None:
+        supported = len(cells) - (1 if folds.single else folds.sizes().max()) - cells.classes.count
+        fixed = isinstance(genes, np.ndarray) and model.estimator is None
+        diagonal = fixed and np.size(genes) > min(MOST_GENES_FOR_COVARIANCE, max(supported, 1))  # type: ignore[arg-type]
+    if folds.single and isinstance(genes, np.ndarray) and model.estimator is None and not diagonal:
+        predictions = predict_left_out(cells, genes, model, probabilities=probabilities)
+    else:
+        each = folds.expanded("the selection" if isinstance(genes, Recipe) else "the fit of this model")
+        if isinstance(genes, Recipe):
+            fold_genes = [panel.genes for panel in Study(cells, each).panels(genes, range(each.count))]
+        panel = dict(enumerate([genes] * each.count if isinstance(genes, np.ndarray) else fold_genes or []))
+        predictions = predict_folds(
+            cells, each, [panel], model, diagonal=diagonal, probabilities=probabilities, seed=seed
+        )
+
+    confusions, right = predictions.confusions(cells, folds), predictions.classes[:][:, 0] == cells.classes.codes
+    pooled = float(scoring(Tally.of(confusions.sum(axis=0))))
+    scores = right.astype(np.float32) if folds.single else scoring(Tally.of(confusions))
+    by_donor = cells.donors and Groups(cells.donors.codes[right], cells.donors.count).sizes() / cells.donors.sizes()
+    name = repr(model.estimator) if model.estimator is not None else "diagonal LDA" if diagonal else "LDA"
+    mean = pooled if folds.single else float(scores.mean())
+    return Validation(
+        scores, mean, pooled, confusions.sum(axis=0), name, by_donor, fold_genes, predictions.probabilities
+    )
+
+
+def on_all_rows(values: np.ndarray | ScratchArray, mask: np.ndarray) -> np.ndarray | ScratchArray:
+    """The rows of `values` at the places in `mask`, and NaN elsewhere."""
+    if mask.all():
+        return values
+    spread, done = allocate((len(mask), values.shape[1]), values.dtype), 0
+    for rows in spans(len(mask), 2**16):
+        piece = np.full((rows.stop - rows.start, values.shape[1]), np.nan, values.dtype)
+        piece[mask[rows]] = values[done : (done := done + int(mask[rows].sum()))]
+        spread[rows] = piece
+    return spread

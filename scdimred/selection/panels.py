@@ -1,0 +1,173 @@
+"""Choosing a panel of genes: on all the cells, or without a fold that is then free to test it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ..errors import InputError
+from ..metrics.classification import Scoring
+from ..stats.moments import Moments
+from ..stats.pooling import pick, pooled
+from .candidates import Candidates, Gathered, gather
+from .elimination import DiscriminantSearch
+from .models import Model
+from .ranking import RANKINGS, default_edges, from_moments, in_turns, mutual_info
+from .search import EstimatorSearch, Path, Search, mrmr, walk
+from .splits import Cells, Folds, split
+
+WRAPPERS = ("forward", "backward")
+METHODS = (*RANKINGS, "mrmr", *WRAPPERS)
+DEFAULT_SIZE = 50  # for the methods that cannot stop by themselves
+CANDIDATES, SLOW_CANDIDATES = 2000, 200  # the second for a backward search or an estimator
+UNNARROWED_VALUES = 2**24  # cells × genes
+SHARED_FOLDS = range(4, 11)  # with fewer, those that remain are too few to cross-validate on; with more, sums grow
+
+NO_GENES = np.empty(0, np.int64)
+
+
+@dataclass(frozen=True, eq=False)
+class Recipe:
+    """All that decides a selection, apart from the cells. Genes are positions in the cells' matrix."""
+
+    method: str
+    size: int | None = None
+    allowed: np.ndarray | None = None  # a mask
+    required: np.ndarray = field(default_factory=lambda: NO_GENES)
+    max_expression: float | None = None
+    max_candidates: int | None = None
+    cv: Any = 5
+    scoring: Scoring = field(default_factory=Scoring)
+    model: Model = field(default_factory=Model)
+    tol: float | None = None
+    n_bins: int | None = None
+    seed: int = 0
+
+    def most_candidates(self, n_cells: int) -> int:
+        slow = self.method == "backward" or (self.method == "forward" and self.model.estimator is not None)
+        default = SLOW_CANDIDATES if slow else max(CANDIDATES, UNNARROWED_VALUES // n_cells)
+        return max(self.max_candidates or default, self.size or 0, len(self.required))
+
+
+@dataclass(frozen=True)
+class Panel:
+    """`scores[i]` belongs to the moment when there were `sizes[i]` genes."""
+
+    genes: np.ndarray
+    scores: np.ndarray
+    sizes: np.ndarray
+    removed: np.ndarray
+    n_eligible: int
+    n_candidates: int
+    n_scored_cells: int
+
+
+@dataclass(frozen=True)
+class _Scope:
+    """One selection's folds and genes, with what it may know of them."""
+
+    folds: list[int]
+    genes: np.ndarray
+    required: np.ndarray  # positions in `genes`
+    fisher: np.ndarray
+    n_eligible: int
+
+
+class Study:
+    """Cells in folds. Selections that leave out different folds share its passes, and read only their own folds."""
+
+    def __init__(self, cells: Cells, folds: Folds) -> None:
+        self.cells, self.folds = cells, folds
+        self._gathered: Gathered | None = None
+
+    @cached_property
+    def moments(self) -> Moments:
+        return self.cells.moments(self.folds)
+
+    def can_leave_out(self, recipe: Recipe) -> bool:
+        """Whether a selection without one fold can work from the sums of the others, as its own folds."""
+        if recipe.method in WRAPPERS:
+            return self.folds.count in SHARED_FOLDS and not (isinstance(recipe.cv, str) and recipe.cv == "loo")
+        return 1 < self.folds.count < SHARED_FOLDS.stop
+
+    def panels(self, recipe: Recipe, left_out: Sequence[int | None]) -> list[Panel]:
+        """For each of `left_out`, the panel chosen without that fold; for None, from all the cells."""
+        shared = [fold for fold in left_out if fold is None or self.can_leave_out(recipe)]
+        scopes = [self._scope(recipe, fold) for fold in shared]
+        if scopes and (recipe.method == "mrmr" or (recipe.method in WRAPPERS and recipe.model.estimator is None)):
+            genes, precise = np.unique(np.concatenate([each.genes for each in scopes])), recipe.method == "backward"
+            if precise or self._gathered is None or not np.isin(genes, self._gathered.genes).all():
+                self._gathered = None  # make room first
+                self._gathered = gather(self.cells, self.folds, genes, recipe.seed, precise=precise)
+        found = {fold: self._choose(recipe, scope) for fold, scope in zip(shared, scopes, strict=True)}
+        return [found.get(fold) or _afresh(self.cells.take(self.folds.codes != fold), recipe) for fold in left_out]
+
+    def _scope(self, recipe: Recipe, left_out: int | None) -> _Scope:
+        folds = [fold for fold in range(self.folds.count) if fold != left_out]
+        classes = pooled(pick(self.moments, folds))
+        eligible = (pooled(classes).scatter > 0) & (True if recipe.allowed is None else recipe.allowed)
+        if recipe.max_expression is not None:
+            eligible &= classes.mean[classes.n[:, 0] > 0].max(axis=0) <= recipe.max_expression
+        eligible[recipe.required] = False
+        genes, n_eligible = np.flatnonzero(eligible), int(eligible.sum()) + len(recipe.required)
+        if not n_eligible:
+            raise InputError("No gene that varies is left to choose. Loosen candidates=, exclude= or max_expression=.")
+        if recipe.method not in RANKINGS and n_eligible > (most := recipe.most_candidates(int(classes.n.sum()))):
+            genes = genes[in_turns(pick(classes, genes=genes))[: most - len(recipe.required)]]
+        genes = np.union1d(genes, recipe.required)
+        fisher = from_moments(pick(classes, genes=genes), "fisher").overall
+        return _Scope(folds, genes, np.searchsorted(genes, recipe.required), fisher, n_eligible)
+
+    def _training(self, scope: _Scope) -> tuple[Cells, Folds]:
+        rows = np.isin(self.folds.codes, scope.folds)
+        folds = Folds(np.searchsorted(scope.folds, self.folds.codes[rows]), len(scope.folds), self.folds.single)
+        return self.cells.take(rows), folds
+
+    def _choose(self, recipe: Recipe, scope: _Scope) -> Panel:
+        by_fold, backward = pick(self.moments, scope.folds, scope.genes), recipe.method == "backward"
+        n_scored = int(by_fold.n.sum())
+        search: Search
+        if recipe.method in RANKINGS:
+            path = self._top(recipe, scope, pooled(by_fold))
+        elif recipe.method in WRAPPERS and recipe.model.estimator is not None:
+            cells, folds = self._training(scope)
+            cells = cells.of_genes(scope.genes)
+            search = EstimatorSearch(cells, folds, recipe.model.estimator, recipe.scoring, backward, recipe.seed)
+            path = walk(search, scope.fisher, scope.required, backward, recipe.size, recipe.tol)
+        else:
+            assert self._gathered is not None
+            candidates = Candidates(self._gathered, scope.folds, scope.genes, by_fold)
+            if recipe.method == "mrmr":
+                path = mrmr(candidates, scope.fisher, scope.required, _size(recipe))
+            else:
+                search = DiscriminantSearch(candidates, recipe.model, recipe.scoring, backward, self.folds.single)
+                path = walk(search, scope.fisher, scope.required, backward, recipe.size, recipe.tol)
+                n_scored = sum(len(fold.labels) for fold in candidates.folds)
+        moved, steps = scope.genes[path.moved], np.arange(len(path.scores))
+        genes, sizes, removed = moved, steps + 1, NO_GENES
+        if backward:
+            by_fisher = scope.genes[np.argsort(-scope.fisher, kind="stable")]
+            genes, sizes, removed = by_fisher[~np.isin(by_fisher, moved)], len(scope.genes) - steps, moved
+        return Panel(genes, np.array(path.scores), sizes, removed, scope.n_eligible, len(scope.genes), n_scored)
+
+    def _top(self, recipe: Recipe, scope: _Scope, classes: Moments) -> Path:
+        if recipe.method == "mutual_info":
+            cells = self._training(scope)[0]
+            scores = mutual_info(cells, default_edges(cells, recipe.n_bins)).overall[scope.genes]
+        else:
+            scores = from_moments(classes, recipe.method).overall
+        order = np.lexsort((-scope.fisher, -scores))
+        order = np.append(scope.required, order[~np.isin(order, scope.required)])[: _size(recipe)]
+        return Path(order.tolist(), scores[order].tolist())
+
+
+def _size(recipe: Recipe) -> int:
+    return recipe.size or max(DEFAULT_SIZE, len(recipe.required))
+
+
+def _afresh(cells: Cells, recipe: Recipe) -> Panel:
+    """From these cells alone, in folds of their own."""
+    folds = split(cells, recipe.cv, recipe.seed) if recipe.method in WRAPPERS else Folds.whole(len(cells))
+    return Study(cells, folds).panels(recipe, [None])[0]

@@ -1,0 +1,84 @@
+"""Scores of one gene at a time. A constant gene scores 0."""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import xlogy
+
+from ..stats.histograms import histograms, quantile_edges
+from ..stats.moments import Moments
+from ..stats.pooling import pooled, squared_gap
+from .splits import Cells
+
+RANKINGS = ("correlation", "mutual_info", "fisher", "f_test")
+MOST_BINS = 8
+
+
+class Ranking(NamedTuple):
+    overall: np.ndarray
+    by_class: np.ndarray  # classes × genes, each class against the rest
+
+
+def _quotient(between: np.ndarray, within: np.ndarray) -> np.ndarray:
+    """Infinite for a gene that is constant within classes and differs between them."""
+    with np.errstate(divide="ignore"):
+        return between / np.where(between > 0, within, 1)
+
+
+def from_moments(classes: Moments, method: str) -> Ranking:
+    """Every ranking but mutual_info, from the moments of each class."""
+    overall = pooled(classes)
+    n, present = overall.n, classes.n > 0
+    spread = classes.n * squared_gap(np.where(present, classes.mean, 0), overall.mean)
+    apart = spread * n / np.maximum(n - classes.n, 1)  # the between-class scatter of one class and the rest
+    if method == "correlation":
+        r = np.sign(classes.mean - overall.mean) * np.sqrt(np.minimum(_quotient(apart, overall.scatter), 1))
+        return Ranking(np.abs(r).max(axis=0), r)
+    within = classes.scatter.sum(axis=0)
+    together = overall.scatter - apart
+    together = np.where(together > 1e-12 * overall.scatter, together, within)  # where the difference is only rounding
+    fisher = Ranking(_quotient(spread.sum(axis=0), within), _quotient(apart, together))
+    if method == "fisher":
+        return fisher
+    count = present.sum()
+    return Ranking(fisher.overall * (np.maximum(n - count, 1) / (count - 1)), fisher.by_class * np.maximum(n - 2, 1))
+
+
+def f_test_pvalues(scores: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    from scipy.special import fdtrc
+
+    return fdtrc(np.count_nonzero(sizes) - 1, sizes.sum() - np.count_nonzero(sizes), scores)
+
+
+def default_edges(cells: Cells, n_bins: int | None = None) -> np.ndarray:
+    """Few rows get few bins: with a bin a row, every gene would seem to tell the classes apart."""
+    return quantile_edges(cells.matrix, n_bins or int(np.clip(round(len(cells) ** (1 / 3)), 2, MOST_BINS)))
+
+
+def mutual_info(cells: Cells, edges: np.ndarray) -> Ranking:
+    """In nats, between the class and the bin. With c log c summed over a table's cells, no division is needed."""
+    counts, n = histograms(cells.matrix, cells.classes, edges), len(cells)
+    in_bin = counts.sum(axis=0, dtype=np.int64)
+    in_bin = np.column_stack([in_bin, n - in_bin.sum(axis=1)])
+    table = xlogy(whole := np.arange(n + 1), whole) if n < in_bin.size else None
+
+    def c_log_c(values: np.ndarray) -> np.ndarray:
+        return xlogy(values, values) if table is None else table[values]
+
+    base = c_log_c(np.array(n)) - c_log_c(in_bin).sum(axis=1)
+    overall, by_class = base.copy(), np.empty(counts.shape[:2])
+    for label, size in enumerate(cells.sizes):
+        own = np.column_stack([counts[label], size - counts[label].sum(axis=1, dtype=np.int64)])
+        inside = c_log_c(own).sum(axis=1) - c_log_c(size)
+        overall += inside
+        by_class[label] = base + inside + c_log_c(in_bin - own).sum(axis=1) - c_log_c(n - size)
+    return Ranking(*(np.where(total > 1e-13 * n, total / n, 0) for total in (overall, by_class)))
+
+
+def in_turns(classes: Moments) -> np.ndarray:
+    """The genes by their best place in any class's ranking, so that a rare class has candidates too."""
+    fisher = from_moments(classes, "fisher")
+    orders = np.argsort(-fisher.by_class[classes.n[:, 0] > 0], axis=1, kind="stable")
+    places = np.empty_like(orders)
+    np.put_along_axis(places, orders, np.arange(orders.shape[1]), axis=1)
+    return np.lexsort((-fisher.overall, places.min(axis=0)))

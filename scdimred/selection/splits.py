@@ -1,0 +1,184 @@
+"""Labelled cells, and the ways of dividing them into folds."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from numbers import Integral
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+
+from ..errors import InputError
+from ..matrix.matrix import Matrix
+from ..stats.grouped import grouped_moments
+from ..stats.moments import Groups, Moments
+
+MOST_SINGLE_FOLDS = 2000  # for leave-one-out where each cell needs a fit of its own
+
+
+class TooFewError(InputError):
+    """The rows cannot be divided as asked."""
+
+
+@dataclass(frozen=True, eq=False)
+class Cells:
+    """Rows that all have a class, and perhaps a donor. A class may have no row."""
+
+    matrix: Matrix
+    classes: Groups
+    names: pd.Index
+    donors: Groups | None = None
+
+    def __len__(self) -> int:
+        return self.matrix.shape[0]
+
+    def take(self, rows: np.ndarray) -> Self:
+        donors = self.donors and Groups(self.donors.codes[rows], self.donors.count)
+        classes = Groups(self.classes.codes[rows], self.classes.count)
+        return replace(self, matrix=self.matrix.take(rows), classes=classes, donors=donors)
+
+    def of_genes(self, genes: np.ndarray) -> Self:
+        return replace(self, matrix=self.matrix.take(genes=genes))
+
+    @cached_property
+    def sizes(self) -> np.ndarray:
+        return self.classes.sizes()
+
+    def moments(self, folds: Groups) -> Moments:
+        """Folds × classes × genes."""
+        found, shape = grouped_moments(self.matrix, crossed(folds, self.classes)), (folds.count, self.classes.count, -1)
+        return Moments(found.n.reshape(shape), found.mean.reshape(shape), found.scatter.reshape(shape))
+
+
+@dataclass(frozen=True)
+class Folds(Groups):
+    """With `single`, every cell is left out alone, and `codes` puts them all in one fold."""
+
+    single: bool = False
+
+    @classmethod
+    def whole(cls, n: int, single: bool = False) -> Self:
+        return cls(np.zeros(n, np.int8), 1, single)
+
+    def expanded(self, purpose: str) -> "Folds":
+        """Leave-one-out as a fold a cell."""
+        if not self.single:
+            return self
+        if (n := len(self.codes)) > MOST_SINGLE_FOLDS:
+            raise InputError(
+                f"cv='loo' would repeat {purpose} for each of {n:,} cells, and the limit is {MOST_SINGLE_FOLDS:,}. "
+                "Use a number of folds, such as cv=5."
+            )
+        return Folds(np.arange(n), n)
+
+
+def crossed(outer: Groups, inner: Groups) -> Groups:
+    """A group for each pair, with `inner` running fastest."""
+    count = outer.count * inner.count
+    codes = outer.codes.astype(np.promote_types(np.min_scalar_type(-count - 1), inner.codes.dtype))
+    return Groups(codes * inner.count + inner.codes, count)
+
+
+def cross_table(rows: Groups, columns: Groups) -> np.ndarray:
+    return crossed(rows, columns).sizes().reshape(rows.count, columns.count)
+
+
+def require_trainable(sizes: np.ndarray) -> None:
+    """`sizes` counts the training cells of each class."""
+    if (sizes > 0).sum() < 2:
+        raise TooFewError(
+            "A split leaves only one class to learn from. At least two classes need two or more rows each "
+            "(two or more donors, with groups=)."
+        )
+
+
+def split(cells: Cells, cv: Any, seed: int) -> Folds:
+    """`cv` is a number of stratified folds, "loo", a scikit-learn splitter, its splits, or each cell's fold."""
+    if isinstance(cv, str) and cv == "loo":
+        folds = Folds.whole(len(cells), single=True) if cells.donors is None else _numbered(cells.donors.codes)
+    elif isinstance(cv, Integral) and cv >= 2:
+        folds = (
+            _by_cell(cells, int(cv), seed) if cells.donors is None else _by_donor(cells, cells.donors, int(cv), seed)
+        )
+    elif hasattr(cv, "get_n_splits") or pd.api.types.is_list_like(cv):
+        folds = _given(cells, cv)
+    else:
+        raise InputError(f"cv={cv!r} must be a number of folds (2 or more), 'loo', a splitter, or each cell's fold.")
+    if folds.single:
+        require_trainable(cells.sizes - (cells.sizes == 1) * ((cells.sizes > 0).sum() < 3))
+    else:
+        for held_out in cross_table(folds, cells.classes):
+            require_trainable(cells.sizes - held_out)
+    return folds
+
+
+def _numbered(labels: np.ndarray) -> Folds:
+    distinct = np.sort(pd.unique(labels))
+    return Folds(np.searchsorted(distinct, labels).astype(np.min_scalar_type(-len(distinct))), len(distinct))
+
+
+def _by_cell(cells: Cells, count: int, seed: int) -> Folds:
+    """The folds of scikit-learn's StratifiedKFold(count, shuffle=True, random_state=seed)."""
+    if cells.sizes.max() < count:
+        return Folds.whole(len(cells), single=True)
+    codes, rng, dealt = np.empty(len(cells), np.min_scalar_type(-count)), np.random.RandomState(seed), 0
+    for label in pd.unique(cells.classes.codes):
+        own = np.sort(((dealt + np.arange(cells.sizes[label])) % count).astype(codes.dtype), kind="stable")
+        rng.shuffle(own)
+        codes[cells.classes.codes == label], dealt = own, dealt + len(own)
+    return Folds(codes, count)
+
+
+def _by_donor(cells: Cells, donors: Groups, count: int, seed: int) -> Folds:
+    """Each donor, the weightiest first, joins the fold that so far has least of the donor's classes."""
+    shares = cross_table(donors, cells.classes) / np.maximum(cells.sizes, 1)
+    order = np.random.default_rng(seed).permutation(np.flatnonzero(shares.any(axis=1)))
+    held, fold_of = np.zeros((min(count, len(order)), shares.shape[1])), np.zeros(donors.count, np.int32)
+    for donor in order[np.argsort(-shares[order].max(axis=1), kind="stable")]:
+        fold_of[donor] = np.lexsort((held.sum(axis=1), held @ shares[donor]))[0]
+        held[fold_of[donor]] += shares[donor]
+    return Folds(fold_of.astype(np.min_scalar_type(-count))[donors.codes], len(held))
+
+
+def _given(cells: Cells, cv: Any) -> Folds:
+    if hasattr(cv, "get_n_splits"):
+        cv = cv.split(np.empty((len(cells), 0)), cells.classes.codes, cells.donors and cells.donors.codes)
+    cv = cv if hasattr(cv, "dtype") else list(cv)
+    if len(cv) and pd.api.types.is_list_like(next(iter(cv))):
+        codes = np.full(len(cells), -1)
+        for number, (train, test) in enumerate(cv):
+            fits = len(train) + len(test) == len(cells) > np.max(test, initial=0)
+            if not fits or (codes[test] >= 0).any():
+                codes[:] = -1
+                break
+            codes[test] = number
+    else:
+        codes = pd.Categorical(cv).codes
+    if len(codes) != len(cells) or (codes < 0).any():
+        raise InputError(
+            f"cv= must test each of the {len(cells)} labelled cells exactly once, and train on all the others. "
+            "Use a splitter such as StratifiedKFold, or give each cell's fold."
+        )
+    folds = _numbered(codes)
+    if cells.donors is not None and ((cross_table(cells.donors, folds) > 0).sum(axis=1) > 1).any():
+        raise InputError("cv= puts cells of one donor in different folds. Give a number of folds, or split by donor.")
+    return Folds.whole(len(cells), single=True) if folds.count == len(cells) else folds
+
+
+def stratified_sample(cells: Cells, folds: Folds, size: int, seed: int) -> np.ndarray:
+    """About `size` rows: as many from each fold, and within it from each class, as far as their cells go."""
+    if len(cells) <= size:
+        return np.arange(len(cells))
+    chosen = []
+    for fold in range(folds.count):
+        rng, rows = np.random.default_rng([seed, fold]), np.flatnonzero(folds.codes == fold)
+        labels = cells.classes.codes[rows]
+        sizes = np.bincount(labels)
+        room, left = size / folds.count, np.count_nonzero(sizes)
+        for label in np.argsort(sizes, kind="stable")[
+            len(sizes) - left :
+        ]:  # what a small class leaves goes to the rest
+            quota = min(sizes[label], max(int(room / left), 1))
+            chosen.append(rng.choice(rows[labels == label], quota, replace=False))
+            room, left = room - quota, left - 1
+    return np.sort(np.concatenate(chosen))

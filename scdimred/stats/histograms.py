@@ -1,0 +1,73 @@
+"""How many cells of each group fall in each bin of each gene. Zero has a bin of its own."""
+
+from functools import partial
+
+import numpy as np
+
+from ..engine.jit import kernel
+from ..matrix.matrix import Matrix
+from ..matrix.scan import load_sparse, scan
+from .bands import scan_bands
+from .moments import Groups
+
+PILOT_RUNS, PILOT_RUN_ROWS = 32, 32
+EDGES_AT_ONCE = 8  # compared in one vector operation
+
+
+def quantile_edges(matrix: Matrix, n_bins: int) -> np.ndarray:
+    """Genes × (n_bins − 1) values that cut each gene's non-zeros into equal parts, judged by a pilot of rows.
+
+    A value equal to an edge goes below it. A gene that the pilot never shows has one bin for all its non-zeros.
+    """
+    n = matrix.shape[0]
+    if n > PILOT_RUNS * PILOT_RUN_ROWS:
+        starts = np.linspace(0, n - PILOT_RUN_ROWS, PILOT_RUNS).astype(np.int64)
+        matrix = matrix.take((starts[:, None] + np.arange(PILOT_RUN_ROWS)).ravel())
+    pilot = load_sparse(matrix).tocsc()
+    pilot.eliminate_zeros()
+    counts, edges = np.diff(pilot.indptr), np.full((matrix.shape[1], n_bins - 1), np.inf)
+    sizes = np.ceil(np.log2(np.maximum(counts, 1)))
+    for size in np.unique(sizes[counts > 0]):  # genes of like count are padded, and sorted together
+        genes = np.flatnonzero((sizes == size) & (counts > 0))
+        padded = np.full((len(genes), 2 ** int(size)), np.inf, pilot.dtype)
+        padded[np.arange(padded.shape[1]) < counts[genes, None]] = pilot[:, genes].data
+        padded.sort(axis=1)
+        edges[genes] = np.take_along_axis(padded, (counts[genes, None] * np.arange(1, n_bins) - 1) // n_bins, axis=1)
+    return edges
+
+
+@kernel
+def _count(
+    indptr: np.ndarray, indices: np.ndarray, data: np.ndarray, codes: np.ndarray, edges: np.ndarray, counts: np.ndarray
+) -> None:
+    for row in range(len(codes)):
+        start, stop = indptr[row], indptr[row + 1]
+        table, genes, values = counts[codes[row]], indices[start:stop], data[start:stop]
+        for entry in range(len(genes)):
+            gene, value, below = genes[entry], values[entry], np.uint32(0)
+            for run in range(edges.shape[1]):
+                for lane in range(EDGES_AT_ONCE):
+                    below = np.uint32(below + np.uint32(edges[gene, run, lane] < value))
+            table[gene, below] += value != 0
+
+
+def _counts(edges: np.ndarray, shape: tuple[int, ...], part: Matrix, codes: np.ndarray) -> np.ndarray:
+    counts = np.zeros(shape, np.uint32)
+    for rows, block in part.blocks():
+        _count(*block, codes[rows].astype(np.uint32), edges, counts)
+    return counts
+
+
+def histograms(matrix: Matrix, groups: Groups, edges: np.ndarray) -> np.ndarray:
+    """Groups × genes × bins of the non-zero values, for rising `edges`. Every cell must have a group."""
+    n_edges = edges.shape[1]
+    padded = np.full((len(edges), -(-n_edges // EDGES_AT_ONCE) * EDGES_AT_ONCE), np.inf, matrix.dtype)
+    padded[:, :n_edges] = edges
+    padded = padded.reshape(len(edges), padded.shape[1] // EDGES_AT_ONCE, EDGES_AT_ONCE)
+    parts = []
+    for band in scan_bands(matrix, 4 * groups.count * (n_edges + 1)):
+        some = matrix.take(genes=band)
+        shape = groups.count, some.shape[1], n_edges + 1
+        function = partial(_counts, padded[band], shape)
+        parts.append(scan(some, function, per_cell=[groups.codes], label="Binning", partial_bytes=4 * np.prod(shape)))
+    return np.concatenate(parts, axis=1)

@@ -1,0 +1,77 @@
+"""What each way of reducing the genes keeps of the classes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import pandas as pd
+from anndata import AnnData
+
+from ..adapter.labelled import labelled, refuse_split_donors, values_for
+from ..adapter.selections import check_count, why_tainted
+from ..adapter.step import step
+from ..errors import InputError, check_choice
+from ..metrics.labels import IGNORED, IgnoreLabels
+from ..selection.comparison import COMPARABLE, compare_methods, is_logged
+from ..selection.models import RIDGE, Model
+from ..selection.panels import Recipe
+from ..selection.splits import split
+from ..stats.values import require_logged
+
+
+@step
+def compare(
+    adata: AnnData,
+    labels: Any,
+    *,
+    methods: Sequence[str] | str | None = None,
+    n_features: Sequence[int] | int = (10, 20, 50),
+    cv: Any = 5,
+    groups: Any = None,
+    priors: Any = None,
+    ridge: float = RIDGE,
+    layer: str | None = None,
+    ignore_labels: IgnoreLabels = IGNORED,
+    random_state: int = 0,
+) -> pd.DataFrame:
+    """Score several reductions on the same folds, each chosen without the fold that tests it.
+
+    Parameters
+    ----------
+    labels, cv, groups, priors, ridge, layer, ignore_labels, random_state
+        As for :func:`cross_validate`.
+    methods
+        From "all", "variance", "highly_variable", the methods of :func:`select_features`, "pca" and "random".
+        Default: every one but "backward", and without "highly_variable" unless the values are logged.
+    n_features
+        The numbers of genes, or of components, to try.
+
+    Returns
+    -------
+    A row for each method and size, also kept in `uns["compare"]["table"]`. `bytes` is the size of the reduced matrix
+    in dense float32. `balanced_accuracy`, `accuracy` and `f1_macro` pool the held-out predictions of `model`, and
+    `balanced_accuracy_std` is over the folds. `rand_index` and `adjusted_rand_index` are means over the folds for
+    k-means on held-out cells. `seconds` is the method's time to reduce all the folds, beyond the pass that all share.
+    """
+    sizes = list(n_features) if pd.api.types.is_list_like(n_features) else [n_features]  # type: ignore[arg-type]
+    for size in sizes or [0]:
+        check_count("n_features", size or 0)
+    found = labelled(adata, values_for(adata, layer, True), labels, groups, ignore_labels)
+    cells = found.cells
+    if methods is None:
+        unwanted = ["backward"] if is_logged(cells.matrix) else ["backward", "highly_variable"]
+        methods = [method for method in COMPARABLE if method not in unwanted]
+    methods = [methods] if isinstance(methods, str) else list(dict.fromkeys(methods))
+    for method in methods or [None]:
+        check_choice("methods", method, COMPARABLE)
+    if "highly_variable" in methods:
+        require_logged(cells.matrix, "compare with 'highly_variable'")
+    if reason := why_tainted(adata, found):
+        raise InputError(reason)
+    refuse_split_donors(adata, found, groups)
+
+    folds = split(cells, found.per_cell(cv), random_state).expanded("every method")
+    recipe = Recipe("fisher", model=Model.of(priors, ridge, None, cells.names), seed=random_state)
+    base = adata.uns.get("log1p", {}).get("base")
+    table, seconds = compare_methods(cells, folds, methods, sizes, recipe, base)
+    adata.uns["compare"] = found.record | {"table": table.copy(), "n_folds": folds.count, "shared_seconds": seconds}
+    return table

@@ -1,0 +1,215 @@
+"""How well some genes, or an embedding, predict the classes of cells that the model has not seen."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+
+from ..adapter.labelled import Labelled, labelled, refuse_split_donors, values_for
+from ..adapter.lazy import as_element
+from ..adapter.matrices import embedding_of
+from ..adapter.selections import named_genes, needs_true_zero, options_from, recipe_from, selection_behind, why_tainted
+from ..adapter.step import step
+from ..errors import InputError
+from ..matrix.matrix import Matrix
+from ..matrix.source import array_source
+from ..metrics.classification import ClassificationReport, Scoring, labelled_confusion, report_of
+from ..metrics.labels import IGNORED, IgnoreLabels
+from ..selection.cross_validation import Validation, on_all_rows, validate
+from ..selection.models import RIDGE, Model
+from ..selection.panels import Recipe
+from ..selection.splits import split
+
+
+@dataclass(frozen=True)
+class CrossValidation:
+    """What :func:`cross_validate` found.
+
+    Attributes
+    ----------
+    scores, mean
+        The score of each fold, and their mean. With `cv="loo"` a fold is too small to score by class, so `mean` is
+        the score of all predictions together; a single cell's score is 1 if it was predicted rightly, else 0.
+    scoring, model
+        Their names.
+    confusion
+        Counts of the held-out predictions of all the folds: true classes in rows, predicted in columns.
+    report
+        Their precision, recall and F1, as from :func:`~scdimred.metrics.classification_report`.
+    recall
+        By class.
+    recall_by_donor
+        With `groups`, the share of each donor's cells that were predicted rightly.
+    fold_genes
+        Where the selection was repeated, the genes that each fold chose.
+    probabilities
+        On request, each cell's held-out probability of each class, in the order of `recall`.
+    """
+
+    scores: np.ndarray = field(repr=False)
+    mean: float
+    scoring: str
+    model: str
+    confusion: pd.DataFrame = field(repr=False)
+    report: ClassificationReport = field(repr=False)
+    recall: pd.Series = field(repr=False)
+    recall_by_donor: pd.Series | None = field(repr=False)
+    fold_genes: list[list[str]] | None = field(repr=False)
+    probabilities: Any = field(repr=False)
+
+
+def _inherited_groups(adata: AnnData, record: Any) -> Any:
+    """Donors that the selection held out stay held out."""
+    groups = record.get("groups")
+    if isinstance(groups, str) and groups not in adata.obs:
+        raise InputError("These genes were selected with groups=. Pass the same groups= here.")
+    return groups if groups is None or isinstance(groups, str) else False
+
+
+def _refuse_chosen_components(adata: AnnData, found: Labelled, use_rep: str) -> None:
+    made = adata.uns.get("pca" if use_rep == "X_pca" else use_rep)
+    genes = made.get("model", {}).get("genes") if isinstance(made, dict) else None
+    if genes is not None and selection_behind(adata, found, genes) is not None:
+        raise InputError(
+            f"obsm[{use_rep!r}] was computed from genes that were chosen with the same labels, so no cell is unseen. "
+            "Score the genes themselves, which repeats the choice in each fold."
+        )
+
+
+@step
+def cross_validate(
+    adata: AnnData,
+    labels: Any,
+    *,
+    genes: Any = None,
+    use_rep: str | None = None,
+    n_pcs: int | None = None,
+    cv: Any = 5,
+    scoring: str = "balanced_accuracy",
+    positive: Any = None,
+    groups: Any = None,
+    estimator: Any = None,
+    priors: Any = None,
+    ridge: float = RIDGE,
+    diagonal: bool | None = None,
+    probabilities: bool = False,
+    reselect: bool = True,
+    layer: str | None = None,
+    ignore_labels: IgnoreLabels = IGNORED,
+    random_state: int = 0,
+    key_added: str = "cross_validate",
+) -> CrossValidation:
+    """Predict each fold's classes from the other folds. The result is also kept in `uns[key_added]`.
+
+    Genes that :func:`select_features` or :func:`rank_features` chose with the same labels are chosen again inside
+    each fold, so the score is that of the method, and free of the selection's luck.
+
+    Parameters
+    ----------
+    labels
+        A column of `obs`, or a class for each cell. Cells without one are left out.
+    genes
+        Symbols or ids, a mask, or a boolean column of `var`. Default: the selected genes, else the highly variable
+        ones, else all.
+    use_rep, n_pcs
+        Use this key of `obsm`, or its first `n_pcs` columns, instead of genes.
+    cv
+        A number of stratified folds; "loo" to leave out one cell, or one donor, at a time; a scikit-learn splitter
+        or its splits; or an array of each cell's fold. A number above the size of every class means "loo".
+    scoring, positive
+        "balanced_accuracy" or "accuracy"; "precision", "recall" or "f1" of the class `positive`; or one of those
+        three with "_macro", "_micro" or "_weighted".
+    groups
+        A column of `obs`, or each cell's donor: donors are held out whole. Without it, labels that are constant
+        within a column named like "donor", "patient" or "sample" are refused; False says that those are not donors.
+    estimator
+        A scikit-learn classifier, its name, or a mapping of its `name` and parameters. Default: linear
+        discriminant analysis.
+    priors
+        For the default model, "uniform" or a weight for each class. A higher weight raises a class's recall at the
+        cost of its precision. Default: the classes' shares of the training cells.
+    ridge
+        For the default model, the share of each gene's variance that is added to its variance within classes.
+    diagonal
+        Ignore the covariance between genes. Default: where fixed genes number over 3,000, or more than the cells
+        can support.
+    probabilities
+        Also give the held-out probabilities, and write them to `obsm[key_added + "_probabilities"]`.
+    reselect
+        False states that the genes were chosen without these cells, whatever `uns` records.
+    layer
+        Read this layer instead of X.
+    ignore_labels
+        Labels that mean "no class".
+    random_state
+        Seed of the folds.
+    """
+    if use_rep is None and n_pcs is not None:
+        use_rep = "X_pca"
+    if use_rep is not None and (genes is not None or layer is not None):
+        raise InputError("use_rep= and n_pcs= take the place of genes= and layer=. Give one kind or the other.")
+    recipe: Recipe | None = None
+    if use_rep not in (None, "X"):
+        matrix = Matrix.of(array_source(f"obsm[{use_rep!r}]", embedding_of(adata, use_rep, n_pcs)))
+        found, columns = labelled(adata, matrix, labels, groups, ignore_labels), np.arange(matrix.shape[1])
+        if reselect:
+            _refuse_chosen_components(adata, found, str(use_rep))
+    else:
+        if genes is None and use_rep is None:
+            genes = next((name for name in ("selected", "highly_variable") if name in adata.var), None)
+        columns = np.arange(adata.n_vars) if genes is None else named_genes(adata, genes)
+        if not len(columns):
+            raise InputError("genes= names no gene. Give at least one.")
+        found = labelled(adata, values_for(adata, layer, False), labels, groups, ignore_labels)
+        if reselect and (record := selection_behind(adata, found, adata.var_names[columns].to_numpy())):
+            options = options_from(record["params"], estimator)
+            if groups is None:
+                groups = _inherited_groups(adata, record)
+            if layer not in (None, options.get("layer")):
+                raise InputError(f"These genes were not selected on layer={layer!r}. Leave it out, or select again.")
+            matrix = values_for(adata, options.get("layer"), needs_true_zero(options))
+            found = labelled(adata, matrix, labels, groups, ignore_labels)
+            recipe = recipe_from(adata, found, options)
+    if reselect and (reason := why_tainted(adata, found, recipe and recipe.allowed)):
+        raise InputError(reason)
+    refuse_split_donors(adata, found, groups)
+
+    cells = found.cells
+    model, score = Model.of(priors, ridge, estimator, cells.names), Scoring.of(scoring, positive, cells.names)
+    if diagonal and estimator is not None:
+        raise InputError("diagonal= belongs to the default model, not to estimator=.")
+    folds = split(cells, found.per_cell(cv), random_state)
+    chosen = columns if recipe is None else recipe
+    done = validate(cells, folds, chosen, model, score, diagonal, probabilities, random_state)
+    if isinstance(cv, str):
+        done = replace(done, mean=done.pooled)
+    return _store(adata, found, done, score.name, positive, len(columns), key_added)
+
+
+def _store(
+    adata: AnnData, found: Labelled, done: Validation, scoring: str, positive: Any, dimensions: int, key: str
+) -> CrossValidation:
+    confusion = labelled_confusion(done.confusion, found.cells.names)
+    report = report_of(confusion, positive)
+    record = found.record | {"scores": done.scores, "mean": done.mean, "pooled_score": done.pooled, "scoring": scoring}
+    record |= {"model": done.model, "dimensions": dimensions, "reselected": done.fold_genes is not None}
+    record |= {"confusion": done.confusion, **{name: values.to_numpy() for name, values in report.classes.items()}}
+    by_donor = fold_genes = chances = None
+    if found.donor_names is not None:
+        by_donor = pd.Series(done.recall_by_donor, found.donor_names, name="recall")
+        record |= {"donors": np.array([str(name) for name in by_donor.index], object)}
+        record |= {"recall_by_donor": done.recall_by_donor}
+    if done.fold_genes is not None:
+        fold_genes = [adata.var_names[genes].tolist() for genes in done.fold_genes]
+        positions, counts = np.unique(np.concatenate(done.fold_genes), return_counts=True)
+        record |= {"fold_genes": adata.var_names[positions].to_numpy(object), "fold_gene_counts": counts}
+    adata.obsm.pop(f"{key}_probabilities", None)
+    if done.probabilities is not None:
+        chances = adata.obsm[f"{key}_probabilities"] = as_element(on_all_rows(done.probabilities, found.mask))
+    adata.uns[key] = record
+    recall = report.classes["recall"]
+    return CrossValidation(
+        done.scores, done.mean, scoring, done.model, confusion, report, recall, by_donor, fold_genes, chances
+    )
