@@ -30,7 +30,9 @@ class Compute:
     cluster
         "threads", "local" for worker processes, "running" for a scheduler at `address`, or a batch system.
     threads
-        Threads in each worker of a cluster, and in its submitted driver.
+        Threads in each worker of a cluster.
+    driver_threads
+        Threads of a cluster's driver, which does the steps after PCA. A submitted one has `threads` by default.
     address
         Of a running scheduler, such as "tls://host:8786", or the full path of its scheduler file.
     interface
@@ -54,6 +56,7 @@ class Compute:
     scratch: Path | None = None
     cluster: Literal["threads", "local", "running", "slurm", "pbs", "sge", "lsf"] = "threads"
     threads: int = 1
+    driver_threads: int | None = None
     address: str | None = None
     interface: str | None = None
     queue: str | None = None
@@ -70,8 +73,11 @@ class Compute:
             pass
         check_choice("compute.cluster", self.cluster, ("threads", "local", "running", *SYSTEMS))
         check_choice("compute.submit_to", self.submit_to, (None, *SYSTEMS))
-        if self.threads < 1 or self.restarts < 0:
-            raise InputError("compute.threads must be 1 or more, and compute.restarts 0 or more.")
+        for name, least in (("threads", 1), ("driver_threads", 1), ("restarts", 0)):
+            if (count := getattr(self, name)) is not None and count < least:
+                raise InputError(f"compute.{name}={count} must be {least} or more.")
+        if self.cluster == "threads" and (self.threads > 1 or self.driver_threads):
+            raise InputError("Without a cluster, compute.workers is the number of threads. Set that, or a cluster.")
         if (self.cluster == "running") != (self.address is not None):
             raise InputError("To use a running scheduler, give both `cluster: running` and `address:` under compute.")
         if self.address is not None and not re.fullmatch(r"(tcp|tls)://\S+:\d+|/.+", self.address):
@@ -93,11 +99,11 @@ class Compute:
         memory = parse_memory(self.memory or settings.memory)
         workers = self.workers or max(settings.workers // self.threads, 1)
         if self.cluster == "local":
-            given["workers"] = workers * self.threads
+            given["workers"] = self.driver_threads or workers * self.threads
             if self.memory is None:  # half for the driver, and half for the workers
                 given["memory"], memory = memory // 2, memory // (2 * workers)
         elif self.cluster != "threads":  # other nodes cannot see this one's temporary folder
-            given |= {"workers": None, "scratch": self.scratch or folder / "scratch"}
+            given |= {"workers": self.driver_threads, "scratch": self.scratch or folder / "scratch"}
         with (
             settings.override(**{name: value for name, value in given.items() if value is not None}),
             self._client(folder, workers, memory),

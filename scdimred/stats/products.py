@@ -50,11 +50,13 @@ def _prepared(matrix: Matrix, center: np.ndarray, right: np.ndarray, dtype: np.d
     return padded, (zeros @ padded).astype(dtype)
 
 
-def _project(right: np.ndarray, base: np.ndarray, n_columns: int, part: Matrix) -> tuple[None, np.ndarray]:
+def _project(
+    right: np.ndarray, base: np.ndarray, n_columns: int, dtype: np.dtype, part: Matrix
+) -> tuple[None, np.ndarray]:
     out = np.tile(base, (part.shape[0], 1))
     for rows, block in part.blocks():
         _times(*block, right, out[rows])
-    return None, out[:, :n_columns]
+    return None, out[:, :n_columns].astype(dtype)  # narrowed before it travels or is saved
 
 
 def project(
@@ -63,7 +65,7 @@ def project(
     """(X − center) · right, summed in float64, in memory or in scratch as the budget allows."""
     out = allocate((matrix.shape[0], right.shape[1]), dtype)
     padded, base = _prepared(matrix, center, right, np.dtype(np.float64))
-    function = partial(_project, padded, base, right.shape[1])
+    function = partial(_project, padded, base, right.shape[1], out.dtype)
     scan(matrix, function, into=[out], label="Projecting", work_bytes=12 * PARTITION_ROWS * len(base))
     return out
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 MOST_TASKS_IN_A_JOB = 16
+THREADS_A_DRIVER_FEEDS = 32  # with jobs of a single task
 MOST_DELIVERIES = 32  # of heavy partials to the driver, in one fold
 
 
@@ -31,7 +32,8 @@ class Backlog:
         """The worker's own tasks first. Jobs shrink towards the end, so that all `n_threads` finish together."""
         own = self.open & (self._homes == hash(worker))
         first = int((own if own.any() else self.open).argmax())
-        largest = min(int(self.open.sum()) // n_threads, MOST_TASKS_IN_A_JOB)
+        smallest = min(n_threads // THREADS_A_DRIVER_FEEDS, len(self.open) // (2 * n_threads))
+        largest = min(max(int(self.open.sum()) // n_threads, smallest), MOST_TASKS_IN_A_JOB)
         job = _grow(first, self.open & (self._homes == self._homes[first]), largest)
         self.open[first : first + job.count] = False
         self._homes[first : first + job.count] = hash(worker)

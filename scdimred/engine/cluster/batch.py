@@ -62,7 +62,7 @@ class Batch:
         options: dict[str, Any] = {"account" if self.system in ("slurm", "pbs") else "project": self.account}
         if self.system == "slurm":
             options |= {"job_cpu": cores, "job_mem": f"{ceil(memory / 2**20)}M"}
-        job = getattr(jobqueue, f"{self.system.upper()}Job")(
+        return getattr(jobqueue, f"{self.system.upper()}Job")(
             "",
             name=name,
             job_name=name,
@@ -74,7 +74,6 @@ class Batch:
             job_extra_directives=[*_DIRECTIVES[self.system], *extra, *self.directives],
             **options,
         )
-        return job
 
     @property
     def submit_command(self) -> str:

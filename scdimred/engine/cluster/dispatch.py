@@ -5,6 +5,7 @@ and a worker that joins late has work within a second. dask reruns what a lost w
 """
 
 import asyncio
+import logging
 import sys
 import time
 from collections import Counter, deque
@@ -20,7 +21,7 @@ import numpy as np
 
 from .. import budget
 from ..merge_tree import MergeTree
-from ..progress import Progress, log
+from ..progress import Progress
 from ..threads import in_task
 from .backlog import Backlog, Subtree
 from .parcel import Parcel
@@ -32,6 +33,7 @@ MOST_PATHS_CHECKED = 32
 LOOK_EVERY = 0.25  # seconds between looks at the workers
 REMIND_EVERY = 60.0
 
+log = logging.getLogger("scdimred.cluster")
 _homes: WeakKeyDictionary[Any, dict[int, np.ndarray]] = WeakKeyDictionary()  # by client and number of tasks
 
 
@@ -80,7 +82,7 @@ def fold_on_cluster(
                         deliver(number, each)
                     tree.add(group.first >> group.level, total, group.level)
     except KilledWorker as error:
-        raise RuntimeError(
+        raise ChildProcessError(
             f"{label or 'A pass'} stopped, because one worker after another died on the same rows. Look for the cause "
             "in the workers' logs: usually they need more memory, or a longer wall time."
         ) from error

@@ -1,6 +1,7 @@
 """Starts and stops the workers of a run, as processes here or as batch jobs. None outlives the run."""
 
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -76,6 +77,8 @@ class Processes(Launcher):
     def close(self) -> None:
         for name in list(self._processes):
             self.stop(name)
+        if self.logs.exists() and not self.last_words():
+            shutil.rmtree(self.logs)
 
 
 class Jobs(Launcher):

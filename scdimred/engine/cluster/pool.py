@@ -13,8 +13,8 @@ import dask
 from distributed import Client, Security, SpecCluster
 
 from ...errors import InputError, import_extra
-from ..progress import log
 from ..settings import settings
+from .dispatch import log
 from .launchers import Launcher
 from .servers import WORKER_CONFIG, ClosedScheduler
 
@@ -89,9 +89,9 @@ class Pool(SpecCluster):
                 "compute.start_timeout or ask for less"
             )
 
-    def _no_workers(self, what: str) -> RuntimeError:
+    def _no_workers(self, what: str) -> ChildProcessError:
         words = self._launcher.last_words()
-        return RuntimeError(
+        return ChildProcessError(
             f"{what}. Workers must be able to run this Python (see compute.setup), and to reach "
             f"{self.scheduler_address} (see compute.interface). Their logs are in {self._launcher.logs}"
             + (f", and the newest ends:\n{words}" if words else ".")

@@ -1,0 +1,85 @@
+"""Sends a run to a batch system, as a job that stops short of its wall time, goes back to the queue and resumes."""
+
+import shutil
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..engine.cluster.batch import Batch, quoted
+from ..engine.settings import parse_memory
+from ..errors import InputError
+from .compute import Compute
+from .config import Config
+from .folder import claim
+from .running import prepare
+from .sweep import prepare_all
+
+LONGEST_MARGIN = 180  # seconds before the wall time, for the run to save its work and stop
+
+# `timeout` is exact and the same everywhere; a batch system's own warning may come a minute early, or not at all.
+_BODY = """\
+if ((SECONDS >= {limit})); then
+    echo "scdimred: compute.setup took the whole wall time." >&2
+    exit 1
+fi
+timeout --foreground --preserve-status --kill-after={grace} $(({limit} - SECONDS)) {command}
+status=$?
+((status > 128 && SECONDS >= {limit})) || exit $status
+
+cd {folder} || exit 1
+date >>restarts
+if (($(wc -l <restarts) > {restarts})); then
+    echo "scdimred: unfinished after {restarts} restarts. Submit it again, with a longer compute.walltime." >&2
+    exit 1
+fi
+echo "scdimred: the wall time is near, so the run goes back to the queue." >&2
+{requeue}"""
+
+
+def submit(config: Config, config_file: Path | None, arguments: Sequence[str]) -> tuple[str, Path]:
+    """Queue `scdimred run` with this file and these further arguments. Returns the job's id, and its log's folder.
+
+    The job reads a copy of the file, so editing it afterwards changes nothing that is queued.
+    """
+    if config.sweep:
+        prepare_all(config)
+    else:
+        prepare(config, config.output, with_result=True)
+    batch = config.compute.batch(config.compute.submit_to)
+    folder = Path(tempfile.mkdtemp(prefix="job-", dir=claim(config.output)))
+    try:
+        if config_file:
+            copy = shutil.copyfile(config_file, folder / f"config{config_file.suffix}")
+            arguments = [f"--paths-from={config_file.absolute().parent}", *arguments, str(copy)]
+        (folder / "job.sh").write_text(script := job_script(config.compute, batch, arguments, folder))
+        return batch.submit(script, folder), folder
+    except InputError:
+        shutil.rmtree(folder)
+        raise
+
+
+def job_script(compute: Compute, batch: Batch, arguments: Sequence[str], folder: Path) -> str:
+    """It expects to find itself in `folder`, as job.sh."""
+    if compute.memory is None or (compute.workers is None and compute.cluster in ("threads", "local")):
+        raise InputError("A job must say what it needs. Set compute.workers and compute.memory.")
+    cores, memory, workers = (
+        compute.driver_threads or compute.threads,
+        parse_memory(compute.memory),
+        compute.workers or 1,
+    )
+    if compute.cluster == "threads":
+        cores = workers
+    elif compute.cluster == "local":
+        cores, memory = max(cores, workers * compute.threads), (workers + 1) * memory
+    margin, is_slurm = min(LONGEST_MARGIN, 15 * batch.minutes), batch.system == "slurm"
+    again = f"{batch.submit_command} <job.sh"
+    body = _BODY.format(
+        limit=60 * batch.minutes - margin,
+        grace=2 * margin // 3,
+        command=quoted(sys.executable, "-P", "-m", "scdimred", "run", *arguments),
+        folder=quoted(folder),
+        restarts=compute.restarts,
+        requeue=f'scontrol requeue "$SLURM_JOB_ID" || {again}' if is_slurm else again,
+    )
+    return batch.script("scdimred", cores, memory, body, directives=["--requeue"] if is_slurm else [])
