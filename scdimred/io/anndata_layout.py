@@ -19,8 +19,6 @@ from .dataset import Dataset, Names, as_text, frame_of
 
 ALIGNED = ("obsm", "obsp", "varm", "varp")
 
-warnings.filterwarnings("ignore", category=OldFormatWarning, module="scdimred|anndata")  # old files are welcome
-
 
 def text_of(attribute: Any) -> str:
     return attribute.decode() if isinstance(attribute, bytes) else str(attribute)
@@ -117,6 +115,11 @@ def _aligned(container: Container, group: Any, allowance: float) -> tuple[dict[s
 
 
 def read_anndata(container: Container, root: Any) -> Dataset:
+    with warnings.catch_warnings(action="ignore", category=OldFormatWarning):  # old files are welcome
+        return _dataset(container, root)
+
+
+def _dataset(container: Container, root: Any) -> Dataset:
     name = str(container.location)
     if "obs" not in root or "var" not in root:
         raise InputError(f"{name} is not AnnData: it lacks obs or var. Name the store itself, not a part of it.")

@@ -53,8 +53,9 @@ def _number(text: np.ndarray, at: np.uint64, mark: int) -> tuple[float, np.uint6
 
 @kernel(inline=True)
 def _whole(text: np.ndarray, at: np.uint64) -> tuple[np.uint64, np.uint64]:
-    value = np.uint64(0)
-    while _digit(text, at) < 10:
+    """It stops after 15 digits, so it never overflows."""
+    value, limit = np.uint64(0), at + np.uint64(15)
+    while _digit(text, at) < 10 and at < limit:
         value, at = value * np.uint64(10) + np.uint64(_digit(text, at)), at + ONE
     return value, at
 
@@ -81,12 +82,13 @@ def parse_entries(
                 at += ONE
                 continue
             row, at = _whole(text, at)
+        bad = _digit(text, at) < 10
         column, at = _whole(text, _past_blanks(text, at))
         first = _past_blanks(text, at)
-        bad = first == at or at - start > 40
+        bad |= first == at
         whole, at = _whole(text, first)
         value = np.float64(np.int64(whole))
-        if text[at] != NEWLINE or at - first > 15:
+        if text[at] != NEWLINE:
             value, at, _ = _number(text, first, POINT)
             bad |= at == first
             at = _past_blanks(text, at)
@@ -164,7 +166,7 @@ def parse_rows(
             else:
                 whole, at = _whole(text, at)
                 value = np.float64(np.int64(whole))
-                if at == first or text[at] != delimiter or at - first > 15:
+                if at == first or text[at] != delimiter:
                     value, at = _padded_number(text, first, delimiter, marks)
                 if value != value:
                     good = False

@@ -24,6 +24,8 @@ DECOMPRESSORS: dict[str, Any] = {".gz": igzip.open, ".bz2": bz2.open, ".xz": lzm
 DELIMITERS = "\t;,| "
 MISSING = ("", "NA", "N/A", "#N/A", "NaN", "nan", "<NA>")
 HEAD_LINES = 60
+HEAD_CHARACTERS = 2**21
+_STARTS_AS_NUMBER = re.compile(r"[-+]?\d[\d.,]*$")
 FORMULA_START = r"^(?=[=+\-@\t\r])"
 
 csv.field_size_limit(2**30)  # under a wrong delimiter, a wide row is one field
@@ -75,7 +77,7 @@ def _usual_width(rows: list[list[str]]) -> tuple[float, int]:
 def read_head(path: Path) -> Head:
     """Finds the delimiter and the header, below any title, comments and empty rows."""
     with open_text(path) as file:
-        lines = list(islice(file, HEAD_LINES))
+        lines = [*islice(file, 8), *file.readlines(HEAD_CHARACTERS)][:HEAD_LINES]
     splits = {each: [split_line(line, each) for line in lines] for each in DELIMITERS if any(each in x for x in lines)}
     widths = {each: _usual_width(rows) for each, rows in splits.items()}
     # Of the delimiters that make a table, the one least likely to be part of a value.
@@ -84,22 +86,25 @@ def read_head(path: Path) -> Head:
         delimiter = next((each for each, (_, width) in widths.items() if width > 1), ",")
     rows = splits.get(delimiter) or [split_line(line, delimiter) for line in lines]
     width = _usual_width(rows)[1]
-    filled = [sum(map(bool, row)) for row in rows]
     for number, row in enumerate(rows):
-        following = max(filled[number + 1 :], default=0)
-        is_title = filled[number] == 1 and bool(row[0]) and following > 1 and not (len(row) == 1 and width == 2)
-        is_comment = bool(row) and row[0].startswith(("#", "sep=")) and len(row) != width
-        if len(row) == 1 and width == 2 and any(len(below) == 1 or not any(below) for below in rows[number + 1 :][:1]):
-            continue
-        if (
-            filled[number]
-            and not (is_title or is_comment)
-            and len(row) >= width - 1
-            and 2 * filled[number] >= following
-        ):
+        if _is_header(row, rows[number + 1 :], width):
             header = [""] * (width - len(row)) + row
             return Head(delimiter, header, number + 1, [each for each in rows[number + 1 :] if any(each)])
     raise InputError(f"{path} holds no table: there is no row of column names in its first {HEAD_LINES} lines.")
+
+
+def _is_header(row: list[str], below: list[list[str]], width: int) -> bool:
+    """Not an empty row, a comment or a title."""
+    filled, most_below = sum(map(bool, row)), max((sum(map(bool, each)) for each in below[:5]), default=0)
+    if not filled or len(row) < width - 1 or 2 * filled < most_below:
+        return False
+    if len(row) >= width:
+        return not (filled == 1 and row[0] and width > 1)
+    # One field short: R's header, unless it is set apart or the real header follows.
+    first, second = [*below, [], []][:2]
+    numbers = [any(map(_STARTS_AS_NUMBER.match, each[1:])) for each in (first, second)]
+    is_title = not first or not first[0] or numbers == [False, True] or (width == 2 and " " in row[0])
+    return not is_title and not row[0].startswith(("#", "sep="))
 
 
 def plain(name: object) -> str:

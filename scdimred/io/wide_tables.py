@@ -69,13 +69,17 @@ def fields_of(path: Path, head: Head, declared: Collection[str]) -> Fields:
             f"{path} holds no matrix: no column of it holds expression values. A table of labels goes in obs=, and a "
             "sample sheet needs a column named path."
         )
+    headings, corner = [head.header[at] for at in numbers], head.header[first]
+    named = first in texts and (_NAME_HEADING.fullmatch(plain(corner)) or _is_annotation(corner, declared))
+    if not any(map(_is_text, headings)) and not named and not _are_serial(headings):
+        raise InputError(f"The first row of {path} holds numbers. Add a first row that names the columns.")
     # Names differ from row to row, and a diagnosis does not. A column of text is better than a running number.
     naming = [at for at in used[:2] if at in texts and 2 * len(set(columns[at])) > len(columns[at])]
     if (
         len(naming) == 2
         and not head.header[first]
         and _are_serial(columns[first])
-        and not head.header[naming[1]] in declared
+        and head.header[naming[1]] not in declared
     ):
         naming = naming[1:] if all(map(_is_text, columns[naming[1]])) else naming
     return Fields(numbers, texts, next((at for at in naming if head.header[at] not in declared), None))
