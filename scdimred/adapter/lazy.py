@@ -78,7 +78,7 @@ def _subset(array: da.Array, index: tuple[Any, ...]) -> da.Array:
     if (matrix := matrix_in(array)) is not None:
         rows, genes = (each if isinstance(each, slice) else np.asarray(each) for each in (*index, EVERYTHING)[:2])
         numbers = matrix.gene_numbers()[genes]
-        if np.ndim(rows) <= 1 and len(np.unique(numbers)) == len(numbers):
+        if getattr(rows, "ndim", 1) == 1 and len(np.unique(numbers)) == len(numbers):
             subset = matrix.take(rows, genes)
             return array if subset is matrix else lazy_array(subset)
     return _subset_other(array, index)

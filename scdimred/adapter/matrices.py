@@ -64,7 +64,7 @@ def array_like(old: Any, matrix: Matrix) -> Any:
     """Lazy where `old` was, and otherwise in memory, in its sparse format while the values are sparse."""
     if isinstance(old, da.Array):
         return lazy_array(matrix)
-    loaded = load(matrix)
+    loaded: Any = load(matrix)
     if not sp.issparse(loaded):
         return loaded
     return (sp.csr_array(loaded) if isinstance(old, sp.sparray) else loaded).asformat(old.format)

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from hashlib import sha256
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from anndata import AnnData
@@ -14,7 +14,7 @@ from .annotations import find_genes
 from .matrices import declared_values
 from .reading import read
 
-StateSource = AnnData | Mapping[str, Any] | str | os.PathLike[str]
+StateSource: TypeAlias = AnnData | Mapping[str, Any] | str | os.PathLike[str]
 
 
 def recipe_of(adata: AnnData, genes: np.ndarray) -> str:

@@ -93,7 +93,7 @@ class Matrix:
     def row_numbers(self) -> np.ndarray:
         return _as_array(self.rows)
 
-    def partitions(self) -> list[Index]:
+    def partitions(self) -> list[Any]:
         """For each partition of the source that holds any of our rows, their positions here, in source order."""
         bounds, rows, order = self.source.partition_bounds(), self.rows, None
         if isinstance(rows, range):
@@ -157,4 +157,4 @@ def take_rows(rows: range | np.ndarray, index: Index) -> range | np.ndarray:
 def _as_array(rows: range | np.ndarray) -> np.ndarray:
     if isinstance(rows, np.ndarray):
         return rows
-    return np.arange(rows.start, rows.stop, rows.step, np.int32 if max(rows.start, rows.stop) < 2**31 else np.int64)
+    return np.arange(rows.start, rows.stop, rows.step, dtype="i4" if max(rows.start, rows.stop) < 2**31 else "i8")

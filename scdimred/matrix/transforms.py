@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 from uuid import uuid4
 
 import numpy as np
@@ -138,7 +138,7 @@ def _log1p_float32(values: np.ndarray) -> None:
     for entry in range(len(values)):
         x = values[entry]
         # 1 + x = 2^k m with m in [√½, √2), and log m = 2 atanh(s) for s = (m − 1) / (m + 1).
-        k = np.int32((f32(f32(1) + x).view(np.int32) - root_half) >> 23)
+        k: Any = np.int32((f32(f32(1) + x).view(np.int32) - root_half) >> 23)
         shrink = np.int32((127 - min(k, 126)) << 23).view(np.float32)
         excess = x * shrink + (shrink - f32(1))  # m − 1, without rounding 1 + x
         s = excess / (excess + f32(2))

@@ -1,7 +1,7 @@
 """Dropping cells and genes. Each filter adds its limits, and what it dropped, to `uns["filters"]`."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -19,7 +19,7 @@ from ..stats.totals import Limits, Totals, cell_totals, gene_totals
 from ..stats.values import refuse_negative
 
 Bounds = tuple[float | None, float | None]
-Filtered = AnnData | tuple[np.ndarray, np.ndarray] | None
+Filtered: TypeAlias = AnnData | tuple[np.ndarray, np.ndarray] | None
 
 
 def _entries(axis: str, column: str, mask: np.ndarray, limits: Any, samples: Sequence[Any] = ("",)) -> pd.DataFrame:
@@ -65,7 +65,7 @@ def _filter(adata: AnnData, matrix: Matrix, axis: str, totals: Totals, limits: l
     _refuse_empty(mask, what, f"this filter: {', '.join(ranges)}")
     for name, values in columns.items():
         getattr(adata, axis)[name] = values
-    entries = [_entries(axis, *each, limit[1:]) for *each, limit in zip(columns, masks, limits, strict=True)]
+    entries = [_entries(axis, name, own, limit[1:]) for name, own, limit in zip(columns, masks, limits, strict=True)]
     _apply(adata, entries, **{f"{what}s": mask})
     return None
 

@@ -56,6 +56,6 @@ def meets(column: pd.Series, condition: Any, samples: Groups | None = None) -> t
     below, above = (rules.get(rule, rules.get("mads", np.inf)) for rule in ("min_mads", "max_mads"))
     if min(below, above) < np.inf:
         limits = _outlier_limits(values, below, above, samples)
-    limits = np.c_[np.maximum(limits[:, 0], rules.get("min", -np.inf)), limits[:, 1].clip(max=rules.get("max"))]
+    limits = np.c_[np.maximum(limits[:, 0], rules.get("min", -np.inf)), limits[:, 1].clip(max=rules.get("max", np.inf))]
     rows = samples.codes if samples is not None and len(limits) > 1 else 0
     return mask & (values >= limits[rows, 0]) & (values <= limits[rows, 1]), limits

@@ -46,6 +46,13 @@ class _Layout:
     tile_rows: int
 
 
+def _round_means(columns: np.ndarray) -> np.ndarray:
+    """Means to about one standard deviation, in few bits: every zero adds their square, and so would its rounding."""
+    mean, std = columns.mean(axis=0, dtype=np.float64), columns.std(axis=0, dtype=np.float64)
+    grid = 2.0 ** np.frexp(std)[1]
+    return np.where(std > 0, np.round(mean / grid) * grid, mean)
+
+
 def _plan(matrix: Matrix) -> _Layout:
     """From a few runs of rows spread over the matrix. It affects speed and rounding, nothing else."""
     n, n_genes = matrix.shape
@@ -61,7 +68,7 @@ def _plan(matrix: Matrix) -> _Layout:
     dense, sparse = order[: width - 1], np.sort(order[width - 1 :])
     slots, shift = np.empty(n_genes, np.uint32), np.zeros(width, matrix.dtype)
     slots[dense], slots[sparse] = np.arange(len(dense)), width + np.arange(len(sparse))
-    shift[: len(dense)] = np.bincount(pilot.indices, pilot.data, n_genes)[dense] / len(rows)
+    shift[: len(dense)] = _round_means(pilot[:, dense].toarray())
     return _Layout(slots, shift, width, len(sparse), int(np.clip(TILE_ENTRIES // width, 256, TILE_ROWS)))
 
 
