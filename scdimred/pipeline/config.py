@@ -54,7 +54,7 @@ def plain_keys() -> dict[str, Parameter]:
 
 
 def reading_keys() -> dict[str, Parameter]:
-    return dict(list(parameters_of(read).items())[1:])
+    return {name: each for name, each in parameters_of(read).items() if name not in ("source", "input")}
 
 
 def load_config(

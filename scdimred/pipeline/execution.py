@@ -41,15 +41,11 @@ def take_step(step: Step, state: State) -> None:
         return
     record |= {"arguments": plain(arguments), "n_cells": adata.n_obs, "n_genes": adata.n_vars}
     if step.name in CLUSTERING:
-        informed = any(each.get("supervised") for each in state.records)
-        for key in _columns_made(step.name, arguments, adata):
-            state.clusterings[key] = {"step": step.name, "after_supervised_step": informed}
+        state.clusterings |= dict.fromkeys(_columns_made(step.name, arguments, adata), len(state.records))
     if returned is not None and returned is not adata:
         names = (step.name if number == 1 else f"{step.name}_{number}" for number in count(1))
         state.returned[next(name for name in names if name not in state.returned)] = returned
-    state.records.append(
-        record | seed_of(step.name, arguments) | ({"supervised": True} if step.shapes_by_labels else {})
-    )
+    state.records.append(record | seed_of(step.name, arguments))
     if record["seconds"] >= TOLD_SECONDS:
         narrator.info(f"{step.name}: {record['seconds']:.1f} s")
 

@@ -105,7 +105,10 @@ def _estimates(run: Run, pass_threads: int, threads: int) -> tuple[int, list[Est
             large = rehearse(steps, adata, LARGE)
         large = rehearse(steps, adata, LARGE) if compiled.buffer else large
     scaled = _scaled(small, large, adata.n_obs / max(large[0].cells_before, 1), base, pass_threads, threads)
-    return n_read, [Estimate("read", 0, read["seconds"], read["peak_memory"]), *scaled]
+    estimates = [
+        replace(each, note="") if step in exact else each for step, each in zip(run.config.steps, scaled, strict=True)
+    ]
+    return n_read, [Estimate("read", 0, read["seconds"], read["peak_memory"]), *estimates]
 
 
 def _scaled(

@@ -5,7 +5,9 @@ from typing import Any
 
 from anndata import AnnData
 
+from ..adapter.annotations import batches_of
 from ..errors import InputError, suggest
+from ..metrics.labels import encode_labels
 from .config import Config
 from .steps import Step, step_parameters
 
@@ -65,6 +67,10 @@ def check_against(config: Config, adata: AnnData) -> None:
     for key in ("labels", "batch", "donor"):
         if (name := getattr(config, key)) is not None and name not in columns:
             raise InputError(f"{key}: the input has no column {name!r} in obs. {suggest(name, columns)}")
+    if config.labels:
+        encode_labels(adata.obs[config.labels])  # refuses a continuous column
+    if config.batch:
+        batches_of(adata, config.batch)  # and one with gaps
     present = {*adata.obsm, *(key for key in adata.uns if key != "neighbors" or "connectivities" in adata.obsp)}
     for number, step in enumerate(config.steps):
         later = config.steps[number + 1 :]

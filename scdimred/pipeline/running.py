@@ -94,14 +94,14 @@ def workplace(config: Config, runs: Iterable[Run], shared: Iterable[str] = ()) -
     with RunFolder.opened(config.output, config.overwrite) as folder:
         # The budget can force another route. An unfinished run keeps its work under any; a finished one starts anew.
         budget, checkpoints = [str(config.compute.memory)], folder.control / "checkpoints"
-        if not config.checkpoints or folder.recall("finished under") not in (None, budget):
+        if not config.checkpoints or folder.recall("budget") not in (None, budget):
             shutil.rmtree(checkpoints, ignore_errors=True)
-            folder.remember("finished under", None)
+            folder.remember("budget", None)
         snapshots = Snapshots(checkpoints, config.checkpoints, set(shared))
         with config.compute.apply(folder.control), folder.own_scratch():
             yield Workplace(folder, snapshots)
         snapshots.keep_only({key for run in runs for key in run.keys})
-        folder.remember("finished under", budget)
+        folder.remember("budget", budget)
 
 
 def run_single(config: Config) -> Finished:

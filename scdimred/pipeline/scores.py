@@ -2,25 +2,31 @@
 
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
+from ..adapter.lazy import from_element
 from ..engine.progress import log
 from ..errors import InputError
 from ..metrics.agreement import clustering_scores
+from ..metrics.mixing import batch_mixing
 from .config import Config
 from .provenance import noting
 from .state import State
+from .steps import step_parameters
 
 SCORES = {"rand_index": "Rand index", "adjusted_rand_index": "adjusted Rand", "normalized_mutual_info": "NMI"}
+REPORTING = ("compare", "cross_validate")
 
 
 def metrics_of(config: Config, state: State) -> dict[str, Any]:
     adata, clusterings = state.adata, {}
     with noting(state.notices):
-        for key, made in state.clusterings.items():
-            clusterings[key] = {"n_clusters": int(adata.obs[key].nunique())} | _scores(config, adata.obs, key) | made
-        if config.labels and any(made["after_supervised_step"] for made in state.clusterings.values()):
-            log.warning("A step before the clustering saw the labels, so the scores against them are optimistic.")
+        for key, number in state.clusterings.items():
+            made = {"step": state.records[number]["name"], "n_clusters": int(adata.obs[key].nunique())}
+            clusterings[key] = made | _scores(config, adata.obs, key)
+            if informed := [each["name"] for each in state.records[:number] if _shaped_by(config.labels, each)]:
+                log.warning(f"{informed[0]} saw the labels before {key} was made, so its scores may be optimistic.")
     return {
         "n_cells": adata.n_obs,
         "n_genes": adata.n_vars,
@@ -29,8 +35,30 @@ def metrics_of(config: Config, state: State) -> dict[str, Any]:
         "labels": config.labels,
         "batch": config.batch,
         "clusterings": clusterings,
+        "batch_mixing": _mixing(config.batch, state),
         "notices": state.notices,
     }
+
+
+def _shaped_by(labels: str | None, record: dict[str, Any]) -> bool:
+    """Whether a step let the labels change the data. One that only reports on them did not."""
+    arguments = record.get("arguments", {})
+    if labels is None or record["name"] in REPORTING:
+        return False
+    columns = [arguments.get("labels"), arguments.get("batch_key"), arguments.get("key")]
+    return any(labels in (each if isinstance(each, list) else [each]) for each in columns)
+
+
+def _mixing(batch: str | None, state: State) -> dict[str, float]:
+    """By embedding: before and after each correction."""
+    mixing = {}
+    for record in state.records:
+        if record["name"] == "harmony_integrate" and (given := record.get("arguments")):
+            defaults = step_parameters(record["name"])
+            column = batch or np.ravel(given["key"])[0]
+            for key in (given.get(name, defaults[name].default) for name in ("basis", "adjusted_basis")):
+                mixing[key] = batch_mixing(from_element(state.adata.obsm[key]), state.adata.obs[column].array)
+    return mixing
 
 
 def _scores(config: Config, obs: pd.DataFrame, key: str) -> dict[str, Any]:
@@ -52,4 +80,9 @@ def summary(metrics: dict[str, Any]) -> str:
         scores = ", ".join(f"{words} {found[name]:.4f}" for name, words in SCORES.items() if name in found)
         against = f"; against {metrics['labels']}: {scores}" if scores else ""
         lines.append(f"{key}: {found['n_clusters']} clusters{against}")
+    if mixing := [f"{value:.3f} in {key}" for key, value in metrics["batch_mixing"].items() if value is not None]:
+        lines.append(f"Batch mixing, from 0 (apart) to 1 (as by chance): {', '.join(mixing)}")
+    for name, returned in metrics["returned"].items():
+        if isinstance(returned, dict) and isinstance(returned.get("mean"), float):
+            lines.append(f"{name}: mean {returned.get('scoring', 'score')} {returned['mean']:.4f}")
     return "\n".join(lines)

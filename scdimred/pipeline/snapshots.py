@@ -18,6 +18,7 @@ from .pickling import StatePickler, StateUnpickler, digest_of_tasks
 from .state import State
 
 PATIENCE = 5.0  # the work since the last snapshot must be this many times the cost of the next
+LEAST_WORK = 0.25  # seconds
 
 
 def _size(adata: AnnData) -> int:
@@ -53,7 +54,7 @@ class Snapshots:
 
     def offer(self, key: str, state: State, handles: Sequence[Any], unsaved_seconds: float) -> bool:
         """Save the state if that is worth it. A failure to save costs only time, so it stops nothing."""
-        if key not in self._shared and (not self._enabled or unsaved_seconds < PATIENCE * self.meter.cost(0)):
+        if key not in self._shared and (not self._enabled or unsaved_seconds < LEAST_WORK):
             return False
         cost = self.meter.cost(n_bytes := _size(state.adata))
         if key not in self._shared and not (unsaved_seconds >= PATIENCE * cost and self.meter.affords(cost)):

@@ -15,7 +15,7 @@ class State:
     shape_read: tuple[int, int]
     records: list[dict[str, Any]] = field(default_factory=list)  # of reading, and of each step
     notices: list[str] = field(default_factory=list)
-    clusterings: dict[str, dict[str, Any]] = field(default_factory=dict)  # by column of obs: how it was made
+    clusterings: dict[str, int] = field(default_factory=dict)  # by column of obs: the record of its step
     returned: dict[str, Any] = field(default_factory=dict)  # by steps, under the name to save it by
 
 

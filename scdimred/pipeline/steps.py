@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cache
 from importlib import import_module
-from inspect import Parameter, signature
+from inspect import Parameter
 from pathlib import Path
 from typing import Any, get_args
 
@@ -72,11 +72,6 @@ class Step:
     @property
     def supervised(self) -> bool:
         return "labels" in step_parameters(self.name)
-
-    @property
-    def shapes_by_labels(self) -> bool:
-        """Whether it sees the labels and changes the data, which a step that only reports does not."""
-        return self.supervised and signature(catalogue()[self.name]).return_annotation is None
 
     def arguments_for(self, adata: AnnData) -> dict[str, Any] | None:
         adapted = self.adapt(adata) if self.adapt else {}

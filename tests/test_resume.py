@@ -1,0 +1,198 @@
+"""Checkpoints: what is reused, what never is, and the same bits after any interruption."""
+
+import os
+import shutil
+import signal
+import time
+from functools import partial
+
+import numpy as np
+import pytest
+import scipy.sparse as sp
+from runs import PREPROCESSING, assert_same_bits, computed_steps, metrics_in, start, typed_cells, write_cells
+
+import scdimred as sd
+from scdimred.engine import checkpoints, scratch
+from scdimred.matrix.matrix import Matrix
+from scdimred.matrix.scan import scan
+from scdimred.matrix.source import array_source
+from scdimred.matrix.transforms import Normalize
+from scdimred.pipeline import snapshots
+from scdimred.pipeline.pickling import digest_of_tasks
+
+KILLS = int(os.environ.get("SCDIMRED_TEST_KILLS", 3))
+STEPS = [*PREPROCESSING, "neighbors", {"leiden": {"resolution": 0.5}}]
+VALUES = np.random.default_rng(0).random((30_000, 5), np.float32)  # 8 partitions
+calls = []
+
+
+@pytest.fixture
+def eager(monkeypatch):
+    """Small inputs are too quick to be worth saving, so waive the cost."""
+    monkeypatch.setattr(checkpoints, "SHARE", np.inf)
+    for module, name in ((checkpoints, "PATIENCE"), (snapshots, "PATIENCE"), (snapshots, "LEAST_WORK")):
+        monkeypatch.setattr(module, name, 0)
+
+
+@pytest.fixture
+def config(tmp_path, eager):
+    cells = write_cells(tmp_path / "cells.h5ad")
+    return {"input": cells, "output": tmp_path / "out", "labels": "cell_type", "steps": STEPS}
+
+
+def test_a_changed_parameter_reruns_only_what_follows(config, tmp_path):
+    sd.run(config)
+    changed = config | {"steps": [*STEPS[:-2], {"neighbors": {"n_neighbors": 8}}, STEPS[-1]]}
+    sd.run(changed)
+    assert computed_steps(config["output"]) == ["neighbors", "leiden"]
+    sd.run(changed | {"output": tmp_path / "fresh", "checkpoints": False})
+    assert_same_bits(config["output"], tmp_path / "fresh")
+    assert not list((tmp_path / "fresh").rglob("*.state"))
+
+
+def test_resuming_after_any_default_step_keeps_the_bits(config, tmp_path):
+    del config["steps"]
+    sd.run(config)
+    shutil.copytree(config["output"], tmp_path / "unbroken")
+    states = sorted(config["output"].rglob("*.state"), key=lambda path: path.stat().st_mtime_ns)
+    for done in range(len(states) - 1, 0, -1):
+        for path in (*states[done:], config["output"] / "metrics.json"):
+            path.unlink()
+        sd.run(config | {"overwrite": True})
+        assert len(computed_steps(config["output"])) == len(states) - done
+        assert_same_bits(config["output"], tmp_path / "unbroken")
+
+
+def test_a_finished_run_is_left_alone_until_a_file_of_it_is_missing(config):
+    first, written = sd.run(config), (config["output"] / "metrics.json").stat().st_mtime_ns
+    np.testing.assert_array_equal(sd.run(config).obsm["X_pca"], first.obsm["X_pca"])
+    assert (config["output"] / "metrics.json").stat().st_mtime_ns == written
+    shutil.rmtree(config["output"] / "result.zarr")
+    sd.run(config)
+    assert (config["output"] / "result.zarr").is_dir()
+    assert computed_steps(config["output"]) == []
+
+
+def test_a_changed_input_is_never_served_even_at_the_same_size_and_date(config):
+    first, before, adata = sd.run(config), config["input"].stat(), typed_cells()
+    adata.X.data[:1000] += 5
+    adata.write_h5ad(config["input"])
+    os.utime(config["input"], ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert config["input"].stat().st_size == before.st_size
+    assert not np.array_equal(sd.run(config).obsm["X_pca"], first.obsm["X_pca"])
+    assert "filter_cells" in computed_steps(config["output"])
+
+
+def test_a_changed_table_of_labels_is_scored_anew(config, tmp_path):
+    config |= {"obs": tmp_path / "labels.csv", "labels": "mine"}
+    scores = []
+    for period in (3, 2):
+        config["obs"].write_text("cell,mine\n" + "".join(f"cell{n},t{n % period}\n" for n in range(400)))
+        sd.run(config)
+        scores.append(metrics_in(config["output"])["clusterings"]["leiden"]["adjusted_rand_index"])
+    assert scores[0] > 0.5 > scores[1]
+
+
+@pytest.mark.parametrize("damaged", ["*.state", "arrays/*"])
+def test_results_in_scratch_resume_and_damaged_checkpoints_are_redone(config, tmp_path, monkeypatch, damaged):
+    monkeypatch.setattr(scratch, "IN_MEMORY_SHARE", 0)
+    config["compute"] = {"scratch": tmp_path / "scratch"}
+    sd.run(config | {"output": tmp_path / "fresh"})
+    sd.run(config | {"steps": STEPS[:-1]})
+    sd.run(config)
+    assert computed_steps(config["output"]) == ["leiden"]
+    assert_same_bits(config["output"], tmp_path / "fresh")
+    (config["output"] / "metrics.json").unlink()
+    for path in (config["output"] / ".scdimred/checkpoints").glob(damaged):
+        content = bytearray(path.read_bytes())
+        content[len(content) // 2] ^= 1
+        path.write_bytes(content)
+    sd.run(config)
+    assert "pca" in computed_steps(config["output"])
+    assert_same_bits(config["output"], tmp_path / "fresh")
+
+
+def test_an_input_that_is_converted_in_scratch_resumes(config, tmp_path):
+    adata = typed_cells()
+    adata.X = sp.csc_matrix(adata.X)
+    adata.write_h5ad(config["input"])
+    sd.run(config | {"steps": STEPS[:3]})
+    sd.run(config)
+    assert computed_steps(config["output"])[0] == "highly_variable_genes"
+
+
+def _sums(part):
+    if calls.append(int(part.rows[0])) or calls[0] == -len(calls):
+        raise KeyboardInterrupt
+    values = np.vstack([block.to_csr(5).toarray() for _, block in part.blocks()])
+    return values.sum(axis=0), values.sum(axis=1)
+
+
+def _pass(folder, factors, interrupted_at=None):
+    """Its sums, in float32 so that any other order of merging shows; its rows; and the partitions that it read."""
+    source, rows = array_source("values", VALUES), np.zeros(len(VALUES), np.float32)
+    calls[:] = [-interrupted_at - 2 if interrupted_at else 0]
+    with checkpoints.Journal(folder, checkpoints.Meter(), partial(digest_of_tasks, [source])).active():
+        return scan(Matrix.of(source).then(Normalize(factors)), _sums, into=[rows], label="Test"), rows, len(calls) - 1
+
+
+@pytest.mark.parametrize("n_done", range(1, 8))
+def test_an_interrupted_pass_does_only_the_rest(tmp_path, n_done):
+    factors = np.ones(len(VALUES), np.float32)
+    sums, rows, _ = _pass(tmp_path / "unbroken", factors)
+    with sd.settings.override(workers=1), pytest.raises(KeyboardInterrupt):
+        _pass(tmp_path / "broken", factors, n_done)
+    resumed_sums, resumed_rows, n_read = _pass(tmp_path / "broken", factors)
+    assert n_read == 8 - n_done
+    np.testing.assert_array_equal(resumed_sums, sums)
+    np.testing.assert_array_equal(resumed_rows, rows)
+
+
+def test_a_pass_that_differs_in_one_cell_is_not_restored(tmp_path, eager):
+    factors = np.ones(len(VALUES), np.float32)
+    _pass(tmp_path, factors)
+    assert _pass(tmp_path, factors.copy())[2] == 0
+    factors[15_000] = 2
+    assert _pass(tmp_path, factors)[2] == 8
+
+
+@pytest.fixture(scope="module")
+def long_run(tmp_path_factory):
+    """The words of a command that takes a few seconds, its unbroken output, and how long its steps took."""
+    folder = tmp_path_factory.mktemp("long")
+    words = ["run", write_cells(folder / "cells.h5ad", 18_000), "--labels", "cell_type"]
+    assert start(*words, "--out", folder / "unbroken").wait() == 0
+    seconds = sum(step["seconds"] for step in metrics_in(folder / "unbroken")["provenance"]["steps"])
+    return words, folder / "unbroken", seconds
+
+
+def _under_way(*words):
+    process = start(*words)
+    process.stderr.readline()  # where the counts are
+    return process
+
+
+def test_kill_9_at_random_moments(long_run, tmp_path):
+    words, unbroken, seconds = long_run
+    words = [*words, "--out", tmp_path / "out", "--scratch", tmp_path / "scratch"]
+    for delay in np.random.default_rng(0).uniform(0, min(seconds, 5), KILLS):
+        (tmp_path / "out/metrics.json").unlink(missing_ok=True)
+        process = _under_way(*words)
+        time.sleep(delay / 2)
+        process.kill()
+        process.communicate()
+    assert start(*words, "--workers", 1).wait() == 0
+    assert_same_bits(tmp_path / "out", unbroken)
+    assert not list((tmp_path / "scratch").iterdir())
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1])
+def test_a_signal_stops_it_cleanly(long_run, tmp_path, number):
+    process = _under_way(*long_run[0], "--out", tmp_path / "out", "--scratch", tmp_path / "scratch")
+    process.send_signal(number)
+    _, told = process.communicate()
+    assert process.returncode == 128 + number
+    assert f"stopped by {number.name}" in told
+    assert "Traceback" not in told
+    assert [each.name for each in (tmp_path / "out").iterdir()] == [".scdimred"]
+    assert not list((tmp_path / "scratch").iterdir())
