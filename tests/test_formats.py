@@ -23,7 +23,7 @@ from scdimred.adapter.names import cell_names, names_on_disk
 from scdimred.adapter.origin import input_paths, origin_of
 from scdimred.adapter.reading import read_counts
 from scdimred.engine import budget
-from scdimred.io import matrix_market, spool
+from scdimred.io import decoded, hdf5, hdf5_strings, matrix_market, spool
 from scdimred.matrix.matrix import Matrix
 from scdimred.matrix.scan import load_dense
 
@@ -93,6 +93,36 @@ def test_spool_takes_entries_in_any_order(seed, monkeypatch):
         held.add(cells[batch], genes[batch], values[batch])
     expected = sp.coo_matrix((values, (cells, genes)), (203, 30)).toarray()
     np.testing.assert_array_equal(load_dense(Matrix.of(held.source((203, 30)))), expected)
+
+
+@pytest.mark.parametrize("odd", [1, 70_000, -1, 0.5])
+def test_gzip_is_inflated_once(odd, tmp_path, monkeypatch):
+    monkeypatch.setattr(decoded, "SHORTEST", 1)
+    values = counts(9000)[:, 150:]
+    values[5000, 7] = odd
+    ad.AnnData(sp.csr_matrix(values)).write_h5ad(tmp_path / "a.h5ad", compression="gzip", compression_opts=1)
+    with sd.settings.override(scratch=tmp_path):
+        matrix = matrix_of(sd.read(tmp_path / "a.h5ad"))
+        for rows in (slice(100, 200), slice(150, 5001, 3), slice(None), slice(7, None, 2)):
+            np.testing.assert_array_equal(load_dense(matrix.take(rows)), values[rows])
+        kept = list(tmp_path.glob("scdimred-*/values"))
+        assert len(kept) == 2 + (odd != 1)
+        for file in kept:
+            os.truncate(file, 100)
+        np.testing.assert_array_equal(load_dense(matrix), values)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_names_are_those_that_h5py_reads(seed, tmp_path):
+    rng = np.random.default_rng(seed)
+    names = np.array(["".join(rng.choice(list("aé-1"), n)) for n in rng.integers(seed % 2, 40, 3000)], object)
+    with h5py.File(tmp_path / "a.h5", "w", libver="latest" if seed == 3 else None) as file:
+        file.create_dataset("other", data=names[:77], dtype=h5py.string_dtype())
+        file.create_dataset("names", data=names, dtype=h5py.string_dtype())
+        file["names"][5] = names[5] = "rewritten"
+    with hdf5.open_hdf5(tmp_path / "a.h5") as file:
+        assert list(hdf5_strings.read_text(file["names"])) == list(file["names"].asstr()) == list(names)
+        assert list(hdf5_strings.read_text(file["names"], slice(700, 2500))) == list(names[700:2500])
 
 
 def test_square_csc_is_transposed_only_when_used(tmp_path):

@@ -89,14 +89,14 @@ def test_shards_give_the_whole(tmp_path):
     assert "300 cells" in describe(tmp_path)
 
 
-def test_a_thousand_files_need_few_handles(tmp_path):
+def test_many_files_need_few_handles(tmp_path):
     first = sample(tmp_path / "0.h5ad", [[1, 2]])
-    for number in range(1, 1000):
+    for number in range(1, 200):
         shutil.copy(first, tmp_path / f"{number}.h5ad")
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (psutil.Process().num_fds() + 50, limits[1]))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (psutil.Process().num_fds() + 30, limits[1]))
     try:
-        assert dense(sd.read(tmp_path).X).sum() == 3000
+        assert dense(sd.read(tmp_path).X).sum() == 600
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 

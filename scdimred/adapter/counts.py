@@ -40,7 +40,7 @@ def with_layer(dataset: Dataset, layer: str | None, values: str | None) -> Datas
         dataset = replace(dataset, X=dataset.layers[layer])
     elif layer is not None and (raw := dataset.raw):
         aligned = {part: each for part, each in dataset.aligned.items() if part.startswith("obs")} | raw.aligned
-        dataset = replace(dataset, X=raw.X, var=raw.var.copy(), layers={}, aligned=aligned)
+        dataset = replace(dataset, X=raw.X, var=raw.var, layers={}, aligned=aligned)
     if values := values or stored:
         declare_values(dataset, values)
         if isinstance(dataset.X, Matrix) and not dataset.X.transforms and values in DECLARABLE:

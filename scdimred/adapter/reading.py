@@ -20,6 +20,7 @@ from ..stats.values import DECLARABLE
 from .assembling import assemble, dismantle
 from .counts import element_name, find_counts, with_layer
 from .matrices import declare_values, declared_values
+from .names import names_fit
 from .origin import Origin, record_origin, table_paths
 from .provenance import remember_sources
 from .results import is_result, reattach
@@ -107,7 +108,7 @@ def _read(
         datasets = [with_layer(dataset, each, values) for dataset, each in zip(datasets, layers, strict=True)]
     dataset = datasets[0]
     if located and samples.named:
-        dataset = join(datasets, samples.samples, how)
+        dataset = join(datasets, samples.samples, how, names_fit(sum(len(each.cells) for each in datasets)))
         _declare_jointly(dataset, datasets)
     if seek:
         held, places = declared_values(dataset) or "counts", " or ".join(sorted(set(map(element_name, layers))))

@@ -16,6 +16,7 @@ from ..errors import InputError
 from ..matrix.matrix import Matrix
 from .containers import Container, StoredNames, is_array
 from .dataset import Dataset, Names, as_text, frame_of
+from .hdf5_strings import read_text
 
 ALIGNED = ("obsm", "obsp", "varm", "varp")
 
@@ -63,6 +64,14 @@ def _records(node: Any) -> dict[str, np.ndarray]:
     return {name: records[name] for name in records.dtype.names}
 
 
+def _column(node: Any) -> Any:
+    """The two usual kinds of text are read here, in a fraction of the time; with many files, that adds up."""
+    kind = text_of(node.attrs.get("encoding-type"))
+    if kind == "categorical" and is_array(categories := node["categories"]) and categories.dtype.kind in "OT":
+        return pd.Categorical.from_codes(node["codes"][:], read_text(categories), bool(node.attrs["ordered"]))
+    return read_text(node) if kind == "string-array" else read_elem(node)
+
+
 def _frame(container: Container, node: Any, uns: dict[str, Any]) -> tuple[Names, pd.DataFrame]:
     """The names of the rows, unread where the layout allows, and the columns."""
     if is_array(node):
@@ -82,7 +91,7 @@ def _frame(container: Container, node: Any, uns: dict[str, Any]) -> tuple[Names,
         else:
             names = StoredNames(container, index.name, index.shape[0])
             order = map(text_of, np.atleast_1d(attrs.get("column-order", [])))
-            frame = frame_of({name: read_elem(node[name]) for name in order}, len(names))
+            frame = frame_of({name: _column(node[name]) for name in order}, len(names))
     frame.index.name = None if key in ("_index", "index") else key
     return names, frame
 

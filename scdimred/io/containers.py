@@ -14,9 +14,9 @@ import numpy as np
 from ..errors import InputError
 from ..matrix.source import Source
 from . import hdf5
-from .dataset import as_text
 from .deferred import DeferredSource
 from .files import InputFile
+from .hdf5_strings import read_text
 
 
 class Container:
@@ -84,4 +84,4 @@ class StoredNames:
 
     def __getitem__(self, rows: slice) -> np.ndarray:
         with self.container.open() as root:
-            return as_text(root[self.key.lstrip("/")][rows])
+            return read_text(root[self.key.lstrip("/")], rows)

@@ -80,7 +80,8 @@ def as_text(values: np.ndarray) -> np.ndarray:
     """Strings of any kind, or numbers, as an array of Python strings."""
     items = values.tolist()
     if items and isinstance(items[0], bytes):
-        items = [item.decode() for item in items]
+        texts = b"\0".join(items).decode().split("\0")  # one call is several times faster than one for each
+        items = texts if len(texts) == len(items) else [item.decode() for item in items]
     elif values.dtype.kind not in "OUT":
         items = list(map(str, items))
     return np.array(items, object)

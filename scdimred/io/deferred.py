@@ -26,6 +26,7 @@ class DeferredSource(Source):
     ) -> None:
         self.name, self.shape, self.dtype, self.sparse = name, (int(shape[0]), int(shape[1])), np.dtype(dtype), sparse
         self.stored, self._by_genes, self._lock = stored, by_genes, threading.Lock()
+        self.bound_to_process = by_genes
         self._made: Source | None = None
 
     def made(self) -> Source:
@@ -33,6 +34,7 @@ class DeferredSource(Source):
             if self._made is None:
                 self._made = transposed(self.stored()) if self._by_genes else self.stored()
                 self.reader_bytes = self._made.reader_bytes
+                self.bound_to_process |= self._made.bound_to_process
             return self._made
 
     def __getstate__(self) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """Picks the reader for each sample. Those of text are imported only for text."""
 
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +9,7 @@ from ..errors import InputError
 from .anndata_layout import read_anndata
 from .containers import Container, is_array
 from .dataset import Dataset, Options
+from .gene_alignment import GenePool
 from .locating import Sample
 from .loom import read_loom
 from .tenx import matrix_groups, read_tenx
@@ -33,8 +33,8 @@ def layout_in(container: Container, root: Any) -> str:
     if matrix_groups(root):
         return "10x HDF5"
     raise InputError(
-        f"{container.location} is HDF5, but not h5ad, loom or a 10x matrix: it holds {', '.join(list(root)[:6]) or 'nothing'}. "
-        "From Cell Ranger, read filtered_feature_bc_matrix.h5."
+        f"{container.location} is HDF5, but not h5ad, loom or a 10x matrix: it holds "
+        f"{', '.join(list(root)[:6]) or 'nothing'}. From Cell Ranger, read filtered_feature_bc_matrix.h5."
     )
 
 
@@ -57,7 +57,17 @@ def read_sample(sample: Sample, options: Options) -> tuple[str, Dataset]:
 
 
 def read_samples(samples: Sequence[Sample], options: Options) -> list[Dataset]:
-    read = partial(read_sample, options=options)
+    genes = GenePool()
+
+    def read(sample: Sample) -> tuple[str, Dataset]:
+        name, dataset = read_sample(sample, options)
+        for part in (dataset, dataset.raw) if len(samples) > 1 else ():
+            if part:
+                part.var = genes.shared(part.var)
+        for matrix in dataset.matrices().values():
+            matrix.source.bound_to_process |= sample.in_scratch  # a cluster's workers may not see our scratch
+        return name, dataset
+
     if len(samples) > 1 and any(sample.kind in ("mtx", "table") for sample in samples):
         found = thread_map(read, samples, label="Reading", task_bytes=TEXT_READER_BYTES)
     else:  # h5py runs one call at a time, and a single text file uses the threads itself

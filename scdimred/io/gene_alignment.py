@@ -1,5 +1,6 @@
 """Lines up the genes of several samples: by id where all have ids, otherwise by symbol."""
 
+from collections import deque
 from collections.abc import Sequence
 
 import numpy as np
@@ -38,8 +39,30 @@ def distinct(names: Sequence[str] | np.ndarray | pd.Index) -> pd.Index:
     return make_index_unique(pd.Index(names, dtype=object))
 
 
+class GenePool:
+    """Lets samples share their `var`, or at least its strings: a thousand copies would take gigabytes."""
+
+    def __init__(self) -> None:
+        self._recent: deque[pd.DataFrame] = deque(maxlen=4)
+        self._strings: dict[object, object] = {}
+
+    def shared(self, var: pd.DataFrame) -> pd.DataFrame:
+        for earlier in list(self._recent):
+            if earlier.shape == var.shape and earlier.equals(var):
+                return earlier
+        var = var.set_axis(pd.Index(self._pooled(var.index), dtype=object, name=var.index.name))
+        for key in var.select_dtypes(["object", "string"]):
+            var[key] = pd.Series(self._pooled(var[key]), var.index, var[key].dtype)
+        self._recent.append(var)
+        return var
+
+    def _pooled(self, values: pd.Index | pd.Series) -> list[object]:
+        items = values.tolist()
+        return list(map(self._strings.setdefault, items, items))
+
+
 def _same_genes(left: pd.DataFrame, right: pd.DataFrame) -> bool:
-    keys = [key for key in {*left, *right} if str(key).lower() in ID_COLUMNS]
+    keys = (key for key in {*left, *right} if str(key).lower() in ID_COLUMNS)
     return left is right or (
         left.index.equals(right.index)
         and all(key in left and key in right and left[key].equals(right[key]) for key in keys)

@@ -14,8 +14,9 @@ from isal import isal_zlib
 
 from ..errors import InputError
 from ..matrix.block import Buffers
-from ..matrix.source import CsrSource, DenseSource, Vector
+from ..matrix.source import BLOCK_ENTRIES, CsrSource, DenseSource, Vector
 from .chunks import ChunkedVector, Decode
+from .decoded import decoded_once
 from .files import InputFile, PlainVector
 
 SHUFFLE, DEFLATE = h5py.h5z.FILTER_SHUFFLE, h5py.h5z.FILTER_DEFLATE
@@ -89,10 +90,11 @@ class _LibraryVector(ChunkedVector):
 
 def vector(dataset: h5py.Dataset) -> Vector:
     """The fastest way to read a 1-D dataset."""
-    file, form = InputFile(Path(dataset.file.filename)), (len(dataset), dataset.dtype)
+    opened, form = dataset.file, (len(dataset), dataset.dtype)
+    file, shifted = InputFile(Path(opened.filename)), opened.userblock_size > 0
     if dataset.chunks is None:
         offset = None if dataset.external or dataset.is_virtual else dataset.id.get_offset()
-        plain = offset is not None and not dataset.file.userblock_size
+        plain = offset is not None and not shifted
         return PlainVector(file, *form, [0], [offset]) if plain else _LibraryVector(file, dataset)
     layout = dataset.id.get_create_plist()
     filters = [layout.get_filter(number)[0] for number in range(layout.get_nfilters())]
@@ -101,7 +103,7 @@ def vector(dataset: h5py.Dataset) -> Vector:
     chunks.sort(key=lambda chunk: chunk.chunk_offset)
     length = dataset.chunks[0]
     complete = len(chunks) == -(-len(dataset) // length) and not any(chunk.filter_mask for chunk in chunks)
-    if not chunks or not complete or dataset.file.userblock_size or filters not in ([], [DEFLATE], [SHUFFLE, DEFLATE]):
+    if not chunks or not complete or shifted or filters not in ([], [DEFLATE], [SHUFFLE, DEFLATE]):
         return _LibraryVector(file, dataset)
     places = np.array([(chunk.byte_offset, chunk.size) for chunk in chunks], np.int64)
     if filters:
@@ -113,9 +115,15 @@ def vector(dataset: h5py.Dataset) -> Vector:
 def compressed_source(group: h5py.Group, shape: tuple[int, int]) -> CsrSource:
     """A group with `indptr`, `indices` and `data`, whose compressed axis is the first of `shape`."""
     name = f"{group.file.filename}: {group.name.lstrip('/')}"
-    return CsrSource(name, shape, *(vector(group[part]) for part in ("indptr", "indices", "data")))
+    indptr, *entries = (vector(group[part]) for part in ("indptr", "indices", "data"))
+    return CsrSource(
+        name, shape, indptr, *(each if isinstance(each, PlainVector) else decoded_once(each) for each in entries)
+    )
 
 
 def dense_source(dataset: h5py.Dataset) -> DenseSource:
     file, name = InputFile(Path(dataset.file.filename)), f"{dataset.file.filename}: {dataset.name.lstrip('/')}"
-    return DenseSource(name, dataset.shape, dataset.dtype, partial(_open_dataset, file, dataset.name), dataset.chunks)
+    chunks = dataset.chunks
+    if chunks:  # small chunks, such as loom's 64 × 64, are read many at a time
+        chunks = chunks[0], chunks[1] * max(BLOCK_ENTRIES // (chunks[0] * chunks[1]), 1)
+    return DenseSource(name, dataset.shape, dataset.dtype, partial(_open_dataset, file, dataset.name), chunks)

@@ -40,11 +40,11 @@ class JoinedSource(Source):
         self._ready = False
 
     def partition_bounds(self) -> np.ndarray:
-        """Those of one file with the same cells, so that results have its bits wherever blocks don't matter."""
         if not self._ready:  # convert now, on all threads, what the tasks would wait for
             deferred = [part.source for part in self.parts if isinstance(part.source, DeferredSource)]
             thread_map(DeferredSource.made, deferred, label="Opening", task_bytes=4 * Source.reader_bytes)
             self.reader_bytes, self._ready = max(part.source.reader_bytes for part in self.parts), True
+            self.bound_to_process = any(part.source.bound_to_process for part in self.parts)
         return super().partition_bounds()
 
     def blocks(self, rows: np.ndarray, dtype: np.dtype) -> Iterator[tuple[int, Block]]:
@@ -82,14 +82,12 @@ def hashes_of(names: Names) -> np.ndarray:
     return np.concatenate([np.empty(0, np.uint64), *pieces])
 
 
-def _names(datasets: Sequence[Dataset], samples: Sequence[Sample]) -> JoinedNames:
+def _names(datasets: Sequence[Dataset], samples: Sequence[Sample], load: bool) -> JoinedNames:
     """As they are if all differ, as in the shards of an atlas; otherwise each ends in its sample's name."""
-    names = JoinedNames([dataset.cells for dataset in datasets])
-    if len(datasets) > 1:
-        (hashes := hashes_of(names)).sort()
-        if (hashes[1:] == hashes[:-1]).any():
-            return replace(names, suffixes=[f"-{sample.name}" for sample in samples])
-    return names
+    names = JoinedNames([dataset.cells[:] if load else dataset.cells for dataset in datasets])
+    (hashes := hashes_of(names)).sort()
+    repeats = (hashes[1:] == hashes[:-1]).any()
+    return replace(names, suffixes=[f"-{sample.name}" for sample in samples]) if repeats else names
 
 
 def _stacked(pieces: list[pd.Series | None], sizes: list[int]) -> Any:
@@ -148,7 +146,7 @@ def _joined_matrix(name: str, matrices: Sequence[Matrix], places: Sequence[np.nd
     return Matrix.of(JoinedSource(name, parts, n_genes), declared.pop() if len(declared) == 1 else None)
 
 
-def join(datasets: Sequence[Dataset], samples: Sequence[Sample], how: str) -> Dataset:
+def join(datasets: Sequence[Dataset], samples: Sequence[Sample], how: str, load_names: bool) -> Dataset:
     """Keeps the layers and embeddings that all have. Graphs, raw and uns describe single files, and are left."""
     columns = _sample_columns(datasets, samples)
     if len(datasets) == 1:
@@ -168,4 +166,4 @@ def join(datasets: Sequence[Dataset], samples: Sequence[Sample], how: str) -> Da
             obsm[key] = np.concatenate(arrays)
     log.info(f"Joined {len(samples)} samples: {x.shape[0]:,} cells and {len(var):,} genes.")
     obs = add_columns(_obs(datasets), columns)
-    return Dataset(name, x, _names(datasets, samples), obs, var, layers, aligned={"obsm": obsm})
+    return Dataset(name, x, _names(datasets, samples, load_names), obs, var, layers, aligned={"obsm": obsm})

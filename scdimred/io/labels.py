@@ -104,8 +104,8 @@ def with_labels(dataset: Dataset, table: Path | pd.DataFrame) -> Dataset:
     n_matched = int((rows >= 0).sum())
     report = {"matched": n_matched, "unmatched_cells": len(rows) - n_matched, "unmatched_rows": n_rows - len(place)}
     log.info(
-        f"{name}: {n_matched:,} of {len(rows):,} cells matched by name; {report['unmatched_cells']:,} cells have no row, "
-        f"and {report['unmatched_rows']:,} rows have no cell."
+        f"{name}: {n_matched:,} of {len(rows):,} cells matched by name; {report['unmatched_cells']:,} cells have "
+        f"no row, and {report['unmatched_rows']:,} rows have no cell."
     )
     uns = dataset.uns | {"scdimred": {**dataset.uns.get("scdimred", {}), "obs_table": report}}
     return replace(dataset, obs=add_columns(dataset.obs, columns), uns=uns)

@@ -28,6 +28,7 @@ class Sample:
     location: Path | str  # a string is a URL
     kind: str  # as `kind_of` gives it
     columns: dict[str, Any] = field(default_factory=dict)  # from a sample sheet
+    in_scratch: bool = False
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ def _contents(sample: Sample) -> list[Sample]:
     if not (paths := datasets_in(folder)):
         raise InputError(f"{sample.location} holds no matrix: no h5ad, zarr, 10x, Matrix Market, loom or table file.")
     names = [sample_name(path) if len(paths) > 1 else sample.name for path in paths]
-    return [Sample(name, path, kind_of(path), sample.columns) for name, path in zip(names, paths, strict=True)]
+    return [Sample(name, path, kind_of(path), sample.columns, True) for name, path in zip(names, paths, strict=True)]
 
 
 def _absolute(path: Any, base: Path | None = None) -> str:

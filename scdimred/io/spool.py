@@ -131,7 +131,9 @@ class Spool:
         if not self._in_order:
             indptr = self._sort_buckets(shape, indptr, *vectors)
             vectors = self._vectors("sorted ", int(indptr[-1]))
-        return CsrSource(self._name, shape, ArrayVector(indptr), *vectors)
+        source = CsrSource(self._name, shape, ArrayVector(indptr), *vectors)
+        source.bound_to_process = True  # a cluster's workers may not see our scratch
+        return source
 
     def _vectors(self, prefix: str, length: int) -> tuple[Vector, Vector]:
         indices = _ScratchVector(self._folder, f"{prefix}indices", length, np.int32)

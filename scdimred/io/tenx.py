@@ -8,10 +8,11 @@ import numpy as np
 from ..errors import InputError, check_choice
 from ..matrix.source import CsrSource, Source
 from .containers import Container, StoredNames, is_array
-from .dataset import Dataset, Options, as_text, frame_of
+from .dataset import Dataset, Options, frame_of
 from .deferred import DeferredSource
 from .features import chosen_features, with_features
 from .hdf5 import compressed_source
+from .hdf5_strings import read_text
 from .spool import Spool, entry_rows
 
 _RENAMED = {"id": "gene_ids", "feature_type": "feature_types"}
@@ -25,12 +26,14 @@ def matrix_groups(root: Any) -> dict[str, Any]:
 
 def _features(name: str, group: Any) -> dict[str, np.ndarray]:
     if "features" not in group:
-        ids = as_text(group["genes"][:])
-        return {"name": as_text(group["gene_names"][:]), "gene_ids": ids, "genome": np.full(len(ids), name, object)}
+        ids = read_text(group["genes"])
+        return {"name": read_text(group["gene_names"]), "gene_ids": ids, "genome": np.full(len(ids), name, object)}
     shape = group["features/name"].shape
-    arrays = {key: each[:] for key, each in group["features"].items() if is_array(each) and each.shape == shape}
+    arrays = {key: each for key, each in group["features"].items() if is_array(each) and each.shape == shape}
     arrays.pop("_all_tag_keys", None)
-    return {_RENAMED.get(key, key): as_text(each) if each.dtype.kind in "SO" else each for key, each in arrays.items()}
+    return {
+        _RENAMED.get(key, key): read_text(each) if each.dtype.kind in "SO" else each[:] for key, each in arrays.items()
+    }
 
 
 def _side_by_side(name: str, sources: list[CsrSource], shape: tuple[int, int]) -> Source:

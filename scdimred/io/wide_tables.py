@@ -157,8 +157,8 @@ class WideTable:
             return
         if len(row) < len(header) or any(row[len(header) :]):
             raise InputError(
-                f"{where} has {len(row)} fields ({row[0][:40]!r}, …), and the header has {len(header)}. Correct or delete "
-                f"it; a value that holds {self.head.delimiter!r} needs quotes."
+                f"{where} has {len(row)} fields ({row[0][:40]!r}, …), and the header has {len(header)}. "
+                f"Correct or delete it; a value that holds {self.head.delimiter!r} needs quotes."
             )
         name, values = row[self.fields.names or 0], [row[at] for at in self.fields.numbers]
         kinds = list(map(_is_text, values))
@@ -170,8 +170,9 @@ class WideTable:
         at = next((at for at, value in enumerate(values) if not _PLAIN_NUMBER.fullmatch(value)), 0)
         held = repr(values[at][:40]) if values[at] else "no value"
         raise InputError(
-            f"{where} (row {name[:40]!r}) has {held} in column {header[self.fields.numbers[at]]!r}, where a plain number "
-            "belongs. Correct it; or, if that row or column is not expression, delete it or name it in annotations=."
+            f"{where} (row {name[:40]!r}) has {held} in column {header[self.fields.numbers[at]]!r}, where a "
+            "plain number belongs. Correct it; or, if that row or column is not expression, delete it or name it in "
+            "annotations=."
         )
 
     def _note_marks(self, marks: np.ndarray, text: bytes, first_line: int) -> None:
