@@ -40,7 +40,9 @@ def default_steps(batch: str | None, clusters: str = "leiden") -> list[Step]:
 
 
 def _holds(adata: AnnData) -> str:
-    return values_in(matrix_of(adata))
+    """Without a pass: a run's input is counts unless it was declared otherwise, and the steps check that."""
+    matrix = matrix_of(adata)
+    return values_in(matrix) if matrix.transforms else matrix.values or "counts"
 
 
 def _if_holding(values: set[str], adata: AnnData) -> Arguments:
