@@ -6,6 +6,7 @@ from .harmony_integrate import harmony_integrate
 from .neighbors import neighbors
 from .pca import pca
 from .quality import calculate_qc_metrics
+from .restore_counts import restore_counts
 from .scrublet import scrublet
 from .transforms import log1p, normalize_total, scale
 from .variable_genes import highly_variable_genes
@@ -21,6 +22,7 @@ __all__ = [
     "neighbors",
     "normalize_total",
     "pca",
+    "restore_counts",
     "scale",
     "scrublet",
     "subset",

@@ -3,6 +3,7 @@
 from ..pp.pca import pca
 from .compare import compare
 from .cross_validate import cross_validate
+from .ingest import ingest
 from .kmeans import kmeans
 from .leiden import leiden
 from .name_clusters import name_clusters
@@ -15,6 +16,7 @@ from .umap import umap
 __all__ = [
     "compare",
     "cross_validate",
+    "ingest",
     "kmeans",
     "leiden",
     "name_clusters",

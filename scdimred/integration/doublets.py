@@ -1,0 +1,170 @@
+"""Scrublet (Wolock et al. 2019): a cell is a doublet if its neighbours are mostly sums of two cells of its sample."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import scipy.sparse as sp
+from scipy.ndimage import uniform_filter1d
+
+from ..decomposition.krylov import krylov_components
+from ..engine import budget
+from ..engine.threads import spans, thread_map
+from ..graph.knn import Index
+from ..matrix.matrix import Matrix
+from ..matrix.scan import scan
+from ..matrix.source import csr_source
+from ..matrix.transforms import Normalize
+from ..selection.variable_genes import Cutoffs, _dispersions
+from ..stats.bands import cut_by_weight
+from ..stats.grouped import grouped_moments
+from ..stats.moments import Groups
+from ..stats.normalization import normalized
+from ..stats.products import project
+from ..stats.scaling import scaled
+from ..stats.totals import cell_totals
+
+FEWEST_GENES, FEWEST_CELLS = 3, 3  # of a cell that is scored, and of a gene that is used
+SMALLEST_SAMPLE = 30
+LARGEST_PART = 2**15  # a larger sample is scored in random parts, as the search grows faster than the cells
+PARTS_AT_ONCE = 64  # whose genes are chosen in one pass
+VARIABLE = Cutoffs(0.0125, 3, 0.5, np.inf)
+GENES_PER_COMPONENT = 10  # at least, however few pass the cutoffs
+PCA_TOLERANCE = 0.03
+SEARCH_ROWS = 4096
+TASK_BYTES = 150 * 10**6
+
+
+@dataclass(frozen=True)
+class Options:
+    ratio: float  # simulated doublets a cell
+    rate: float  # the expected share of doublets
+    n_comps: int
+    n_neighbors: int | None
+    metric: str
+    seed: int
+
+
+class Scored(NamedTuple):
+    """One sample, or part of one."""
+
+    sample: int
+    rows: np.ndarray
+    scores: np.ndarray
+    simulated: np.ndarray  # their scores
+    parents: np.ndarray  # of the simulated doublets, as rows of the whole matrix
+    n_neighbors: int
+
+
+def _parts(samples: Groups, usable: np.ndarray, seed: int) -> Iterator[tuple[int, np.ndarray]]:
+    order = np.argsort(samples.codes, kind="stable")
+    for sample, rows in enumerate(np.split(order, np.cumsum(samples.sizes())[:-1])):
+        rows = rows[usable[rows]].astype(np.int32)
+        if len(rows) >= SMALLEST_SAMPLE:
+            shuffled = np.random.default_rng(seed).permutation(rows)
+            yield from ((sample, np.sort(part)) for part in np.array_split(shuffled, -(-len(rows) // LARGEST_PART)))
+
+
+def _together(counts: Matrix, parts: list[np.ndarray]) -> tuple[Matrix, np.ndarray, Groups]:
+    """The cells of some parts in the matrix's order, their rows in it, and their parts."""
+    rows = np.concatenate(parts)
+    order = np.argsort(rows)
+    codes = np.repeat(np.arange(len(parts), dtype=np.int16), list(map(len, parts)))
+    return counts.take(rows[order]), rows[order], Groups(codes[order], len(parts))
+
+
+def _variable_genes(counts: Matrix, parts: list[np.ndarray], fewest: int) -> tuple[np.ndarray, np.ndarray]:
+    """Parts × genes: those to use. And how many entries each part has among them."""
+    totals = cell_totals(counts).total
+    matrix, rows, groups = _together(counts, parts)
+    medians = np.array([np.median(totals[part]) for part in parts])
+    found = grouped_moments(matrix.then(Normalize(medians[groups.codes] / totals[rows])), groups, detected=True)
+    assert found.detected is not None
+    chosen = (found.detected >= FEWEST_CELLS) & (found.scatter > 0)
+    for mask, mean, variance in zip(chosen, found.mean, found.variance(), strict=True):
+        if mask.sum() > fewest:
+            means, _, scores = _dispersions(mean[mask], variance[mask], "seurat", 20)
+            passed = VARIABLE.passed(means, scores)
+            if passed.sum() < fewest:
+                passed[np.argsort(-scores)[:fewest]] = True
+            mask[mask.copy()] = passed
+    return chosen, (found.detected * chosen).sum(axis=1)
+
+
+def _own_genes(chosen: np.ndarray, part: Matrix, codes: np.ndarray, numbers: np.ndarray) -> dict[int, list[tuple]]:
+    """For each part, its cells here and their counts of its genes."""
+    pieces = []
+    for rows, block in part.blocks():
+        kept = np.flatnonzero(chosen[np.repeat(codes[rows], np.diff(block.indptr)), block.indices])
+        arrays = block.data[kept], block.indices[kept].view(np.int32), np.searchsorted(kept, block.indptr)
+        pieces.append(sp.csr_matrix(arrays, shape=(block.n_rows, part.shape[1])))
+    whole, cells = sp.vstack(pieces, format="csr"), {code: codes == code for code in np.unique(codes).tolist()}
+    return {code: [(numbers[own], whole[own][:, chosen[code]])] for code, own in cells.items()}
+
+
+def _score(options: Options, loaded: dict[int, list[tuple]], task: tuple[int, int]) -> Scored | None:
+    number, sample = task
+    row_pieces, pieces = zip(*loaded.pop(number), strict=True)
+    rows, counts = np.concatenate(row_pieces), Matrix.of(csr_source("the sample", sp.vstack(pieces, format="csr")))
+    del pieces
+    n, n_genes = counts.shape
+    if n_genes < 2:
+        return None
+    totals = np.maximum(cell_totals(counts).total, 1e-9).astype(np.float32)
+    matrix = scaled(normalized(counts, 1e6)[0])[0].cached(TASK_BYTES / 2)
+    found = krylov_components(matrix, min(options.n_comps, n - 1, n_genes), True, PCA_TOLERANCE, options.seed)
+    cells = project(matrix, found.center, found.axes)[:]
+    # Normalising, scaling and projecting are linear, so a doublet lies between its parents, nearer the deeper one.
+    parents = np.random.default_rng(options.seed).integers(n, size=(max(int(n * options.ratio), 1), 2))
+    weights = totals[parents] / totals[parents].sum(axis=1, keepdims=True)
+    points = np.vstack([cells, np.einsum("ij,ijk->ik", weights, cells[parents])])
+
+    n_neighbors, ratio = options.n_neighbors or round(0.5 * np.sqrt(n)), len(parents) / n
+    k = min(round(n_neighbors * (1 + ratio)), len(points))
+    index = Index(points, metric=options.metric, seed=options.seed)
+    effort = index.tune(points, k)
+    hits = thread_map(
+        lambda s: (index.search(points[s], effort).indices >= n).sum(axis=1), spans(len(points), SEARCH_ROWS)
+    )
+    share = (np.concatenate(hits) + 1) / (k + 2)
+    doublet = share * options.rate / ratio
+    scores = (doublet / (doublet + (1 - share) * (1 - options.rate))).astype(np.float32)
+    return Scored(sample, rows, scores[:n], scores[n:], rows[parents], n_neighbors)
+
+
+def doublet_scores(counts: Matrix, samples: Groups, options: Options) -> Iterator[Scored]:
+    """Samples share their passes over the counts, and are then scored in parallel. Those too small are left out."""
+    budget.require(TASK_BYTES + (40 + 12 * options.ratio) * counts.shape[0], "Scrublet")
+    parts = list(_parts(samples, cell_totals(counts).detected >= FEWEST_GENES, options.seed))
+    for some in spans(len(parts), PARTS_AT_ONCE):
+        owners, rows = (list(each) for each in zip(*parts[some], strict=True))
+        chosen, entries = _variable_genes(counts, rows, GENES_PER_COMPONENT * options.n_comps)
+        for wave in cut_by_weight(8 * entries, 0.3 * budget.usable()):
+            matrix, numbers, groups = _together(counts, rows[wave])
+            own_genes = partial(_own_genes, chosen[wave])
+            loaded = scan(matrix, own_genes, per_cell=[groups.codes, numbers], label="Loading samples")
+            score, tasks = partial(_score, options, loaded), list(enumerate(owners[wave]))
+            task_bytes = TASK_BYTES + 16 * entries[wave].max()
+            # A lone sample runs outside a task, so that its own steps get the threads.
+            found = (
+                thread_map(score, tasks, label="Doublets", task_bytes=task_bytes) if tasks[1:] else map(score, tasks)
+            )
+            yield from (each for each in found if each is not None)
+
+
+def valley(simulated: np.ndarray) -> float | None:
+    """The score between the two modes of simulated doublets: those of one cell type, and those of two."""
+    heights, edges = np.histogram(simulated, 256)
+    heights = heights.astype(np.float64)
+    while True:
+        heights = uniform_filter1d(heights, 3)
+        moving = np.flatnonzero(slopes := np.sign(np.diff(heights, prepend=-1, append=-1)))
+        peaks = moving[:-1][np.diff(slopes[moving]) < 0]
+        if len(peaks) < 3:
+            break
+    if len(peaks) < 2:
+        return None
+    lowest = peaks[0] + heights[peaks[0] : peaks[1]].argmin()
+    return float(edges[lowest : lowest + 2].mean())

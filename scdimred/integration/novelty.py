@@ -1,0 +1,91 @@
+"""Finds new cells of a type that the reference lacks.
+
+Their distance in the reference's PCs says little: those axes were not made to see them, so they land among other
+cells. What gives them away is their genes. One cell is too noisy to show it, so groups of like cells are compared.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import scipy.sparse as sp
+
+from ..clustering.kmeans import fit_kmeans
+from ..decomposition.krylov import krylov_components
+from ..engine.threads import spans
+from ..graph.placement import TASK_ROWS, read_neighbors
+from ..graph.points import Points
+from ..matrix.matrix import Matrix
+from ..matrix.scan import load_sparse
+from ..matrix.source import csr_source
+from ..stats.grouped import grouped_moments
+from ..stats.moments import Groups, moments
+from ..stats.products import project
+from .projection import Projection
+
+SAMPLE_CELLS, OWN_GENES, OWN_COMPONENTS = 2**13, 2000, 20
+CELLS_PER_GROUP, MOST_GROUPS = 20, 200
+MISFIT_LIMIT = 0.3  # without any batch effect
+BATCH_ALLOWANCE = 2  # times the lower quartile of a batch's misfits
+LEAST_STRUCTURE = 0.2  # of the reference's variance
+
+
+class Misfit(NamedTuple):
+    """By cell, the squared distance of its group from its neighbours' profile, over the variance of the reference."""
+
+    values: np.ndarray
+    limits: np.ndarray  # by batch
+
+
+def _like_cells(matrix: Matrix, seed: int) -> Groups:
+    """k-means on the cells' own PCs, which are fitted to the most varying genes of a sample."""
+    n = matrix.shape[0]
+    count = int(np.clip(n // CELLS_PER_GROUP, 1, MOST_GROUPS))
+    rows = np.sort(np.random.default_rng(seed).choice(n, min(n, SAMPLE_CELLS), replace=False))
+    sample = Matrix.of(csr_source("the sample", load_sparse(matrix.take(rows))))
+    scatter = moments(sample).scatter
+    genes = np.sort(np.argsort(-scatter, kind="stable")[: min(OWN_GENES, np.count_nonzero(scatter))])
+    if count == 1 or not len(genes):
+        return Groups(np.zeros(n, np.int32), 1)
+    sample = Matrix.of(csr_source("the sample", load_sparse(sample.take(genes=genes))))
+    found = krylov_components(sample, min(OWN_COMPONENTS, len(genes)), True, 0.1, seed)
+    own = Points(project(matrix.take(genes=genes), found.center, found.axes), "cosine")
+    return Groups(fit_kmeans(own, count, n_init=1, max_iter=20, seed=seed).labels, count)
+
+
+def _neighbor_means(reference: np.ndarray, neighbors: Any, groups: Groups) -> np.ndarray:
+    sums, k = np.zeros((groups.count, reference.shape[1])), neighbors.shape[1]
+    for rows in spans(len(groups.codes), TASK_ROWS):
+        pairs = np.repeat(groups.codes[rows], k), read_neighbors(neighbors, rows).ravel()
+        sums += sp.coo_array((np.ones(len(pairs[0]), np.float32), pairs), (groups.count, len(reference))) @ reference
+    return sums / (k * np.maximum(groups.sizes(), 1))[:, None]
+
+
+def misfit(
+    matrix: Matrix,
+    genes: np.ndarray,
+    model: Projection,
+    reference: np.ndarray,
+    neighbors: Any,
+    batches: Groups,
+    seed: int,
+) -> Misfit:
+    """`genes` of `matrix` are those of `model`. `neighbors` lists rows of `reference`, which holds its PCs."""
+    groups, axes = _like_cells(matrix, seed), model.axes * model.units[:, None]
+    found = grouped_moments(model.scaled(matrix.take(genes=genes)), groups)
+    observed = np.nan_to_num(found.mean - model.center) * model.units
+    expected = _neighbor_means(reference, neighbors, groups) @ axes.T
+    spread = reference.var(axis=0, dtype=np.float64) @ (axes**2).sum(axis=0)
+    noise = found.variance() @ model.units**2 / np.maximum(found.n[:, 0], 1)
+    by_group = np.fmax(((observed - expected) ** 2).sum(axis=1) - noise, 0) / spread  # a lone cell shows nothing
+
+    table = np.zeros((batches.count, groups.count))
+    for rows in spans(len(groups.codes), TASK_ROWS):
+        np.add.at(table, (batches.codes[rows], groups.codes[rows]), 1)
+    limits = np.full(batches.count, MISFIT_LIMIT)
+    for batch, shares in enumerate(table / table.sum(axis=1, keepdims=True)):
+        # Another technology misfits throughout, but so does a sample of one unknown type. Only the first varies
+        # within itself as the reference does.
+        structure = shares @ ((observed - shares @ observed) * (expected - shares @ expected)).sum(axis=1) / spread
+        if structure > LEAST_STRUCTURE:
+            limits[batch] += BATCH_ALLOWANCE * np.quantile(by_group, 0.25, weights=shares, method="inverted_cdf")
+    return Misfit(by_group.astype(np.float32)[groups.codes], limits)

@@ -1,0 +1,49 @@
+"""A finished PCA as a model: puts new cells on its axes."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ..matrix.matrix import Matrix
+from ..matrix.transforms import Scale
+from ..stats.products import project
+
+LEAST_SEEN = 0.25  # an axis whose genes are mostly missing is stretched by no more than the inverse of this
+
+
+@dataclass(frozen=True)
+class Scaling:
+    center: np.ndarray
+    std: np.ndarray
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Projection:
+    """Of the genes of a PCA, after normalising and logging."""
+
+    scalings: list[Scaling]
+    center: np.ndarray
+    axes: np.ndarray
+
+    @property
+    def units(self) -> np.ndarray:
+        """What one unit of each scaled gene was before scaling."""
+        return np.prod([np.ones(len(self.center)), *(each.std for each in self.scalings)], axis=0)
+
+    def of_genes(self, shared: np.ndarray) -> "Projection":
+        scalings = [replace(each, center=each.center[shared], std=each.std[shared]) for each in self.scalings]
+        return Projection(scalings, self.center[shared], self.axes[shared])
+
+    def scaled(self, matrix: Matrix) -> Matrix:
+        for each in self.scalings:
+            center = each.center - (0 if matrix.offset is None else matrix.offset)
+            matrix = matrix.then(Scale.of(center, each.std, each.low, each.high))
+        return matrix
+
+    def scores(self, matrix: Matrix) -> Any:
+        """By least squares, which makes up for missing genes, and with all genes is the plain projection."""
+        seen, turn = np.linalg.eigh(self.axes.T @ self.axes)
+        return project(self.scaled(matrix), self.center, self.axes @ (turn / np.maximum(seen, LEAST_SEEN)) @ turn.T)

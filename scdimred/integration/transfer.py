@@ -1,0 +1,63 @@
+"""Ties new cells to the cells of a reference: corrects their batches, and finds their neighbours there."""
+
+from typing import Any
+
+import numpy as np
+
+from ..engine import budget
+from ..engine.scratch import allocate, read_rows
+from ..engine.threads import spans, thread_map
+from ..graph.knn import TASK_BYTES, Index, search_bytes
+from ..graph.placement import TASK_ROWS, read_neighbors, vote_labels
+from ..graph.points import Points
+from ..graph.sketch import choose_sketch
+from ..stats.moments import Groups
+from .soft_clusters import SoftClusters, first_centers
+
+MOST_LANDMARKS = 2**19
+RIDGE = 5.0  # cells: a cluster in which a batch has this many is corrected by half
+SEARCH_ROWS = 2**14
+
+
+def landmarks(embedding: Any, seed: int) -> np.ndarray:
+    """Ascending rows of the reference to search: all, or a sketch that keeps its rare populations."""
+    points = Points(embedding, "euclidean")
+    return np.arange(len(points)) if len(points) <= MOST_LANDMARKS else choose_sketch(points, MOST_LANDMARKS, seed)
+
+
+def aligned(points: Any, batches: Groups, reference: np.ndarray, sigma: float, seed: int) -> Any:
+    """One round of Harmony's correction towards clusters that stay fixed, as in Symphony (Kang et al. 2021)."""
+    centers = first_centers(reference, None, seed)
+    budget.require(40 * batches.count * centers.size, f"Aligning {batches.count} batches")
+    whole = Groups(np.zeros(len(reference), np.int8), 1)
+    fixed = SoftClusters(centers, sigma, np.ones((1, len(centers)))).tally(reference, whole, reference)
+    clusters = SoftClusters(centers, sigma, np.ones((batches.count, len(centers))))
+    new, out = clusters.tally(points, batches, points), allocate(points.shape, np.float32)
+    assert fixed.sums is not None and new.sums is not None
+    means, sizes = fixed.sums / np.maximum(fixed.sizes, 1e-30)[..., None], new.sizes[..., None]
+    clusters.shift(points, batches, points, (new.sums - sizes * means) / (sizes + RIDGE), out)
+    return out
+
+
+def neighbors_in(reference: np.ndarray, points: Any, k: int, seed: int) -> tuple[Any, float]:
+    """Each point's nearest rows of `reference`, and their recall.
+
+    Nearness is by angle: cells that a PCA was not fitted to fall short of those it was, along the same directions.
+    """
+    budget.require(reference.nbytes + search_bytes(*reference.shape, 0), "Searching the reference")
+    index, found = Index(reference, metric="cosine", seed=seed), allocate((points.shape[0], k), np.int32)
+    effort = index.tune(points, k)
+
+    def task(rows: slice) -> None:
+        found[rows] = index.search(read_rows(points, rows), effort).indices
+
+    thread_map(task, spans(len(found), SEARCH_ROWS), label="Searching the reference", task_bytes=TASK_BYTES)
+    return found, effort.recall
+
+
+def transferred(labels: np.ndarray, neighbors: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Each cell's label by a vote of its neighbours, and the share of them that have it."""
+    voted, shares = vote_labels(labels, neighbors), np.empty(neighbors.shape[0], np.float32)
+    for rows in spans(len(voted), TASK_ROWS):
+        shares[rows] = (labels[read_neighbors(neighbors, rows)] == voted[rows, None]).mean(axis=1)
+    return voted, shares

@@ -1,0 +1,98 @@
+"""Finding doublets."""
+
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+from anndata import AnnData
+
+from ..adapter.annotations import batches_of
+from ..adapter.expression import counts_of
+from ..adapter.step import step
+from ..engine.progress import log
+from ..errors import InputError, check_choice
+from ..graph.points import METRICS
+from ..integration.doublets import SMALLEST_SAMPLE, Options, doublet_scores, valley
+from ..stats.moments import Groups
+from ..stats.values import require_counts
+
+# Scores level off near 0.5, as real doublets are among the neighbours. At this one, a third of cells are doublets.
+HIGHEST_THRESHOLD = 0.25
+
+
+@step
+def scrublet(
+    adata: AnnData,
+    *,
+    batch_key: str | None = None,
+    sim_doublet_ratio: float = 2.0,
+    expected_doublet_rate: float = 0.05,
+    knn_dist_metric: str = "euclidean",
+    n_prin_comps: int = 30,
+    n_neighbors: int | None = None,
+    threshold: float | None = None,
+    copy: bool = False,
+    random_state: int = 0,
+) -> AnnData | None:
+    """Score each cell by how much it looks like the sum of two cells of its sample. It reads the counts.
+
+    Writes `obs["doublet_score"]` and `obs["predicted_doublet"]`, and drops no cell. `uns["scrublet"]` holds the
+    `threshold`, `doublet_scores_sim` and `doublet_parents`, under `batches` if there is a `batch_key`. Cells with
+    under 3 genes, and samples with under 30 cells, get the score NaN and are not called doublets.
+
+    Parameters
+    ----------
+    batch_key
+        The column of `obs` that names the samples. Doublets form only within one.
+    sim_doublet_ratio
+        How many doublets to simulate for each cell.
+    expected_doublet_rate
+        The share of doublets that the experiment should give.
+    knn_dist_metric, n_prin_comps
+        The space in which neighbours are found: "euclidean" or "cosine", on this many PCs.
+    n_neighbors
+        Before the simulated doublets are added. Default: half the square root of the sample's cells.
+    threshold
+        Call the cells that score above this. Default: for each sample, the valley between the two modes of its
+        simulated scores, or 0.25 if that is lower.
+    copy
+        Return a copy with the results.
+    random_state
+        Seed of the simulation.
+    """
+    check_choice("knn_dist_metric", knn_dist_metric, METRICS)
+    if not (0 < expected_doublet_rate < 1 and 0 < sim_doublet_ratio <= 20 and 0 <= (threshold or 0) <= 1):
+        raise InputError("expected_doublet_rate and threshold must lie in 0 to 1, and sim_doublet_ratio in 0 to 20.")
+    if n_prin_comps < 1 or (n_neighbors is not None and n_neighbors < 1):
+        raise InputError(f"n_prin_comps={n_prin_comps} and n_neighbors={n_neighbors} must be 1 or more.")
+    adata = adata.copy() if copy else adata
+    samples, names = batches_of(adata, batch_key) if batch_key else (Groups(np.zeros(adata.n_obs, np.int8), 1), [""])
+    counts = counts_of(adata, "scrublet")
+    require_counts(counts, "scrublet")
+    options = Options(
+        sim_doublet_ratio, expected_doublet_rate, n_prin_comps, n_neighbors, knn_dist_metric, random_state
+    )
+    parameters = {"expected_doublet_rate": expected_doublet_rate, "sim_doublet_ratio": sim_doublet_ratio}
+    scores, called = np.full(adata.n_obs, np.nan, np.float32), np.zeros(adata.n_obs, bool)
+    records: dict[str, Any] = {}
+    for sample, found in groupby(doublet_scores(counts, samples, options), lambda part: part.sample):
+        parts = list(found)
+        simulated = np.concatenate([part.simulated for part in parts])
+        limit = min(valley(simulated) or HIGHEST_THRESHOLD, HIGHEST_THRESHOLD) if threshold is None else threshold
+        for part in parts:
+            scores[part.rows], called[part.rows] = part.scores, part.scores > limit
+        records[str(names[sample])] = {
+            "doublet_scores_sim": simulated,
+            "doublet_parents": np.concatenate([part.parents for part in parts]),
+            "parameters": parameters | {"n_neighbors": parts[0].n_neighbors, "random_state": random_state},
+            "threshold": limit,
+        }
+    if not records:
+        raise InputError(
+            f"Scrublet needs a sample of {SMALLEST_SAMPLE} cells that differ. Check the data and batch_key."
+        )
+    if skipped := [str(name) for name in names if str(name) not in records]:
+        log.warning(f"Not scored, for want of {SMALLEST_SAMPLE} cells that differ: {batch_key} {', '.join(skipped)}.")
+    adata.obs["doublet_score"], adata.obs["predicted_doublet"] = scores, called
+    adata.uns["scrublet"] = {"batches": records, "batched_by": batch_key} if batch_key else records[""]
+    return adata if copy else None

@@ -1,0 +1,145 @@
+"""Mapping new cells onto a finished result."""
+
+import os
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+
+from ..adapter.annotations import batches_of, column_of
+from ..adapter.lazy import as_element
+from ..adapter.matrices import embedding_of
+from ..adapter.reading import read
+from ..adapter.reference import aligned_genes, prepared_like, projection_of
+from ..adapter.step import step
+from ..engine.progress import log
+from ..errors import InputError, check_choice
+from ..graph.placement import place_points
+from ..graph.points import Points
+from ..integration.novelty import misfit
+from ..integration.transfer import aligned, landmarks, neighbors_in, transferred
+from ..metrics.labels import encode_labels
+from ..stats.moments import Groups
+
+UNASSIGNED = "unassigned"
+SIGMA = 0.1
+
+
+def _listed(names: str | Sequence[str] | None) -> list[str]:
+    return [names] if isinstance(names, str) else list(names or ())
+
+
+def _shared_genes(adata: AnnData, var: pd.DataFrame, min_shared: float) -> np.ndarray:
+    columns = aligned_genes(adata.var, var)
+    if (n_shared := int((columns >= 0).sum())) < max(min_shared * len(var), 1):
+        raise InputError(
+            f"The new cells have only {n_shared} of the {len(var)} genes of the reference's PCA. It names genes like "
+            f"{var.index[columns.argmin()]!r}, and they like {adata.var_names[0]!r}. Check the species and the "
+            f"naming, fit the reference on the genes that both have, or lower min_shared={min_shared}."
+        )
+    if n_shared < len(var):
+        log.info(f"The new cells have {n_shared} of the {len(var)} genes of the reference's PCA.")
+    return columns
+
+
+def _write_labels(adata: AnnData, key: str, codes: np.ndarray, names: pd.Index, confidence: np.ndarray) -> None:
+    if key in adata.obs and f"{key}_confidence" not in adata.obs:
+        adata.obs[f"{key}_original"] = adata.obs[key]
+    categories = pd.Index([*map(str, names), UNASSIGNED], dtype=object).unique()
+    codes = np.where(codes < 0, categories.get_loc(UNASSIGNED), codes)
+    adata.obs[key], adata.obs[f"{key}_confidence"] = pd.Categorical.from_codes(codes, categories), confidence
+
+
+@step
+def ingest(
+    adata: AnnData,
+    reference: AnnData | str | os.PathLike[str],
+    *,
+    obs: str | Sequence[str] | None = None,
+    embedding_method: str | Sequence[str] | None = None,
+    batch_key: str | None = None,
+    k: int = 15,
+    min_confidence: float = 0.0,
+    max_misfit: float | None = None,
+    min_shared: float = 0.5,
+    random_state: int = 0,
+    inplace: bool = True,
+) -> AnnData | None:
+    """Give new cells the embeddings and labels of a reference. Their counts are prepared as its own were.
+
+    Writes `obsm["X_pca"]`, and `obsm["X_pca_harmony"]` and `obsm["X_umap"]` where the reference has them. For each
+    label it writes `obs[label]` and `obs[label + "_confidence"]`; a column that was there moves to
+    `obs[label + "_original"]`. Cells unlike any of the reference, by `obs["ingest_misfit"]`, are "unassigned".
+    X is left as it is.
+
+    Parameters
+    ----------
+    reference
+        A result of `pp.pca` and later steps, or the path of its `result.zarr`. Its counts are not read.
+    obs
+        The reference's columns of labels to transfer.
+    embedding_method
+        "pca", "umap" or both. Default: those that the reference has.
+    batch_key
+        The column of `obs` that names the new cells' samples, each of which is aligned on its own.
+    k
+        How many reference cells vote.
+    min_confidence
+        Leave a cell unassigned if less than this share of them agree.
+    max_misfit
+        Leave a cell unassigned if its misfit is above this. Default: 0.3, plus an allowance for its batch effect.
+    min_shared
+        Refuse if the new cells have less than this share of the genes of the reference's PCA.
+    random_state
+        Seed of the clusterings and the search.
+    inplace
+        If False, return a copy with the results.
+    """
+    reference = reference if isinstance(reference, AnnData) else read(reference)
+    model, var = projection_of(reference)
+    methods = ["pca", "umap"][: 1 + ("X_umap" in reference.obsm)] if embedding_method is None else embedding_method
+    for method in (methods := _listed(methods)):
+        check_choice("embedding_method", method, ("pca", "umap"))
+    if "umap" in methods and "X_umap" not in reference.obsm:
+        raise InputError("The reference has no obsm['X_umap']. Run tl.umap on it, or pass embedding_method='pca'.")
+    if not adata.n_obs or k < 1:
+        raise InputError(f"ingest needs cells and neighbours, and got {adata.n_obs} cells and k={k}.")
+    labels = {key: encode_labels(column_of(reference.obs, key, "the reference's obs"), None) for key in _listed(obs)}
+    adata = adata if inplace else adata.copy()
+    batches = batches_of(adata, batch_key)[0] if batch_key else Groups(np.zeros(adata.n_obs, np.int8), 1)
+    columns = _shared_genes(adata, var, min_shared)
+    matrix, genes, model = prepared_like(adata, reference), columns[columns >= 0], model.of_genes(columns >= 0)
+
+    harmony = reference.uns.get("harmony", {}).get("params", {})
+    corrected = harmony.get("basis") == "X_pca" and harmony["adjusted_basis"] in reference.obsm
+    space, sigma = (harmony["adjusted_basis"], harmony["sigma"]) if corrected else ("X_pca", SIGMA)
+    rows = landmarks(embedding_of(reference, space), random_state)
+
+    def at_landmarks(key: str) -> np.ndarray:
+        return Points(embedding_of(reference, key), "euclidean").take(rows)
+
+    scores, targets = model.scores(matrix.take(genes=genes)), at_landmarks(space)
+    moved = aligned(scores, batches, targets, sigma, random_state)
+    embeddings = {space: moved, "X_pca": scores} if "pca" in methods else {}
+    record = {"n_shared_genes": len(genes), "n_reference_genes": len(var), "space": space}
+    if labels or "umap" in methods:
+        neighbors, record["recall"] = neighbors_in(targets, moved, min(k, len(rows)), random_state)
+    if "umap" in methods:
+        embeddings["X_umap"] = place_points(at_landmarks("X_umap"), neighbors)
+    if labels:
+        pcs = at_landmarks("X_pca") if corrected else targets
+        found = misfit(matrix, genes, model, pcs, neighbors, batches, random_state)
+        record["max_misfit"] = limits = found.limits if max_misfit is None else np.full(batches.count, max_misfit)
+        foreign = found.values > limits[batches.codes]
+        if foreign.any():
+            log.info(f"{foreign.sum():,} of {adata.n_obs:,} cells are unlike any of the reference: {UNASSIGNED}.")
+        for key, (codes, names) in labels.items():
+            voted, confidence = transferred(codes[rows], neighbors)
+            confidence[foreign | (voted < 0)] = 0
+            _write_labels(adata, key, np.where(foreign | (confidence < min_confidence), -1, voted), names, confidence)
+        adata.obs["ingest_misfit"] = found.values
+    for key, embedding in embeddings.items():
+        adata.obsm[key] = as_element(embedding)
+    adata.uns["ingest"] = record
+    return None if inplace else adata
