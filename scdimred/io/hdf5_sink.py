@@ -1,5 +1,6 @@
 """Writes h5ad. h5py lays out each array of numbers, uncompressed, and our threads fill it in place."""
 
+import io
 from collections.abc import Iterator
 from contextlib import contextmanager
 from math import prod
@@ -15,9 +16,35 @@ from .sinks import Append, Attributes, OutputArray, Sink
 PART_VALUES = 2**22
 
 
+class _ShieldedFile(io.FileIO):
+    """Keeps a full disk from HDF5, which crashes the interpreter after a failed write. `check` raises it instead."""
+
+    error: OSError | None = None
+
+    def write(self, content: Any) -> int:
+        rest = whole = memoryview(content).cast("B")
+        try:
+            while rest:
+                rest = rest[super().write(rest) :]
+        except OSError as error:
+            self.error = error.with_traceback(None)
+        return len(whole)
+
+    def truncate(self, size: int | None = None) -> int:
+        try:
+            super().truncate(size)
+        except OSError as error:
+            self.error = error
+        return size or 0
+
+    def check(self) -> None:
+        if self.error:
+            raise self.error
+
+
 class _Hdf5Array(OutputArray):
-    def __init__(self, path: Path, dataset: h5py.Dataset) -> None:
-        self._path, self._dataset, self._dtype, shape = path, dataset, dataset.dtype, dataset.shape
+    def __init__(self, file: _ShieldedFile, dataset: h5py.Dataset) -> None:
+        self._file, self._dataset, self._dtype, shape = file, dataset, dataset.dtype, dataset.shape
         self._offset, self._row_bytes = dataset.id.get_offset(), prod(shape[1:]) * dataset.dtype.itemsize
         self.length = (shape[0] if shape else 1) if prod(shape) else 0
         self.part_rows = max(PART_VALUES // max(prod(shape[1:]), 1), 1)
@@ -26,21 +53,23 @@ class _Hdf5Array(OutputArray):
     def open(self, part: slice) -> Iterator[Append]:
         at = part.start
 
-        def append_text(rows: np.ndarray) -> None:
+        def append_through_h5py(rows: np.ndarray) -> None:
             nonlocal at
             if self._dataset.shape:
                 self._dataset[at : (at := at + len(rows))] = rows.astype(self._dtype)
             else:
                 self._dataset[()] = rows[0]
+            self._file.check()
 
-        if self._dtype.hasobject:
-            yield append_text
+        def append(rows: np.ndarray) -> None:
+            file.write(np.ascontiguousarray(rows, self._dtype).reshape(-1).view(np.uint8).data)
+
+        if self._dtype.hasobject or self._offset is None:
+            yield append_through_h5py
             return
-        with self._path.open("r+b") as file:
+        with Path(self._file.name).open("r+b") as file:
             file.seek(self._offset + at * self._row_bytes)
-            yield lambda rows: file.writelines(
-                [np.ascontiguousarray(rows, self._dtype).reshape(-1).view(np.uint8).data]
-            )
+            yield append
 
 
 def _stored_type(dtype: np.dtype) -> np.dtype:
@@ -52,28 +81,29 @@ def _stored_type(dtype: np.dtype) -> np.dtype:
 class Hdf5Sink(Sink):
     shared = False  # network file systems lose writes that several machines make to one page
 
-    def __init__(self, path: Path, file: h5py.File) -> None:
-        self.path, self._file = path, file
+    def __init__(self, file: _ShieldedFile, root: h5py.File) -> None:
+        self.path, self._file, self._root = Path(file.name), file, root
+
+    def _free(self, key: str) -> None:
+        self._file.check()
+        if key in self._root:
+            del self._root[key]
 
     def group(self, key: str, attributes: Attributes) -> None:
-        if key in self._file:
-            del self._file[key]
-        self._file.create_group(key).attrs.update(attributes)
+        self._free(key)
+        self._root.create_group(key).attrs.update(attributes)
 
     def array(
         self, key: str, shape: tuple[int, ...], dtype: np.dtype, attributes: Attributes, like: Any = None
     ) -> OutputArray:
-        require_room(
-            self.path.parent, prod(shape) * dtype.itemsize, f"Writing {key} as h5ad", "A zarr store is smaller."
-        )
-        if key in self._file:
-            del self._file[key]
+        self._free(key)
+        require_room(self.path.parent, prod(shape) * dtype.itemsize, f"Writing {key}", "A zarr store is smaller.")
         dtype, layout = _stored_type(dtype), h5py.h5p.create(h5py.h5p.DATASET_CREATE)
         if not dtype.hasobject:
             layout.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
-        dataset = self._file.create_dataset(key, shape, dtype, dcpl=layout)
+        dataset = self._root.create_dataset(key, shape, dtype, dcpl=layout)
         dataset.attrs.update(attributes)
-        return _Hdf5Array(self.path, dataset)
+        return _Hdf5Array(self._file, dataset)
 
     def size_of(self, values: np.ndarray) -> int:
         return values.nbytes
@@ -81,6 +111,10 @@ class Hdf5Sink(Sink):
 
 @contextmanager
 def hdf5_sink(path: Path, attributes: Attributes) -> Iterator[Hdf5Sink]:
-    with h5py.File(path, "w", locking=False) as file:
-        yield Hdf5Sink(path, file)
-        file.attrs.update(attributes)
+    with _ShieldedFile(path, "x+") as file:
+        try:
+            with h5py.File(file, "w") as root:
+                yield Hdf5Sink(file, root)
+                root.attrs.update(attributes)
+        finally:
+            file.check()

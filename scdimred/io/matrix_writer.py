@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..engine import budget
-from ..engine.runner import Task, fold
+from ..engine.runner import Task, active_client, fold
 from ..engine.threads import spans, thread_map
 from ..errors import InputError
 from ..matrix.block import Block, survey_indices
@@ -135,12 +135,23 @@ def _write_entries(
     return None, None
 
 
+def _fault_of(task: Task) -> tuple[list[Exception], None]:
+    try:
+        task()
+    except (_MiscountedError, _RoundedError) as error:
+        return [error], None
+    return [], None
+
+
 def _run(sink: Sink, key: str, n_tasks: int, task: Callable[[int], Task], task_bytes: float) -> None:
     budget.require(task_bytes, label := f"Writing {key}")
-    if sink.shared and n_tasks:
-        fold(n_tasks, task, add, lambda number, rows: None, label=label, task_bytes=task_bytes)
-    else:
+    if not (sink.shared and n_tasks and active_client()):
         thread_map(lambda number: task(number)(), range(n_tasks), label=label, task_bytes=task_bytes)
+        return
+    # Every task must have ended before a second attempt reuses its file.
+    options: dict[str, Any] = {"label": label, "task_bytes": task_bytes}
+    if faults := fold(n_tasks, lambda number: partial(_fault_of, task(number)), add, lambda *_: None, **options):
+        raise faults[0]
 
 
 def _write_sparse(sink: Sink, key: str, matrix: Matrix, dtype: np.dtype, offsets: RowOffsets) -> None:
@@ -211,7 +222,11 @@ def write_matrix(
             return _write_sparse(sink, key, typed, dtype, offsets)
         except _RoundedError:
             del types[0]
-        except (_MiscountedError, NotFiniteError) as error:  # a scan words the second, with the names
+        except (_MiscountedError, InputError) as error:
+            if isinstance(error, InputError):
+                if isinstance(error.__context__ or error, NotFiniteError):
+                    _row_offsets(matrix, count=True)  # fails too, and knows the names of the cell and gene
+                raise
             if recounted:
                 raise InputError(f"{matrix.source.name} gives other values each time it is read.") from error
             offsets, recounted = _row_offsets(matrix, count=True), True

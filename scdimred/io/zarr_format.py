@@ -100,14 +100,20 @@ def node_problem(location: Location, path: str, listed: dict[str, Any]) -> str |
         if not isinstance(error.__cause__, ValueError | TypeError):
             raise
         return f"{key} is not valid JSON"
-    if own is not None and _essence(own) == _essence(listed):
+    if own is not None and (own == listed or _agree(own, listed)):
         return None
     edited = "if you edited the store, run zarr.consolidate_metadata on it"
     return f"{key} {'is missing' if own is None else 'differs from its copy in zarr.json'} ({edited})"
 
 
-def _essence(node: dict[str, Any]) -> str:
-    """Without the empty fields that zarr adds when it consolidates."""
-    return json.dumps(
-        {key: value for key, value in node.items() if value and key != "consolidated_metadata"}, sort_keys=True
-    )
+def _agree(*nodes: dict[str, Any]) -> bool:
+    """Whether they mean the same to zarr, which respells some fields when it consolidates."""
+    from zarr.core.group import GroupMetadata
+    from zarr.core.metadata import ArrayV3Metadata
+
+    try:
+        kind = GroupMetadata if nodes[0]["node_type"] == "group" else ArrayV3Metadata
+        parsed = [kind.from_dict({key: node[key] for key in node.keys() - {"consolidated_metadata"}}) for node in nodes]
+        return len({json.dumps(each.to_dict(), sort_keys=True) for each in parsed}) == 1
+    except Exception:  # zarr has many kinds for metadata that it cannot parse
+        return False

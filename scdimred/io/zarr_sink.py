@@ -21,6 +21,8 @@ CHUNK_BYTES = 2**20  # stays in cache while it is decoded and used
 TEXT_CHUNK_ROWS = 2**16
 ROOT_ENTRIES = {"zarr.json", "X", "layers", "obs", "obsm", "obsp", "raw", "uns", "var", "varm", "varp", ".DS_Store"}
 
+blosc.use_threads = False  # as zarr does; its threads would order the blocks of a chunk by chance
+
 _LEVEL = 5
 _BYTES, _CRC32C = {"name": "bytes", "configuration": {"endian": "little"}}, {"name": "crc32c"}
 
@@ -143,6 +145,7 @@ class ZarrSink(Sink):
     def _add(self, key: str, node: dict[str, Any]) -> None:
         if key in self._nodes:
             shutil.rmtree(self.path / key)
+            self._nodes = {path: each for path, each in self._nodes.items() if not path.startswith(f"{key}/")}
         try:
             (self.path / key).mkdir()
         except FileExistsError:

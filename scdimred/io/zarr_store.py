@@ -77,14 +77,13 @@ class CheckedStore(Store):
             file = None if content is None else np.frombuffer(content, np.uint8)
             if problem := zarr_format.file_problem(key, file, self._chunks_in_a_file[match[1]]):
                 raise damaged(self.location, problem)
-        if content is not None:
-            self._last = key, content
         return content
 
     async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
         content = await asyncio.to_thread(self._read, key) if self._remote else self._read(key)
         if content is None:
             return None
+        self._last = ("", b"") if byte_range is None else (key, content)
         match byte_range:
             case RangeByteRequest():
                 content = content[byte_range.start : byte_range.end]

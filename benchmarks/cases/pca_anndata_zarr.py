@@ -1,0 +1,28 @@
+"""To 50 PCs from a zarr store that anndata wrote with its defaults."""
+
+from harness import CONTENDERS, contender
+
+from . import pca
+from ._recipes import BRISC, brisc_pcs
+
+
+def prepare(data, work):
+    import anndata as ad
+
+    if not (store := work / f"{data.stem}-anndata.zarr").exists():
+        ad.read_h5ad(data).write_zarr(unfinished := store.with_suffix(".partial"))
+        unfinished.rename(store)
+    return store
+
+
+@contender("brisc", (*BRISC, "anndata", "zarrs"))
+def brisc(data, clock):
+    """It reads no zarr itself, so anndata does, at its fastest."""
+    import anndata as ad
+    from brisc import SingleCell
+
+    with clock(pca.STAGE):
+        brisc_pcs(SingleCell(ad.read_zarr(data)))
+
+
+del CONTENDERS["crest-sc"]  # reads only h5ad; the other contenders are those of `pca`
