@@ -10,8 +10,8 @@ from sklearn.naive_bayes import GaussianNB
 from support import FORMS, as_form
 
 import scdimred as sd
+from scdimred.matrix import long_tasks
 from scdimred.selection import candidates
-from scdimred.stats import grouped_gram
 
 FOLDS = StratifiedKFold(5, shuffle=True, random_state=0)
 
@@ -105,8 +105,8 @@ def test_sums_from_one_pass_equal_those_of_loaded_cells(method, monkeypatch):
     adata = annotated(*cell_types(9000, 20), sparse=True)
     exact = selected(adata, method=method, n_features=4)
     monkeypatch.setattr(candidates, "SCORED_CELLS", 8999)
-    monkeypatch.setattr(grouped_gram, "LARGE_PARTIAL", 0)
-    monkeypatch.setattr(grouped_gram, "FEWEST_TASKS", 2)
+    monkeypatch.setattr(long_tasks, "LARGE_PARTIAL", 0)
+    monkeypatch.setattr(long_tasks, "FEWEST_TASKS", 2)
     sampled = selected(adata, method=method, n_features=4)
     assert sampled["genes"].tolist() == exact["genes"].tolist()
     np.testing.assert_allclose(sampled["scores"], exact["scores"], atol=1e-3)
@@ -155,6 +155,15 @@ def test_constraints_on_genes(method):
     genes = set(positions(selected(adata, method=method, n_features=5, **limits)["genes"]))
     assert len(genes) == 5
     assert {4, 9} < genes < {2, *range(4, 10), *range(20, 25)}
+
+
+@pytest.mark.parametrize("scoring", ["balanced_accuracy", "recall_macro"])
+def test_a_class_that_one_fold_cannot_learn(scoring):
+    values, labels = cell_types(300, 10, 7)
+    labels[0] = "t9"
+    result = selected(adata := annotated(values, labels), n_features=3, scoring=scoring)
+    expected = sd.tl.cross_validate(adata, "label", scoring=scoring, reselect=False).mean
+    assert result["scores"][-1] == pytest.approx(expected)
 
 
 def test_a_gene_seen_in_one_cell_changes_nothing():

@@ -82,7 +82,7 @@ def labelled(adata: AnnData, matrix: Matrix, labels: Any, groups: Any, ignore_la
             raise InputError(f"groups= is missing for {missing} labelled cells. Give them a donor, or leave them out.")
         donors, donor_names = _used(codes[mask], donor_names)
     by_appearance = np.argsort(pd.unique(classes.codes)).astype(np.int32)  # so that renaming classes changes nothing
-    record = {"labels": name, "classes": np.array([str(each) for each in names], object)}
+    record: dict[str, Any] = {"labels": name, "classes": np.array([str(each) for each in names], object)}
     record |= {"labels_digest": sha256(by_appearance[classes.codes]).hexdigest()}
     record |= {"n_cells": n, "n_left_out": adata.n_obs - n}
     return Labelled(Cells(matrix.take(mask), classes, names, donors), mask, donor_names, record)

@@ -68,11 +68,13 @@ def recipe_from(adata: AnnData, found: Labelled, options: Options) -> Recipe:
         raise InputError(f"n_features={size} is fewer than the {len(required)} genes of keep=, which count towards it.")
     allowed = np.full(adata.n_vars, options.get("candidates") is None)
     allowed[named_genes(adata, options.get("candidates"))] = True
-    allowed[excluded] = False
+    allowed[excluded], allowed[required] = False, True
+    if not allowed.any():
+        raise InputError("No gene is left to choose. Loosen candidates= or exclude=.")
     return Recipe(
         method,
         size,
-        allowed,
+        np.flatnonzero(allowed),
         required,
         options.get("max_expression"),
         options.get("max_candidates"),
@@ -153,11 +155,9 @@ def _within_panel(record: Options, names: set[str]) -> bool:
     return _is_panel(record) and len(record["genes"]) < record["n_eligible"] and names <= set(record["genes"])
 
 
-def why_tainted(adata: AnnData, found: Labelled, allowed: np.ndarray | None = None) -> str | None:
-    """Says so if the genes, or those `allowed`, were narrowed by their fit to these labels, which no fold can undo."""
-    pools = [
-        set(names.tolist()) for names in (adata.var_names, adata.var_names[slice(None) if allowed is None else allowed])
-    ]
+def why_tainted(adata: AnnData, found: Labelled, pool: np.ndarray | None = None) -> str | None:
+    """Says so if the genes, or those in `pool`, were narrowed by their fit to these labels, which no fold can undo."""
+    pools = [set(names.tolist()) for names in (adata.var_names, adata.var_names[slice(None) if pool is None else pool])]
     dropped_by = adata.uns.get("drop_correlated", {}).get("by")
     for record in _records(adata, found):
         method = record["params"]["method"]

@@ -9,19 +9,19 @@ import scipy.sparse as sp
 from ..engine import budget
 from ..matrix.scan import load_sparse
 from ..stats.gram import Scatter
-from ..stats.grouped_gram import scatters, with_long_tasks
+from ..stats.grouped_gram import scatters
 from ..stats.moments import Moments
-from ..stats.pooling import pick, pooled
+from ..stats.pooling import pooled, pooled_without
 from .splits import Cells, Folds, stratified_sample
 
-SCORED_CELLS = 2**15  # a step costs scored cells × candidates × classes
+SCORED_CELLS = 20_000  # a step costs scored cells × candidates × classes
 
 
 @dataclass(frozen=True)
 class FoldData:
     """One fold: the cells that are scored, and the scatter of all its cells unless those are all."""
 
-    values: sp.csc_matrix  # without the matrix's offset
+    values: sp.csr_matrix  # without the matrix's offset
     labels: np.ndarray
     scatter: Scatter | None
 
@@ -43,13 +43,13 @@ def gather(cells: Cells, folds: Folds, genes: np.ndarray, seed: int, *, precise:
         values = load_sparse(matrix)
     else:
         matrix = matrix.astype(np.float64) if precise else matrix
-        found, values = scatters(with_long_tasks(matrix, folds.count), folds, rows)
+        found, values = scatters(matrix, folds, rows)
     assert values is not None
     parts = []
     for fold in range(folds.count):
         own = np.flatnonzero(folds.codes[rows] == fold)
         labels = cells.classes.codes[rows[own]].astype(np.int64)
-        parts.append(FoldData(values[own].astype(np.float64).tocsc(), labels, found.get(fold)))
+        parts.append(FoldData(values[own], labels, found.get(fold)))
     return Gathered(genes, np.zeros(len(genes)) if matrix.offset is None else matrix.offset, parts)
 
 
@@ -67,20 +67,20 @@ class Candidates:
 
     def training(self, fold: int | None) -> Moments:
         """By class, without this fold, and about the overall mean."""
-        found = pooled(pick(self.by_fold, np.arange(len(self.folds)) != fold))
+        found = pooled_without(self.by_fold, fold)
         return Moments(found.n, np.where(found.n > 0, found.mean - self.overall.mean, 0), found.scatter)
 
     @cached_property
     def _values(self) -> list[sp.csc_matrix]:
-        whole = len(self) == self.folds[0].values.shape[1]
-        return [fold.values if whole else fold.values[:, self._columns] for fold in self.folds]
+        return [self._own(fold.values).astype(np.float64).tocsc() for fold in self.folds]
 
-    def centred(self, fold: int, rows: slice) -> np.ndarray:
+    def _own(self, values: sp.csr_matrix) -> sp.csr_matrix:
+        return values if values.shape[1] == len(self) else values[:, self._columns]
+
+    def centred(self, fold: int, rows: slice, dtype: np.dtype) -> np.ndarray:
         """Some of a fold's scored cells, dense, about the overall mean."""
-        values = self._values[fold]
-        dense = (values if rows.stop - rows.start == values.shape[0] else values[rows]).toarray(order="C")
-        dense -= self._center
-        return dense
+        dense = self._own(self.folds[fold].values[rows]).toarray()
+        return np.subtract(dense, self._center, out=dense if dense.dtype == dtype else np.empty(dense.shape, dtype))
 
     def products(self, genes: np.ndarray) -> np.ndarray:
         """Folds × `genes` × candidates: Σ (x − mean)(y − mean) over all cells of a fold, about the overall mean."""

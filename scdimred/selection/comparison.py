@@ -90,7 +90,8 @@ class _Comparison:
     def rows(self, method: str) -> list[_Row]:
         if method == "all":
             return [_Row(method, n := len(self.spread), dict.fromkeys(self.tested, np.arange(n)), 0.0)]
-        rows, orders, seconds = {}, [], 0.0
+        orders: list[np.ndarray] = []
+        rows, seconds = {}, 0.0
         for size in sorted(self.sizes, reverse=True):
             if not orders or method == "backward":  # in every other method, a smaller panel begins a larger one
                 started, orders = perf_counter(), self._orders(method, size)

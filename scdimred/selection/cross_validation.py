@@ -48,7 +48,7 @@ def validate(
     else:
         each = folds.expanded("the selection" if isinstance(genes, Recipe) else "the fit of this model")
         if isinstance(genes, Recipe):
-            fold_genes = [panel.genes for panel in Study(cells, each).panels(genes, range(each.count))]
+            fold_genes = [panel.genes for panel in Study(cells, each, genes.pool).panels(genes, range(each.count))]
         panel = dict(enumerate([genes] * each.count if isinstance(genes, np.ndarray) else fold_genes or []))
         predictions = predict_folds(
             cells, each, [panel], model, diagonal=diagonal, probabilities=probabilities, seed=seed
@@ -57,7 +57,8 @@ def validate(
     confusions, right = predictions.confusions(cells, folds), predictions.classes[:][:, 0] == cells.classes.codes
     pooled = float(scoring(Tally.of(confusions.sum(axis=0))))
     scores = right.astype(np.float32) if folds.single else scoring(Tally.of(confusions))
-    by_donor = cells.donors and Groups(cells.donors.codes[right], cells.donors.count).sizes() / cells.donors.sizes()
+    donors = cells.donors
+    by_donor = None if donors is None else Groups(donors.codes[right], donors.count).sizes() / donors.sizes()
     name = repr(model.estimator) if model.estimator is not None else "diagonal LDA" if diagonal else "LDA"
     mean = pooled if folds.single else float(scores.mean())
     return Validation(

@@ -15,8 +15,25 @@ from .candidates import Candidates
 from .models import Model, left_out_distances
 
 TILE_GENES = 256  # the class means of a tile stay in the first cache
-TASK_CELLS = 2048
+TASK_CELLS = 1024
+TIE_BREAK = 1e-30  # at exactly equal distances, the first class wins
 LEFT_OUT_VALUES = 2**16
+
+
+@kernel(fast=True, inline=True)
+def _excess(gap: float, direction: float, step: float, pull: float) -> float:
+    """How much farther a class is than the cell's own, once the candidate is moved."""
+    return gap + direction * step * (pull + step)
+
+
+@kernel(fast=True, inline=True)
+def _list_rivals(gaps: np.ndarray, label: int, reach: int, can_skip: bool, rivals: np.ndarray) -> int:
+    """A candidate brings no class nearer by more than `reach`, which is the bits of a float32."""
+    count = 0
+    for other in range(len(gaps)):
+        rivals[count] = other
+        count += other != label and not (can_skip and np.float32(gaps[other]).view(np.int32) > reach)
+    return count
 
 
 @kernel(fast=True)
@@ -33,33 +50,50 @@ def _classify(
 ) -> None:
     """Count, for each class and candidate, the cells predicted rightly and, if `called` has rows, as that class."""
     pulls, lowest = np.empty(TILE_GENES, values.dtype), np.empty(TILE_GENES, values.dtype)
-    nearest, direction = np.empty(TILE_GENES, np.int32), sign[0]
+    nearest, rivals, direction = np.empty(TILE_GENES, np.uint32), np.empty(len(means) + 3, np.uint32), sign[0]
     for start in range(0, values.shape[1], TILE_GENES):
         stop = min(start + TILE_GENES, values.shape[1])
         scales = scale[start:stop]
         for cell in range(len(labels)):
-            label, reach = np.int32(labels[cell]), np.int32(0)
-            line, own = values[cell, start:stop], means[label, start:stop]
+            label, reach, gap = labels[cell], np.int32(0), gaps[cell]
+            line, own, right = values[cell, start:stop], means[label, start:stop], hits[label, start:stop]
             for j in range(len(line)):
                 offset = line[j] * scales[j] - own[j]
-                pulls[j], lowest[j], nearest[j] = offset + offset, np.inf, 0
+                pulls[j], lowest[j] = offset + offset, 0
                 reach = max(reach, np.float32(offset * offset).view(np.int32))  # as integers, a maximum vectorises
-            can_skip = direction > 0 and gaps[cell, label] == 0
-            for other in range(len(means)):
-                gap, theirs, number = gaps[cell, other], means[other, start:stop], np.int32(other)
-                if can_skip and other != label and np.float32(gap).view(np.int32) > reach:
-                    continue  # no candidate can bring this class nearer than the cell's own
-                for j in range(len(line)):
-                    step = own[j] - theirs[j]
-                    distance, so_far, leader = gap + direction * step * (pulls[j] + step), lowest[j], nearest[j]
-                    nearest[j] = number if distance < so_far else leader
-                    lowest[j] = distance if distance < so_far else so_far
-            right = hits[label, start:stop]
-            for j in range(len(line)):
-                right[j] += np.int32(nearest[j] == label)
+            is_known = gap[label] == 0  # the class has training cells
+            count = _list_rivals(gap, label, reach, direction > 0 and is_known, rivals)
             if len(called):
+                nearest[:] = label
+                if not is_known:
+                    lowest[:] = np.inf
+                for other in rivals[:count]:
+                    theirs, margin = means[other, start:stop], gap[other]
+                    for j in range(len(line)):
+                        excess = _excess(margin, direction, own[j] - theirs[j], pulls[j])
+                        nearest[j] = other if excess < lowest[j] else nearest[j]
+                        lowest[j] = min(lowest[j], excess)
                 for j in range(len(line)):
+                    right[j] += np.int32(nearest[j] == label)
                     called[nearest[j], start + j] += weights[label]
+            elif is_known:  # only whether any rival is nearer, four at a time
+                rivals[count : count + 3] = rivals[0]
+                for first in range(0, count, 4):
+                    a, b, c, d = rivals[first], rivals[first + 1], rivals[first + 2], rivals[first + 3]
+                    at_a, at_b = means[a, start:stop], means[b, start:stop]
+                    at_c, at_d = means[c, start:stop], means[d, start:stop]
+                    gap_a, gap_b, gap_c, gap_d = gap[a], gap[b], gap[c], gap[d]
+                    for j in range(len(line)):
+                        mean, pull = own[j], pulls[j]
+                        lowest[j] = min(
+                            lowest[j],
+                            _excess(gap_a, direction, mean - at_a[j], pull),
+                            _excess(gap_b, direction, mean - at_b[j], pull),
+                            _excess(gap_c, direction, mean - at_c[j], pull),
+                            _excess(gap_d, direction, mean - at_d[j], pull),
+                        )
+                for j in range(len(line)):
+                    right[j] += np.int32(lowest[j] >= 0)
 
 
 @kernel(fast=True)
@@ -144,12 +178,15 @@ class DiscriminantSearch:
 
     def _piece(self, fold: int, rows: slice) -> _Piece:
         factor, labels = self._factors[fold], self._candidates.folds[fold].labels[rows]
-        values, distances = self._candidates.centred(fold, rows), np.zeros((len(labels), len(factor.sizes)))
+        values, distances = (
+            self._candidates.centred(fold, rows, self._sign.dtype),
+            np.zeros((len(labels), len(factor.sizes))),
+        )
         if factor.inverse is not None:
             points, values = values, values @ factor.inverse
             distances = factor.distances(points, values)
         own = distances[np.arange(len(labels)), labels]
-        return _Piece(fold, labels, values.astype(self._sign.dtype, copy=False), own, distances - own[:, None])
+        return _Piece(fold, labels, values, own, distances - own[:, None])
 
     def move(self, gene: int) -> None:
         products = self._candidates.products(np.array([gene])) if self._sign[0] > 0 else None
@@ -195,6 +232,7 @@ class DiscriminantSearch:
     def _count(self, piece: _Piece, values: np.ndarray, scale: np.ndarray, means: np.ndarray, *out: np.ndarray) -> None:
         penalties = self._model.penalties(self._factors[piece.fold].sizes)
         gaps = piece.gaps + (penalties - np.nan_to_num(penalties, posinf=0)[piece.labels, None])
+        gaps -= TIE_BREAK * np.maximum(piece.labels[:, None] - np.arange(len(penalties)), 0)
         _classify(
             values, scale, means, gaps.astype(means.dtype), self._sign, piece.labels, self._weights[piece.fold], *out
         )

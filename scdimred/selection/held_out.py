@@ -25,7 +25,7 @@ def _outer_study(study: Study, recipe: Recipe) -> Study:
     """The study itself where its folds will do, so that its passes are shared."""
     if study.folds.count in SHARED_FOLDS and study.can_leave_out(recipe):
         return study
-    return Study(study.cells, split(study.cells, OUTER_FOLDS, recipe.seed).expanded("the selection"))
+    return Study(study.cells, split(study.cells, OUTER_FOLDS, recipe.seed).expanded("the selection"), recipe.pool)
 
 
 def _tested(cells: Cells, folds: Folds) -> list[int]:
@@ -50,7 +50,7 @@ def select(cells: Cells, recipe: Recipe, why_unscored: str | None = None) -> tup
         why_unscored = f"The rows are too few to hold any out. {error}"
     if recipe.method not in WRAPPERS and folds.count not in SHARED_FOLDS:
         folds = Folds.whole(len(cells))
-    study = Study(cells, folds)
+    study = Study(cells, folds, recipe.pool)
     if why_unscored is not None:
         return study.panels(recipe, [None])[0], why_unscored
     inner = replace(recipe, cv=repeatable_cv(recipe, folds))

@@ -34,7 +34,7 @@ class Recipe:
 
     method: str
     size: int | None = None
-    allowed: np.ndarray | None = None  # a mask
+    pool: np.ndarray | None = None  # sorted, with the required genes; None for all
     required: np.ndarray = field(default_factory=lambda: NO_GENES)
     max_expression: float | None = None
     max_candidates: int | None = None
@@ -78,13 +78,16 @@ class _Scope:
 class Study:
     """Cells in folds. Selections that leave out different folds share its passes, and read only their own folds."""
 
-    def __init__(self, cells: Cells, folds: Folds) -> None:
+    def __init__(self, cells: Cells, folds: Folds, genes: np.ndarray | None = None) -> None:
+        """With `genes`, sorted, the others are not read."""
         self.cells, self.folds = cells, folds
+        self.genes = np.arange(cells.matrix.shape[1]) if genes is None else genes
         self._gathered: Gathered | None = None
 
     @cached_property
     def moments(self) -> Moments:
-        return self.cells.moments(self.folds)
+        """Folds × classes × `genes`."""
+        return self.cells.of_genes(self.genes).moments(self.folds)
 
     def can_leave_out(self, recipe: Recipe) -> bool:
         """Whether a selection without one fold can work from the sums of the others, as its own folds."""
@@ -106,19 +109,19 @@ class Study:
 
     def _scope(self, recipe: Recipe, left_out: int | None) -> _Scope:
         folds = [fold for fold in range(self.folds.count) if fold != left_out]
-        classes = pooled(pick(self.moments, folds))
-        eligible = (pooled(classes).scatter > 0) & (True if recipe.allowed is None else recipe.allowed)
+        classes = pooled(self.moments, folds)
+        eligible, required = pooled(classes).scatter > 0, np.searchsorted(self.genes, recipe.required)
         if recipe.max_expression is not None:
             eligible &= classes.mean[classes.n[:, 0] > 0].max(axis=0) <= recipe.max_expression
-        eligible[recipe.required] = False
+        eligible[required] = False
         genes, n_eligible = np.flatnonzero(eligible), int(eligible.sum()) + len(recipe.required)
         if not n_eligible:
             raise InputError("No gene that varies is left to choose. Loosen candidates=, exclude= or max_expression=.")
         if recipe.method not in RANKINGS and n_eligible > (most := recipe.most_candidates(int(classes.n.sum()))):
             genes = genes[in_turns(pick(classes, genes=genes))[: most - len(recipe.required)]]
-        genes = np.union1d(genes, recipe.required)
+        genes = np.union1d(genes, required)
         fisher = from_moments(pick(classes, genes=genes), "fisher").overall
-        return _Scope(folds, genes, np.searchsorted(genes, recipe.required), fisher, n_eligible)
+        return _Scope(folds, self.genes[genes], np.searchsorted(genes, required), fisher, n_eligible)
 
     def _training(self, scope: _Scope) -> tuple[Cells, Folds]:
         rows = np.isin(self.folds.codes, scope.folds)
@@ -126,11 +129,11 @@ class Study:
         return self.cells.take(rows), folds
 
     def _choose(self, recipe: Recipe, scope: _Scope) -> Panel:
-        by_fold, backward = pick(self.moments, scope.folds, scope.genes), recipe.method == "backward"
-        n_scored = int(by_fold.n.sum())
+        columns, backward = np.searchsorted(self.genes, scope.genes), recipe.method == "backward"
+        n_scored = int(self.moments.n[scope.folds].sum())
         search: Search
         if recipe.method in RANKINGS:
-            path = self._top(recipe, scope, pooled(by_fold))
+            path = self._top(recipe, scope, pick(pooled(self.moments, scope.folds), genes=columns))
         elif recipe.method in WRAPPERS and recipe.model.estimator is not None:
             cells, folds = self._training(scope)
             cells = cells.of_genes(scope.genes)
@@ -138,7 +141,7 @@ class Study:
             path = walk(search, scope.fisher, scope.required, backward, recipe.size, recipe.tol)
         else:
             assert self._gathered is not None
-            candidates = Candidates(self._gathered, scope.folds, scope.genes, by_fold)
+            candidates = Candidates(self._gathered, scope.folds, scope.genes, pick(self.moments, scope.folds, columns))
             if recipe.method == "mrmr":
                 path = mrmr(candidates, scope.fisher, scope.required, _size(recipe))
             else:
@@ -154,8 +157,8 @@ class Study:
 
     def _top(self, recipe: Recipe, scope: _Scope, classes: Moments) -> Path:
         if recipe.method == "mutual_info":
-            cells = self._training(scope)[0]
-            scores = mutual_info(cells, default_edges(cells, recipe.n_bins)).overall[scope.genes]
+            cells = self._training(scope)[0].of_genes(scope.genes)
+            scores = mutual_info(cells, default_edges(cells, recipe.n_bins)).overall
         else:
             scores = from_moments(classes, recipe.method).overall
         order = np.lexsort((-scope.fisher, -scores))
@@ -170,4 +173,4 @@ def _size(recipe: Recipe) -> int:
 def _afresh(cells: Cells, recipe: Recipe) -> Panel:
     """From these cells alone, in folds of their own."""
     folds = split(cells, recipe.cv, recipe.seed) if recipe.method in WRAPPERS else Folds.whole(len(cells))
-    return Study(cells, folds).panels(recipe, [None])[0]
+    return Study(cells, folds, recipe.pool).panels(recipe, [None])[0]

@@ -14,13 +14,14 @@ from ..engine import budget
 from ..engine.scratch import ScratchArray, allocate
 from ..engine.threads import spans, thread_map
 from ..errors import InputError
+from ..matrix.long_tasks import with_long_tasks
 from ..matrix.matrix import Matrix
 from ..matrix.scan import load_dense, scan
 from ..matrix.source import PARTITION_ROWS
 from ..stats.gram import Scatter, scatter_bytes
-from ..stats.grouped_gram import scatters, with_long_tasks
+from ..stats.grouped_gram import scatters
 from ..stats.moments import Groups, Moments
-from ..stats.pooling import pick, pooled
+from ..stats.pooling import pick, pooled, pooled_without
 from .models import Linear, Model, fitted, left_out_distances
 from .search import class_names
 from .splits import Cells, Folds, cross_table
@@ -55,7 +56,7 @@ def _outputs(cells: Cells, n_panels: int, probabilities: bool) -> list[Any]:
 
 def _prepared(cells: Cells, genes: np.ndarray, n_folds: int) -> Cells:
     """In float64, which a small ridge needs; and kept in memory between the passes, as far as is cheap."""
-    matrix = with_long_tasks(cells.matrix.take(genes=genes).astype(np.float64), n_folds)
+    matrix = with_long_tasks(cells.matrix.take(genes=genes).astype(np.float64), n_folds * scatter_bytes(len(genes)))
     return replace(cells, matrix=matrix.cached(min(CACHE_BYTES, budget.free() / 4)))
 
 
@@ -72,7 +73,7 @@ def _fits(cells: Cells, folds: Groups, wanted: Mapping[int, list[np.ndarray]], m
     added = model.added_variance(pooled(pooled(by_fold)))
 
     def fit(fold: int) -> list[tuple[np.ndarray, Linear]]:
-        training, fits = pooled(pick(by_fold, np.arange(folds.count) != fold)), []
+        training, fits = pooled_without(by_fold, fold), []
         for genes in wanted[fold]:
             classes = pick(training, genes=genes)
             if diagonal:

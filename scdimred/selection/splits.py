@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from ..errors import InputError
+from ..matrix.long_tasks import with_long_tasks
 from ..matrix.matrix import Matrix
 from ..stats.grouped import grouped_moments
 from ..stats.moments import Groups, Moments
@@ -46,7 +47,8 @@ class Cells:
 
     def moments(self, folds: Groups) -> Moments:
         """Folds × classes × genes."""
-        found, shape = grouped_moments(self.matrix, crossed(folds, self.classes)), (folds.count, self.classes.count, -1)
+        groups, shape = crossed(folds, self.classes), (folds.count, self.classes.count, -1)
+        found = grouped_moments(with_long_tasks(self.matrix, 16 * groups.count * self.matrix.shape[1]), groups)
         return Moments(found.n.reshape(shape), found.mean.reshape(shape), found.scatter.reshape(shape))
 
 
@@ -96,7 +98,7 @@ def split(cells: Cells, cv: Any, seed: int) -> Folds:
     """`cv` is a number of stratified folds, "loo", a scikit-learn splitter, its splits, or each cell's fold."""
     if isinstance(cv, str) and cv == "loo":
         folds = Folds.whole(len(cells), single=True) if cells.donors is None else _numbered(cells.donors.codes)
-    elif isinstance(cv, Integral) and cv >= 2:
+    elif isinstance(cv, Integral) and int(cv) >= 2:
         folds = (
             _by_cell(cells, int(cv), seed) if cells.donors is None else _by_donor(cells, cells.donors, int(cv), seed)
         )

@@ -1,5 +1,8 @@
 """The moments of several sets of cells taken together, with no further pass."""
 
+from collections.abc import Iterable
+from typing import Any
+
 import numpy as np
 
 from .moments import Moments
@@ -7,19 +10,28 @@ from .moments import Moments
 ROUNDING = 8 * np.finfo(np.float64).eps
 
 
-def pick(found: Moments, sets: object = slice(None), genes: object = slice(None)) -> Moments:
+def pick(found: Moments, sets: Any = slice(None), genes: Any = slice(None)) -> Moments:
     """Some of the sets on the first axis, and some of the genes."""
-    return Moments(found.n[sets], found.mean[..., genes][sets], found.scatter[..., genes][sets])  # type: ignore[index]
+    return Moments(found.n[sets], found.mean[..., genes][sets], found.scatter[..., genes][sets])
 
 
-def pooled(found: Moments) -> Moments:
-    """Over the first axis. A set without cells has mean 0, and a gene that is constant throughout has scatter 0."""
-    n, means = found.n.sum(axis=0), np.where(found.n > 0, found.mean, 0)
-    mean = (found.n * means).sum(axis=0) / np.maximum(n, 1)
-    return Moments(n, mean, found.scatter.sum(axis=0) + (found.n * squared_gap(means, mean)).sum(axis=0))
+def pooled(found: Moments, sets: Iterable[int] | None = None) -> Moments:
+    """Over the first axis, or these places on it. No cells have mean 0, and a constant gene has scatter 0."""
+    sets = list(range(len(found.n)) if sets is None else sets)
+    n, (mean, scatter) = found.n[sets].sum(axis=0), np.zeros((2, *found.mean.shape[1:]))
+    for each in sets:
+        mean += np.where(found.n[each] > 0, found.n[each] * found.mean[each], 0)
+    mean /= np.maximum(n, 1)
+    for each in sets:
+        scatter += found.scatter[each] + found.n[each] * squared_gap(found.mean[each], mean)
+    return Moments(n, mean, scatter)
+
+
+def pooled_without(found: Moments, left_out: int | None) -> Moments:
+    return pooled(found, (each for each in range(len(found.n)) if each != left_out))
 
 
 def squared_gap(mean: np.ndarray, other: np.ndarray) -> np.ndarray:
-    """(mean − other)², but 0 where they differ only by rounding."""
+    """(mean − other)², but 0 where they differ only by rounding, or one is NaN."""
     gap = mean - other
     return np.where(np.abs(gap) > ROUNDING * np.abs(other), gap * gap, 0)

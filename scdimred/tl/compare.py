@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from anndata import AnnData
 
@@ -52,7 +53,7 @@ def compare(
     `balanced_accuracy_std` is over the folds. `rand_index` and `adjusted_rand_index` are means over the folds for
     k-means on held-out cells. `seconds` is the method's time to reduce all the folds, beyond the pass that all share.
     """
-    sizes = list(n_features) if pd.api.types.is_list_like(n_features) else [n_features]  # type: ignore[arg-type]
+    sizes = np.ravel(n_features).tolist()
     for size in sizes or [0]:
         check_count("n_features", size or 0)
     found = labelled(adata, values_for(adata, layer, True), labels, groups, ignore_labels)
@@ -61,7 +62,7 @@ def compare(
         unwanted = ["backward"] if is_logged(cells.matrix) else ["backward", "highly_variable"]
         methods = [method for method in COMPARABLE if method not in unwanted]
     methods = [methods] if isinstance(methods, str) else list(dict.fromkeys(methods))
-    for method in methods or [None]:
+    for method in methods or [""]:
         check_choice("methods", method, COMPARABLE)
     if "highly_variable" in methods:
         require_logged(cells.matrix, "compare with 'highly_variable'")

@@ -172,7 +172,7 @@ def cross_validate(
             matrix = values_for(adata, options.get("layer"), needs_true_zero(options))
             found = labelled(adata, matrix, labels, groups, ignore_labels)
             recipe = recipe_from(adata, found, options)
-    if reselect and (reason := why_tainted(adata, found, recipe and recipe.allowed)):
+    if reselect and (reason := why_tainted(adata, found, recipe.pool if recipe else None)):
         raise InputError(reason)
     refuse_split_donors(adata, found, groups)
 

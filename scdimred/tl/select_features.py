@@ -88,7 +88,7 @@ def select_features(
     recipe = recipe_from(adata, found, options)
     if held_out or method in WRAPPERS:
         refuse_split_donors(adata, found, groups)
-    unscored = why_tainted(adata, found, recipe.allowed) if held_out else "held_out=False was passed."
+    unscored = why_tainted(adata, found, recipe.pool) if held_out else "held_out=False was passed."
     panel, tested = select(found.cells, recipe, unscored)
     if n_features and len(panel.genes) < n_features:
         log.warning(f"Only {len(panel.genes)} candidates vary, so those were chosen in place of {n_features}.")
