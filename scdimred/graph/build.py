@@ -18,7 +18,7 @@ from .sketch import choose_sketch
 WHOLE_SHARE, SKETCH_SHARE = 0.75, 0.4  # of the budget; the rest is for the names and other per-cell results
 COLUMN_BYTES = 32  # what every cell keeps in memory on either route
 SMALLEST_SKETCH, LARGEST_SKETCH = 2000, 2**20
-ANCHORS = 8
+ANCHORS = 12
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ LISTS_PER_ROOT = 1.5  # times the square root of the number of points
 TRAINING_POINTS_PER_LIST = 40
 TRAINING_PASSES = 5
 RECALL_SAMPLE = 1024
-RECALL_AIM = 0.965  # on the sample, which puts the recall of all queries safely above 0.95
+LEAST_RECALL, STANDARD_ERRORS = 0.95, 5  # the sample must clear it by this margin, so that all queries do
 FIRST_REACH, REACH_STEP = 0.2, 1.1
 BATCH = 1024  # queries that share their visits to the lists, and stay in cache
 TASK_BYTES = 32 * 10**6
@@ -149,9 +149,12 @@ class Index:
             return np.concatenate(thread_map(lambda s: self._scan(queries[s], homes[s], own[s], k, reach)[1], parts))
 
         radii, reach = squares_at(inf)[:, -1:], FIRST_REACH
-        while (recall := float(np.mean(squares_at(reach) <= radii))) < RECALL_AIM:
-            reach *= REACH_STEP if reach < 1 else 4  # this far out, only odd data still gains
-        return Effort(k, reach, recall)
+        while True:
+            recalls = np.mean(squares_at(reach) <= radii, axis=1)
+            hard = recalls[radii[:, 0] > 0]  # duplicates find each other at once, and must not hide how the rest fare
+            if not len(hard) or hard.mean() - STANDARD_ERRORS * hard.std() / sqrt(len(hard)) >= LEAST_RECALL:
+                return Effort(k, reach, float(recalls.mean()))
+            reach *= REACH_STEP if reach < 1 else 2  # this far out, only odd data still gains
 
     def _scan(
         self, queries: np.ndarray, homes: np.ndarray, own: np.ndarray, k: int, reach: float

@@ -48,8 +48,7 @@ def optimize_layout(
     seed: int = 0,
 ) -> np.ndarray:
     """Lay out a symmetric float32 CSR graph, from `start` scaled to fill [0, 10] on each axis."""
-    n_nodes, n_dims = start.shape
-    rng = np.random.default_rng(seed)
+    n_nodes, rng = len(start), np.random.default_rng(seed)
     extent = np.ptp(start, axis=0)
     now = np.ascontiguousarray((start - start.min(axis=0)) * (10 / np.where(extent > 0, extent, 1)), np.float32)
     now += 1e-4 * rng.standard_normal(now.shape, np.float32)  # nodes at one spot feel no force from each other

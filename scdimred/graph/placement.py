@@ -12,7 +12,7 @@ TASK_ROWS = 2**16
 
 
 def vote_labels(labels: np.ndarray, neighbors: Any) -> np.ndarray:
-    """For each row of `neighbors`, the integer label with the most weight. The r-th nearest weighs 1 / (r + 1).
+    """For each row of `neighbors`, the integer label with the most weight. The r-th nearest weighs 1 / (r + 3).
 
     `neighbors` is a numpy, scratch, zarr or dask array of rows of `labels`, nearest first.
     """
@@ -48,7 +48,7 @@ def read_neighbors(neighbors: Any, rows: slice) -> np.ndarray:
 
 
 def _rank_weights(neighbors: Any) -> np.ndarray:
-    weights = 1 / np.arange(2, neighbors.shape[1] + 2, dtype=np.float32)
+    weights = 1 / np.arange(4, neighbors.shape[1] + 4, dtype=np.float32)
     return weights / weights.sum()
 
 

@@ -11,13 +11,14 @@ TRAINING_POINTS = 2**15
 TRAINING_PASSES = 10
 MISFIT_SHARE = 0.02
 QUOTA = 100  # points of a distinct stratum: enough to be each other's neighbours
+QUOTA_SHARE = 0.2  # of the sketch, at most: quotas also favour noisy points, which blur the common types
 LONE_POINTS = 8  # a stratum of so few points counts as half as distinct
 
 
 def choose_sketch(points: Points, size: int, seed: int = 0) -> np.ndarray:
     """Ascending row numbers of about `size` points: one share of every stratum, and more of small, distinct ones."""
     rng = np.random.default_rng(seed)
-    strata, offsets = _stratify(points, rng)
+    strata, offsets = _stratify(points, QUOTA / size, rng)
     sizes = np.sum([np.bincount(strata[rows], minlength=len(offsets)) for rows in points.blocks()], axis=0)
     shares = _shares(sizes, offsets * sizes / (sizes + LONE_POINTS), size)
 
@@ -27,13 +28,12 @@ def choose_sketch(points: Points, size: int, seed: int = 0) -> np.ndarray:
     return np.concatenate([draw(rows) for rows in points.blocks()])
 
 
-def _stratify(points: Points, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+def _stratify(points: Points, rare_share: float, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
     """Each point's stratum, and each stratum's squared distance from the commoner points nearest to it.
 
     Strata are k-means clusters, except that the points that fit theirs worst are grouped by how they miss it. A rare
     population seldom wins a centre, but its points all miss in one direction, while noise has no direction.
     """
-    from scipy.spatial.distance import cdist
 
     def centers_of(sample: np.ndarray, count: int, greedy: bool) -> np.ndarray:
         count, seed = min(count, len(sample)), int(rng.integers(2**31))
@@ -48,8 +48,7 @@ def _stratify(points: Points, rng: np.random.Generator) -> tuple[np.ndarray, np.
     centers = centers_of(sample, CENTERS, greedy=False)
     homes, errors = fit(sample)
     counts = np.bincount(homes, minlength=len(centers))
-    offsets = np.where(counts > counts[:, None], cdist(centers, centers, "sqeuclidean"), np.inf).min(axis=1)
-    offsets[np.isinf(offsets)] = 0
+    offsets = _peak_offsets(centers, counts / len(sample), rare_share)
     # Populations differ in their noise, so judge a point by what is usual for its centre.
     usual = (np.bincount(homes, errors, len(centers)) + errors.mean()) / (counts + 1)
     limits = usual * np.quantile(errors / np.maximum(usual[homes], 1e-30), 1 - MISFIT_SHARE)
@@ -75,11 +74,25 @@ def _stratify(points: Points, rng: np.random.Generator) -> tuple[np.ndarray, np.
     return strata, np.r_[offsets, np.square(directions).sum(axis=1)]
 
 
+def _peak_offsets(centers: np.ndarray, shares: np.ndarray, rare_share: float) -> np.ndarray:
+    """The squared distance from each centre to the nearest larger one, or 0 if it heads a common population.
+
+    A centre heads every point that reaches it by such steps from smaller centres to larger.
+    """
+    order, offsets, headed = np.argsort(shares, kind="stable"), np.zeros(len(centers)), shares.copy()
+    for position, center in enumerate(order[:-1]):
+        larger = order[position + 1 :]
+        squares = np.square(centers[larger] - centers[center]).sum(axis=1)
+        headed[larger[squares.argmin()]] += headed[center]
+        offsets[center] = squares.min() if headed[center] < rare_share else 0
+    return offsets
+
+
 def _shares(sizes: np.ndarray, distinctness: np.ndarray, total: int) -> np.ndarray:
-    """The share of each stratum to keep. Quotas go to the most distinct, until they take up half of `total`."""
-    quotas = np.minimum(sizes, max(QUOTA, total / (2 * len(sizes))))
+    """The share of each stratum to keep. Quotas go to the most distinct, while there is room for them."""
+    quotas = np.minimum(sizes, max(QUOTA, QUOTA_SHARE * total / len(sizes)))
     ranking = np.argsort(-distinctness, kind="stable")
-    quotas[ranking[np.cumsum(quotas[ranking]) > total / 2]] = 0
+    quotas[ranking[np.cumsum(quotas[ranking]) > QUOTA_SHARE * total]] = 0
     least, low, high = quotas / np.maximum(sizes, 1), 0.0, 1.0
     for _ in range(40):
         rate = (low + high) / 2

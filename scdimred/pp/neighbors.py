@@ -4,6 +4,7 @@ from numbers import Integral
 
 from anndata import AnnData
 
+from ..adapter.arguments import check_numbers
 from ..adapter.graph import store_graph
 from ..adapter.matrices import embedding_of
 from ..adapter.step import step
@@ -59,8 +60,9 @@ def neighbors(
             f"n_neighbors={n_neighbors!r} must be a whole number from 2 up to the number of cells, {adata.n_obs}. "
             "It counts the cell itself."
         )
-    if sketch_size is not None and (not isinstance(sketch_size, Integral) or sketch_size < SMALLEST_SKETCH):
-        raise InputError(f"sketch_size={sketch_size!r} must be a whole number, {SMALLEST_SKETCH} or more.")
+    check_numbers(0, whole=True, random_state=random_state)
+    if sketch_size is not None:
+        check_numbers(SMALLEST_SKETCH, whole=True, sketch_size=sketch_size)
     adata = adata.copy() if copy else adata
     embedding, k = embedding_of(adata, use_rep, n_pcs), int(n_neighbors) - 1
     size = sketch_size or sketch_size_for(adata.n_obs, embedding.shape[1], k)

@@ -1,11 +1,11 @@
 """The UMAP layout of the cells."""
 
-from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 from anndata import AnnData
 
+from ..adapter.arguments import check_numbers
 from ..adapter.graph import graph_of
 from ..adapter.lazy import as_element
 from ..adapter.matrices import embedding_of
@@ -74,14 +74,18 @@ def umap(
     check_choice("method", method, ("umap",))
     if (a is None) != (b is None):
         raise InputError("Give both a and b, or neither, to derive them from min_dist and spread.")
-    _check(Integral, 1, n_components=n_components)
-    _check(Integral, 0, maxiter=maxiter, negative_sample_rate=negative_sample_rate)
-    _check(Real, 0, min_dist=min_dist, alpha=alpha, gamma=gamma)
-    _check(Real, 1e-6, spread=spread, a=a, b=b)
+    check_numbers(1, whole=True, n_components=n_components)
+    check_numbers(
+        0, whole=True, maxiter=maxiter or 0, negative_sample_rate=negative_sample_rate, random_state=random_state
+    )
+    check_numbers(0, min_dist=min_dist, alpha=alpha, gamma=gamma)
     if a is None or b is None:
+        check_numbers(1e-3, spread=spread)
         if min_dist > spread:
             raise InputError(f"min_dist={min_dist} must not exceed spread={spread}.")
         a, b = curve_parameters(spread, min_dist)
+    else:
+        check_numbers(1e-9, a=a, b=b)
     adata = adata.copy() if copy else adata
     graph = graph_of(adata, neighbors_key)
     n_nodes = graph.connectivities.shape[0]
@@ -107,12 +111,6 @@ def umap(
     return adata if copy else None
 
 
-def _check(kind: type, least: float, **arguments: Any) -> None:
-    for name, value in arguments.items():
-        if value is not None and not (isinstance(value, kind) and least <= value < np.inf):  # type: ignore[operator]
-            raise InputError(f"{name}={value!r} must be a {'whole ' * (kind is Integral)}number, {least:g} or more.")
-
-
 def _start(adata: AnnData, graph: Graph, init_pos: Any, n_dims: int, seed: int) -> np.ndarray:
     if init_pos is None or isinstance(init_pos, str):
         check_choice("init_pos", init_pos or "spectral", ("spectral", "random", *adata.obsm))
@@ -123,4 +121,4 @@ def _start(adata: AnnData, graph: Graph, init_pos: Any, n_dims: int, seed: int) 
         init_pos = embedding_of(adata, init_pos)
     if np.shape(init_pos) != (adata.n_obs, n_dims):
         raise InputError(f"init_pos has shape {np.shape(init_pos)}, but the layout needs {(adata.n_obs, n_dims)}.")
-    return graph.at_nodes(init_pos)
+    return graph.at_nodes(init_pos if hasattr(init_pos, "dtype") else np.asarray(init_pos))
