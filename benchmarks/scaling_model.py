@@ -95,7 +95,7 @@ def model_pass(found: Counter[str], growth: float, n_tasks: int, workers: int, p
         at, worker = heapq.heappop(free)
         job = backlog.take(str(worker), workers)
         groups.add(group := backlog.group_of(job))
-        heapq.heappush(free, (at + job.count * (work + merge) + (passing_on if group != job else 0), worker))
+        heapq.heappush(free, (at + job.size * (work + merge) + (passing_on if group != job else 0), worker))
         n_jobs += 1 if group == job else 2  # with its merge
     last_merges = passing_on * (1 + (max(group.level for group in groups) if found["heavy"] else 0))
     rows = found["rows"] if budget.fits(growth * found["rows"], IN_MEMORY_SHARE) else 0  # or else workers write them

@@ -7,7 +7,9 @@ import socket
 import ssl
 import subprocess
 import sys
+import time
 from functools import partial
+from pathlib import Path
 
 import dask
 import numpy as np
@@ -23,6 +25,7 @@ from support import as_form, counts
 import scdimred as sd
 from scdimred.adapter.lazy import matrix_in
 from scdimred.adapter.matrices import matrix_of
+from scdimred.engine.checkpoints import Journal, Meter
 from scdimred.engine.cluster.backlog import MOST_DELIVERIES, Backlog
 from scdimred.engine.cluster.dispatch import HEAVY_PARTIAL, active_client
 from scdimred.engine.cluster.parcel import Parcel, unpack
@@ -116,6 +119,15 @@ class TestLocalCluster:
         )
         assert np.array_equal(out[:], counts(N_CELLS)) and np.array_equal(column, np.arange(N_CELLS))
 
+    def test_a_store_written_on_a_cluster_is_whole(self, client, data, tmp_path):
+        sd.write(sd.read(data), tmp_path / "copy.zarr")
+        assert np.array_equal(load_dense(matrix_in(sd.read(tmp_path / "copy.zarr").X)), counts(N_CELLS))
+
+    def test_a_file_that_workers_cannot_see_is_named(self, client):
+        only_here = Path(f"/proc/self/task/{os.getpid()}")
+        with pytest.raises(sd.InputError, match=f"cannot see {only_here}.*every node"):
+            bracketed(4, lambda number: only_here.name)
+
     def test_workers_keep_a_cache_between_passes(self, client, tmp_path):
         matrix = matrix_in(as_form(counts(9000), "csr file", tmp_path).X)
         cached = matrix.cached(0)
@@ -130,6 +142,23 @@ class TestLocalCluster:
         values[8999, 7] = np.nan
         with pytest.raises(sd.InputError, match=r"NaN at .*8999"):
             sd.pp.filter_cells(as_form(values, "csr file", tmp_path), min_genes=1)
+
+    def test_a_broken_fold_resumes_from_its_checkpoint(self, client, tmp_path):
+        def leaf(number):
+            if number == 40 and not (tmp_path / "mended").exists():
+                time.sleep(1)
+                raise ArithmeticError
+            (tmp_path / f"ran {number}").touch()
+            return str(number)
+
+        with Journal(tmp_path / "journal", Meter(), lambda tasks: "the same").active():
+            with pytest.raises(ArithmeticError):
+                bracketed(64, leaf)
+            (tmp_path / "mended").touch()
+            for path in tmp_path.glob("ran *"):
+                path.unlink()
+            assert bracketed(64, leaf) == expected_brackets(0, 64)
+        assert (tmp_path / "ran 40").exists() and len(list(tmp_path.glob("ran *"))) <= 32
 
     def test_only_tls_on_loopback_listens(self, client):
         for pid in (os.getpid(), *client.run(os.getpid).values()):
@@ -218,11 +247,11 @@ def test_every_open_task_is_dealt_once_in_whole_subtrees(n_tasks, n_workers, hea
     backlog = Backlog(was_open.copy(), np.zeros(n_tasks, np.int64), heavy)
     while backlog.open.any():
         job = backlog.take(str(rng.integers(n_workers)), n_workers)
-        assert job.first % (1 << job.level) == 0 and job.count == min(1 << job.level, n_tasks - job.first)
-        dealt[job.first : job.first + job.count] += 1
+        assert job.first % (1 << job.level) == 0 and job.size == min(1 << job.level, n_tasks - job.first)
+        dealt[job.first : job.first + job.size] += 1
         groups.add(backlog.group_of(job))
     assert np.array_equal(dealt, was_open)
-    assert sorted(n for each in groups for n in range(each.first, each.first + each.count)) == [
+    assert sorted(n for each in groups for n in range(each.first, each.first + each.size)) == [
         *np.flatnonzero(was_open)
     ]
     assert len(groups) <= MOST_DELIVERIES or share_done or not heavy

@@ -1,9 +1,11 @@
 """The `compute:` section, and the job scripts that follow from it."""
 
 import re
+import socket
 import subprocess
 from pathlib import Path
 
+import dask
 import pytest
 
 import scdimred as sd
@@ -99,3 +101,18 @@ def test_a_missing_batch_system_is_named(system, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(sd.InputError, match=f"not found.*{system} cluster"):
         Compute().batch(system).submit("", tmp_path)
+
+
+def test_an_unknown_interface_is_named(tmp_path):
+    compute = Compute(cluster="slurm", workers=1, memory="1GB", interface="absent0")
+    with pytest.raises(sd.InputError, match=r"absent0.*compute\.interface"), compute.apply(tmp_path):
+        pass
+
+
+def test_a_scheduler_that_is_not_there_is_named(tmp_path):
+    with socket.socket() as unheard, dask.config.set({"distributed.comm.timeouts.connect": "0.2s"}):
+        unheard.bind(("127.0.0.1", 0))
+        for address in (f"tcp://127.0.0.1:{unheard.getsockname()[1]}", str(tmp_path / "scheduler.json")):
+            running = Compute(cluster="running", address=address)
+            with pytest.raises(sd.InputError, match=re.escape(address)), running.apply(tmp_path):
+                pass

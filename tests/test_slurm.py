@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import socket
 import stat
 import subprocess
 import sys
@@ -128,7 +129,7 @@ def test_workers_cancelled_in_mid_pass_are_replaced(home, tmp_path):
 
 
 def test_a_run_that_meets_its_wall_time_requeues_and_resumes(home, tmp_path):
-    """The first attempt stalls on opening the data for its projection, as it might on a slow file system."""
+    """The first attempt is slowed enough to earn a checkpoint, and then stalls before its projection."""
     (tmp_path / "sitecustomize.py").write_text(
         "import sys, time\n"
         "def stall(frame, event, argument):\n"
@@ -138,14 +139,35 @@ def test_a_run_that_meets_its_wall_time_requeues_and_resumes(home, tmp_path):
         "        time.sleep(2)\n"
         "sys.settrace(stall)\n"
     )
-    setup = f'[ -n "$SLURM_RESTART_COUNT" ] || export PYTHONPATH={tmp_path}'
-    job, log = submit(home / "run.yaml", home / "requeued", "compute.walltime=1m", f"compute.setup={[setup]}")
+    setup = f'[ -n "$SLURM_RESTART_COUNT" ] || export PYTHONPATH={tmp_path}${{PYTHONPATH:+:$PYTHONPATH}}'
+    settings = "compute.cluster=slurm", "compute.walltime=1m", f"compute.setup={[setup]}"
+    job, log = submit(home / "run.yaml", home / "requeued", *settings)
     wait_until(lambda: job_field(job, "RestartCnt") == "1" and job_field(job, "State") == "PENDING")
     assert not (home / "requeued" / "metrics.json").exists()
+    time.sleep(3)  # the node refuses a job in the second in which it killed it
     command("scontrol", "update", f"JobId={job}", "StartTime=now")  # Slurm holds a requeued job for two minutes
     assert outcome(job) == "COMPLETED", log.read_text()
     assert re.search("stopped by SIGTERM.*back to the queue.*Resuming from the checkpoint", log.read_text(), re.S)
     assert_same_bits(home / "requeued", home / "threads")
+
+
+def test_cancelling_a_submitted_run_cancels_its_queued_workers(home):
+    settings = "compute.cluster=slurm", "compute.directives=[--hold]"
+    job, log = submit(home / "run.yaml", home / "cancelled", *settings)
+    command("scontrol", "release", job)
+    wait_until(lambda: len(jobs()) == 3 and "Using the counts" in log.read_text())
+    command("scancel", job)
+    wait_until(lambda: not jobs(), 60)
+    assert job_field(job, "State") == "CANCELLED" and "stopped by SIGTERM" in log.read_text()
+    assert not list(home.glob("cancelled/.scdimred/*/ticket.json"))
+
+
+def test_without_an_interface_workers_come_to_the_hosts_name(home, tmp_path):
+    if not socket.gethostbyname(socket.gethostname()).startswith("127."):
+        pytest.skip("this host's name is not on loopback")
+    with Compute(cluster="slurm", workers=1, memory="1GB").apply(tmp_path):
+        readers = scan(matrix_in(sd.read(home / "counts.h5ad").X), lambda part: [os.environ["SLURM_JOB_ID"]], label="")
+        assert set(readers) == set(jobs())
 
 
 def test_a_failed_run_is_not_requeued(home):

@@ -23,7 +23,11 @@ if ((SECONDS >= {limit})); then
     echo "scdimred: compute.setup took the whole wall time." >&2
     exit 1
 fi
-timeout --foreground --preserve-status --kill-after={grace} $(({limit} - SECONDS)) {command}
+timeout --foreground --preserve-status --kill-after={grace} $(({limit} - SECONDS)) {command} &
+run=$!
+# When the job is cancelled, let the run save its work and cancel its workers: Slurm kills it once this script ends.
+trap 'kill $run; wait $run; exit 143' TERM
+wait $run
 status=$?
 ((status > 128 && SECONDS >= {limit})) || exit $status
 

@@ -11,7 +11,7 @@ MOST_DELIVERIES = 32  # of heavy partials to the driver, in one fold
 
 class Subtree(NamedTuple):
     first: int
-    count: int
+    size: int
     level: int
 
 
@@ -26,7 +26,7 @@ class Backlog:
             for first in np.flatnonzero(open_tasks).tolist():
                 if first not in self._groups:
                     group = _grow(first, open_tasks, largest)
-                    self._groups |= dict.fromkeys(range(first, first + group.count), group)
+                    self._groups |= dict.fromkeys(range(first, first + group.size), group)
 
     def take(self, worker: str, n_threads: int) -> Subtree:
         """The worker's own tasks first. Jobs shrink towards the end, so that all `n_threads` finish together."""
@@ -35,8 +35,8 @@ class Backlog:
         smallest = min(n_threads // THREADS_A_DRIVER_FEEDS, len(self.open) // (2 * n_threads))
         largest = min(max(int(self.open.sum()) // n_threads, smallest), MOST_TASKS_IN_A_JOB)
         job = _grow(first, self.open & (self._homes == self._homes[first]), largest)
-        self.open[first : first + job.count] = False
-        self._homes[first : first + job.count] = hash(worker)
+        self.open[first : first + job.size] = False
+        self._homes[first : first + job.size] = hash(worker)
         return job
 
     def group_of(self, job: Subtree) -> Subtree:

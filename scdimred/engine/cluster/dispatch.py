@@ -63,7 +63,7 @@ def fold_on_cluster(
     parcel = Parcel((tree.merge, task(0)), (tree.merge, task(tree.n_leaves - 1)))
 
     def pack(job: Subtree) -> bytes:
-        numbers = range(job.first, job.first + job.count)
+        numbers = range(job.first, job.first + job.size)
         return parcel.pack((tree.merge, [(task(number), outlet and outlet(number)) for number in numbers]))
 
     open_tasks = np.isin(np.arange(tree.n_leaves), tree.missing())
@@ -138,7 +138,7 @@ class _Dispatch:
             value = each.result()
             if each in self._running:
                 _, job, future = self._running.pop(each)
-                self._progress.advance(job.count)
+                self._progress.advance(job.size)
                 if future.status == "error":
                     self._ready.appendleft((job, future))  # fetching it raises its exception
             elif each in self._joining:
@@ -183,9 +183,9 @@ class _Dispatch:
 
     def _add_to_group(self, job: Subtree, future: Any) -> None:
         group = self._backlog.group_of(job)
-        tree = self._groups.setdefault(group, MergeTree(group.count, self._join))
+        tree = self._groups.setdefault(group, MergeTree(group.size, self._join))
         tree.add((job.first - group.first) >> job.level, future, job.level)
-        if not self._backlog.open[group.first : group.first + group.count].any():
+        if not self._backlog.open[group.first : group.first + group.size].any():
             root = self._groups.pop(group).root()
             self._joining[self._start(_ending(root))] = group, root
 
