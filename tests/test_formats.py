@@ -176,8 +176,8 @@ def test_without_counts_it_asks(tmp_path):
 
 
 def test_what_exceeds_the_budget_stays_on_disk(tmp_path):
-    n = 20_000
-    embedding = np.random.default_rng(0).normal(size=(n, 20)).astype("f4")
+    n = 100_002
+    embedding = np.random.default_rng(0).normal(size=(n, 4)).astype("f4")
     obs = pd.DataFrame({"kind": pd.Categorical(["a", "b"] * (n // 2))}, index=[f"c{i}" for i in range(n)])
     ad.AnnData(sp.csr_matrix((n, 3)), obs, obsm={"X_pca": embedding}).write_h5ad(tmp_path / "a.h5ad")
     with sd.settings.override(memory=budget.RUNTIME + 3 * 10**6):
@@ -185,6 +185,11 @@ def test_what_exceeds_the_budget_stays_on_disk(tmp_path):
     assert names_on_disk(adata.obs)
     assert list(cell_names(adata, adata.obs["label"].notna().to_numpy())) == ["c7"]
     np.testing.assert_array_equal(adata.obsm["X_pca"].compute(), embedding)
+    shutil.copy(tmp_path / "a.h5ad", tmp_path / "2000genes.h5ad")
+    with sd.settings.override(memory=budget.RUNTIME + 3 * 10**6):
+        both = sd.read(tmp_path)
+    assert list(cell_names(both, slice(n - 1, n + 1))) == [f"c{n - 1}-2000genes", "c0-a"]
+    np.testing.assert_array_equal(both.obsm["X_pca"].compute(), np.vstack([embedding] * 2))
 
 
 def test_matrix_market_in_pieces(tmp_path, monkeypatch):
@@ -288,6 +293,7 @@ def test_geo_series(tmp_path):
     adata = sd.read(archive)
     assert list(adata.obs["sample"].cat.categories) == ["GSM1_a_filtered", "GSM10_a", "GSM11"]
     np.testing.assert_array_equal(dense(adata.X), np.vstack([counts(4), counts(6), counts(3)]))
+    assert sd.read(tmp_path / "files" / "GSM10_*").n_obs == 6
     assert input_paths(adata) == input_paths(archive) == [tmp_path / "GSE1_RAW.tar"]
 
 

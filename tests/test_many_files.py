@@ -105,7 +105,8 @@ def test_many_files_need_few_handles(tmp_path):
     "text",
     [
         "sample,path,dose,donor\nx,a.h5ad,0.5,007\ny,b.h5ad,2,012\n",
-        "\ufeffOur samples;;;\r\n;;;\r\nSample ID;PATH;dose;donor\r\nx; a.h5ad ;0,5;007\r\n;;;\r\ny;.\\b.h5ad;2;012\r\n",
+        "\ufeffOur samples;;;\r\n;;;\r\nSample ID;PATH;dose;donor\r\n"
+        "x; a.h5ad ;0,5;007\r\n;;;\r\ny;.\\b.h5ad;2;012\r\n",
     ],
 )
 def test_sample_sheet(text, pair, tmp_path):
@@ -164,6 +165,7 @@ def test_labels_of_repeated_barcodes_need_their_sample(pair, tmp_path):
         ("c0,T\nc1,T\nc2,T\n", "starts with the cell 'c0'"),
         ("cell,type\nc0,T\nc1,T, naive\nc2,B\n", "quotes"),
         ('cell,n\nc0,"1,234"\nc1,5\n', "thousands"),
+        ("cell;n\nc0;1.200\nc1;800\n", "thousands"),
         ("", "no table"),
     ],
 )

@@ -1,6 +1,8 @@
 """Tables of expression as people save them, and tables that are safe to open."""
 
 import csv
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -36,6 +38,7 @@ def read(folder, text, **arguments):
         "# made by a program\n" + CLEAN,
         '"gene","a","b"\n"NA","0","2"\n"1-Mar","1,5","0"\n"0012","3","-40,25"\n',
         "sample,NA,1-Mar,0012\na,0,15e-1,+3\nb,2.0,0,-40.25\n",
+        "a,b,gene\n0,2,NA\n1.5,0,1-Mar\n3,-40.25,0012\n",
         "cell,gene,count\na,NA,0\na,1-Mar,1.5\nb,NA,2\nb,0012,-40.25\na,0012,3\n",
     ],
 )
@@ -69,6 +72,16 @@ def test_a_diagnosis_becomes_an_annotation(layout, tmp_path):
     adata = read(tmp_path, table.T.to_csv() if layout == "transposed" else table.to_csv(index=layout == "names first"))
     np.testing.assert_array_equal(dense(adata.X), values.astype("f4"))
     assert list(adata.obs["Cancer"]) == ["Yes", "No"] * 20
+
+
+def test_the_bulk_example_finds_a_planted_gene(tmp_path):
+    table = pd.DataFrame(np.random.default_rng(0).normal(size=(40, 60)).round(2)).add_prefix("probe ")
+    table["probe 17"] += [4, -4] * 20
+    table.assign(Cancer=["Yes", "No"] * 20).to_csv(tmp_path / "expression.csv", index=False)
+    sd.run(shutil.copy(Path(__file__).parents[1] / "configs" / "bulk_panel.yaml", tmp_path))
+    panel = sd.read(tmp_path / "results" / "bulk_panel" / "result.zarr").uns["select_features"]
+    assert panel["genes"][0] == "probe 17"
+    assert panel["held_out_score"] > 0.8
 
 
 def test_annotations_that_are_numbers(tmp_path):

@@ -99,6 +99,8 @@ def _read(
     else:
         located = locate(source)
         samples = located.unpacked()
+        if len(samples.samples) == 1 and str(found := located.samples[0].location) != located.source:
+            log.info(f"Reading {found}.")
         names, datasets = [sample.name for sample in samples.samples], read_samples(samples.samples, options)
     detached = not seek and layer is None and len(datasets) == 1 and is_result(datasets[0])
     datasets, layers = [reattach(dataset, read, moved) for dataset in datasets], _layers(layer, names)

@@ -1,5 +1,6 @@
 """AnnData's layout on disk, from before 0.7 to today, in HDF5 or zarr. anndata itself decodes the small elements."""
 
+import re
 import warnings
 from math import prod
 from typing import Any
@@ -11,6 +12,7 @@ from anndata import OldFormatWarning
 from anndata.io import read_elem
 
 from ..engine import budget
+from ..engine.progress import log
 from ..engine.scratch import IN_MEMORY_SHARE
 from ..errors import InputError
 from ..matrix.matrix import Matrix
@@ -19,6 +21,8 @@ from .dataset import Dataset, Names, as_text, frame_of
 from .hdf5_strings import read_text
 
 ALIGNED = ("obsm", "obsp", "varm", "varp")
+_TOO_NEW = r"No Zarr data type found|No read method registered"
+_NEEDED_IN_UNS = r"^log1p$|^scdimred|_categories$"
 
 
 def text_of(attribute: Any) -> str:
@@ -123,19 +127,34 @@ def _aligned(container: Container, group: Any, allowance: float) -> tuple[dict[s
     return elements, allowance
 
 
-def read_anndata(container: Container, root: Any) -> Dataset:
+def _uns(name: str, group: Any, everything: bool) -> dict[str, Any]:
+    """An entry in an encoding that is newer than the installed libraries should not keep the data shut."""
+    uns = {}
+    for key in group:
+        try:
+            if everything or re.search(_NEEDED_IN_UNS, key):
+                uns[key] = read_elem(group[key])
+        except Exception as error:
+            if not re.search(_TOO_NEW, str(error)) or re.search(_NEEDED_IN_UNS, key):
+                raise
+            log.warning(f"{name}: uns[{key!r}] is left out, as it needs a newer anndata or zarr.")
+    return uns
+
+
+def read_anndata(container: Container, root: Any, n_samples: int) -> Dataset:
+    """As one of several samples, it has a share of the memory, and reads only what a join keeps."""
     with warnings.catch_warnings(action="ignore", category=OldFormatWarning):  # old files are welcome
-        return _dataset(container, root)
+        return _dataset(container, root, n_samples)
 
 
-def _dataset(container: Container, root: Any) -> Dataset:
+def _dataset(container: Container, root: Any, n_samples: int) -> Dataset:
     name = str(container.location)
     if "obs" not in root or "var" not in root:
         raise InputError(f"{name} is not AnnData: it lacks obs or var. Name the store itself, not a part of it.")
-    uns = read_elem(root["uns"]) if "uns" in root else {}
+    uns = _uns(name, root.get("uns", ()), everything=n_samples == 1)
     (cells, obs), var = _frame(container, root["obs"], uns), _var(container, root["var"], uns)
-    aligned, allowance = {}, IN_MEMORY_SHARE * budget.usable()
-    for part in ALIGNED:
+    aligned, allowance = {}, IN_MEMORY_SHARE * budget.usable() / n_samples
+    for part in ALIGNED if n_samples == 1 else ["obsm"]:
         aligned[part], allowance = _aligned(container, root.get(part), allowance)
     raw = None
     if counts := _matrix(container, _raw_part(root, "X")):

@@ -73,6 +73,8 @@ def _read_wide(path: Path, head: Head, orientation: str | None, declared: Sequen
         log.info(f"{path.name}: {', '.join(found[:12])}{', …' * (len(found) > 12)} taken as annotations.")
     obs, var = _annotations(path, of_rows, len(rows.names)), _annotations(path, of_columns, len(columns.names))
     if orientation == "genes_by_cells":
+        if fields.names is None:
+            raise InputError(f"{path} has a row for each gene, but no column of their names. Put one first.")
         source, rows, columns, obs, var = transposed(source), columns, rows, var, obs
     return Dataset(
         str(path), Matrix.of(source), np.array(rows.names, object), obs, var.set_axis(distinct(columns.names))

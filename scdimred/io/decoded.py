@@ -49,7 +49,11 @@ class _Shelf:
         self.dtype, self.n_bytes = dtype, length * dtype.itemsize
         self._path: Path = scratch_folder(0, self) / "values"
         self._path.touch()
+        os.truncate(self._path, self.n_bytes)
         self._edges: list[int] = []  # starts and stops, by turns
+
+    def _is_whole(self, file: Any) -> bool:
+        return os.fstat(file.fileno()).st_size == self.n_bytes
 
     def has(self, start: int, stop: int) -> bool:
         with _lock:
@@ -58,12 +62,12 @@ class _Shelf:
 
     def get(self, start: int, out: np.ndarray) -> bool:
         with suppress(OSError), self._path.open("rb", buffering=0) as file:
-            return os.preadv(file.fileno(), [out.data], start * out.itemsize) == out.nbytes
+            return self._is_whole(file) and os.preadv(file.fileno(), [out.data], start * out.itemsize) == out.nbytes
         return False
 
     def put(self, start: int, values: np.ndarray) -> None:
         with suppress(OSError), self._path.open("r+b", buffering=0) as file:  # on a full disk, just decompress again
-            if os.pwrite(file.fileno(), values.data, start * values.itemsize) == values.nbytes:
+            if self._is_whole(file) and os.pwrite(file.fileno(), values.data, start * values.itemsize) == values.nbytes:
                 with _lock:
                     low, high = bisect_left(self._edges, start), bisect_right(self._edges, stop := start + len(values))
                     self._edges[low:high] = [start] * (low % 2 == 0) + [stop] * (high % 2 == 0)

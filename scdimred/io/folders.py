@@ -41,7 +41,8 @@ _GENERIC = re.compile(
     r"|^(?:outs|count|filtered|raw|gene|genefull\w*|adata|dge_filtered|dge)$",
     re.IGNORECASE,
 )
-_NOT_DATA = re.compile(r"molecule_info|barcodes|features\.|genes\.|readme|filelist|^\.|^__MACOSX$", re.IGNORECASE)
+_STAGE = re.compile(r"[-_.](?:raw|(?:un)?filtered)$", re.IGNORECASE)
+_NOT_DATA = re.compile(r"molecule_info|_posterior\.h5|^readme|^filelist", re.IGNORECASE)
 _ROLES = re.compile(
     r"(?<![a-z])(?:(?P<cells>barcodes?|cell_?(?:names|ids|metadata)|cells)"
     r"|(?P<genes>features?|gene_?(?:names|ids)|(?:all_)?genes))(?![a-z])"
@@ -91,15 +92,16 @@ def sample_name(path: Path) -> str:
 
 
 def _without_twins(paths: list[Path]) -> list[Path]:
-    """One of each sample: not the raw matrix beside the filtered one, nor one matrix in two formats."""
-    stems = {_stem(path.name): path for path in sorted(paths, key=lambda path: suffix_of(path) in HDF5_SUFFIXES)}
-    kept = {
-        path
-        for stem, path in stems.items()
-        if not {re.sub(r"(?<![a-z])(?:raw|unfiltered)(?![a-z])", "filtered", stem), f"{stem}_filtered"} - {stem}
-        & set(stems)
-    }
-    return [path for path in paths if path in kept]
+    """One of each sample: the filtered matrix rather than the raw one, and HDF5 rather than text."""
+    twins: dict[str, list[Path]] = {}
+    for path in paths:
+        twins.setdefault(_STAGE.sub("", _GENERIC.sub("", _stem(path.name))), []).append(path)
+
+    def worth(path: Path) -> tuple[bool, bool, bool]:
+        words = _words(path.name)
+        return not words & {"raw", "unfiltered"}, "filtered" in words, suffix_of(path) in HDF5_SUFFIXES
+
+    return [max(alike, key=worth) for alike in twins.values()]
 
 
 def _main_matrices(folder: Path, matrices: list[Path]) -> list[Path]:
@@ -126,8 +128,6 @@ def datasets_in(path: Path, depth: int = 0) -> list[Path]:
     matrices = _main_matrices(path, [each for each in files if suffix_of(each) == ".mtx"])
     files = [each for each in files if not _NOT_DATA.search(each.name)]
     found = matrices + [each for each in files if suffix_of(each) in HDF5_SUFFIXES + ARCHIVE_SUFFIXES]
-    if len(matrices) == 1 and "adata.h5ad" in names:  # kb writes both
-        found.remove(path / "adata.h5ad")
     inside = {each: datasets_in(each, depth + 1) if depth < DEEPEST_FOLDER else [] for each in folders}
     found = [
         inner

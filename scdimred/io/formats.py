@@ -38,7 +38,7 @@ def layout_in(container: Container, root: Any) -> str:
     )
 
 
-def read_sample(sample: Sample, options: Options) -> tuple[str, Dataset]:
+def read_sample(sample: Sample, options: Options, n_samples: int = 1) -> tuple[str, Dataset]:
     """Its format, and its contents."""
     if sample.kind == "mtx":
         from .matrix_market import read_matrix_market
@@ -53,14 +53,14 @@ def read_sample(sample: Sample, options: Options) -> tuple[str, Dataset]:
         layout = layout_in(container, root)
         if layout == "10x HDF5":
             return layout, read_tenx(container, root, options)
-        return layout, (read_loom if layout == "loom" else read_anndata)(container, root)
+        return layout, read_loom(container, root) if layout == "loom" else read_anndata(container, root, n_samples)
 
 
 def read_samples(samples: Sequence[Sample], options: Options) -> list[Dataset]:
     genes = GenePool()
 
     def read(sample: Sample) -> tuple[str, Dataset]:
-        name, dataset = read_sample(sample, options)
+        name, dataset = read_sample(sample, options, len(samples))
         for part in (dataset, dataset.raw) if len(samples) > 1 else ():
             if part:
                 part.var = genes.shared(part.var)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
+from anndata.utils import make_index_unique
 
 from ..engine.progress import log
 from ..errors import InputError
@@ -19,23 +20,27 @@ def _column(var: pd.DataFrame, names: Sequence[str]) -> pd.Index | None:
     return None if key is None or var[key].isna().any() else pd.Index(var[key].astype(str), dtype=object)
 
 
+def _mostly(names: pd.Index, pattern: str) -> bool:
+    return bool(names[:: len(names) // 100 + 1].str.match(pattern).mean() > 0.3)
+
+
 def _ids(var: pd.DataFrame) -> pd.Index | None:
     """Without the version, which changes between releases of one annotation."""
     ids = _column(var, ID_COLUMNS)
     if ids is None or 2 * ids.nunique() <= len(ids):  # absent, or placeholders
-        ids = var.index if var.index.str.match(ENSEMBL).mean() > 0.5 else None
-    return None if ids is None else ids.str.replace(rf"^({ENSEMBL})\.\d+", r"\1", regex=True)
+        ids = var.index if _mostly(var.index, ENSEMBL) else None
+    if ids is None or not _mostly(ids, rf"{ENSEMBL}\.\d"):
+        return ids
+    return ids.str.replace(rf"^({ENSEMBL})\.\d+", r"\1", regex=True)
 
 
 def _symbols(var: pd.DataFrame) -> pd.Index:
     symbols = _column(var, SYMBOL_COLUMNS)
-    return var.index if symbols is None or var.index.str.match(ENSEMBL).mean() <= 0.5 else symbols
+    return var.index if symbols is None or not _mostly(var.index, ENSEMBL) else symbols
 
 
 def distinct(names: Sequence[str] | np.ndarray | pd.Index) -> pd.Index:
     """Repeats get -1, -2, ..., as anndata gives them."""
-    from anndata.utils import make_index_unique
-
     return make_index_unique(pd.Index(names, dtype=object))
 
 

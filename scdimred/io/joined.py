@@ -13,7 +13,7 @@ from ..engine.threads import spans, thread_map
 from ..errors import InputError
 from ..matrix.block import Block, Buffers, take
 from ..matrix.matrix import Matrix
-from ..matrix.source import Source
+from ..matrix.source import Source, array_source
 from .dataset import Dataset, Names, add_columns
 from .deferred import DeferredSource
 from .gene_alignment import align_genes
@@ -159,10 +159,17 @@ def join(datasets: Sequence[Dataset], samples: Sequence[Sample], how: str, load_
         for key in datasets[0].layers
         if all(key in dataset.layers for dataset in datasets)
     }
-    obsm = {}
+    obsm: dict[str, Any] = {}
     for key in datasets[0].aligned.get("obsm", {}):
         arrays = [dataset.aligned.get("obsm", {}).get(key) for dataset in datasets]
-        if all(isinstance(each, np.ndarray) and each.shape[1:] == arrays[0].shape[1:] for each in arrays):
+        if not all(isinstance(each, np.ndarray | Matrix) and each.shape[1:] == arrays[0].shape[1:] for each in arrays):
+            continue
+        if any(isinstance(each, Matrix) for each in arrays):
+            parts = [
+                Part(each.source if isinstance(each, Matrix) else array_source(key, each), None) for each in arrays
+            ]
+            obsm[key] = Matrix.of(JoinedSource(f"{key} of {name}", parts, arrays[0].shape[1]), "continuous")
+        else:
             obsm[key] = np.concatenate(arrays)
     log.info(f"Joined {len(samples)} samples: {x.shape[0]:,} cells and {len(var):,} genes.")
     obs = add_columns(_obs(datasets), columns)

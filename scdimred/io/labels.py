@@ -94,7 +94,7 @@ def with_labels(dataset: Dataset, table: Path | pd.DataFrame) -> Dataset:
         values = (
             typed(union_categoricals(held), f"Column {column!r} of {name}")
             if isinstance(table, Path)
-            else held[0].array
+            else held[0].values
         )
         codes = pd.factorize(values)[0]
         if (clash := codes != codes[row_of[place]]).any():
@@ -113,6 +113,6 @@ def with_labels(dataset: Dataset, table: Path | pd.DataFrame) -> Dataset:
 
 def _spread(values: np.ndarray, rows: np.ndarray) -> object:
     """The value of each cell's row, missing where it has none. Whole numbers stay whole."""
-    if (rows < 0).any() and values.dtype.kind in "biu":
-        values = pd.array(np.asarray(values)) if not hasattr(values, "_mask") else values
+    if (rows < 0).any() and isinstance(values, np.ndarray) and values.dtype.kind in "biu":
+        values = pd.array(values)
     return pd.api.extensions.take(values, rows, allow_fill=True)

@@ -156,6 +156,8 @@ def locate(source: Any) -> Samples:
     if len(locations) == 1 and not is_url(locations[0]) and (sheet := _sheet(Path(locations[0]))):
         return Samples(locations[0], sheet, True)
     samples = [sample for location in locations for sample in _samples_at(location)]
+    lists = {each for sample in samples for each in files_of(sample)[1:]}  # a glob also matches barcodes and features
+    samples = [sample for sample in samples if sample.location not in lists]
     if several or locations != patterns:
         return Samples(locations, samples, True)
     from_outs = Path(locations[0]).is_dir() and "outs" in Path(samples[0].location).parts[-3:]

@@ -22,11 +22,11 @@ from ..errors import InputError
 
 DECOMPRESSORS: dict[str, Any] = {".gz": igzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 DELIMITERS = "\t;,| "
-MISSING = ("", "NA", "N/A", "#N/A", "NaN", "nan", "<NA>")
+MISSING = ("", "NA", "N/A", "n/a", "#N/A", "#DIV/0!", "#VALUE!", "NaN", "nan", "<NA>")
 HEAD_LINES = 60
 HEAD_CHARACTERS = 2**21
 _STARTS_AS_NUMBER = re.compile(r"[-+]?\d[\d.,]*$")
-FORMULA_START = r"^(?=[=+\-@\t\r])"
+FORMULA_STARTS = tuple("=+-@\t\r")
 
 csv.field_size_limit(2**30)  # under a wrong delimiter, a wide row is one field
 
@@ -96,7 +96,7 @@ def read_head(path: Path) -> Head:
 def _is_header(row: list[str], below: list[list[str]], width: int) -> bool:
     """Not an empty row, a comment or a title."""
     filled, most_below = sum(map(bool, row)), max((sum(map(bool, each)) for each in below[:5]), default=0)
-    if not filled or len(row) < width - 1 or 2 * filled < most_below:
+    if not filled or len(row) < width - 1 or 2 * filled <= most_below > 2:
         return False
     if len(row) >= width:
         return not (filled == 1 and row[0] and width > 1)
@@ -138,7 +138,7 @@ def table_chunks(path: Path, n_rows: int = 2**18) -> Iterator[pd.DataFrame]:
             for frame in pd.read_csv(file, sep=separator, header=None, names=names, **options):
                 if not isinstance(frame.index, pd.RangeIndex):
                     raise pd.errors.ParserError("the first row has more fields than the header")
-                frame = frame.drop(columns=unused).apply(lambda column: column.str.strip())
+                frame = frame.drop(columns=unused).apply(lambda column: column.str.strip().str.replace("\xa0", " "))
                 yield frame[(frame != "").any(axis=1) & (frame != list(frame.columns)).any(axis=1)]
         except pd.errors.ParserError as error:
             raise InputError(
@@ -152,29 +152,34 @@ def read_table(path: str | os.PathLike[str]) -> pd.DataFrame:
     return pd.concat(table_chunks(Path(path)), ignore_index=True)
 
 
+def _numbers(texts: pd.Series, where: str) -> np.ndarray | None:
+    """None unless all are numbers. Codes such as 0012 are not."""
+    texts = texts.str.replace(r"(?<=\d)\s(?=\d{3}(?!\d))", "", regex=True).str.replace("−", "-")
+    for mark in (r"\.", ","):
+        if not texts.str.fullmatch(rf"[-+]?(?:(?:0|[1-9]\d{{0,14}})(?:{mark}\d+)?(?:[eE][-+]?\d+)?|[Ii]nf)").all():
+            continue
+        marked = texts.str.contains(mark)
+        grouped = marked.any() and texts.str.fullmatch(rf"[-+]?(?:0|[1-9]\d{{0,2}}(?:{mark}\d{{3}})?)").all()
+        # 1.250 beside 800 is no way to write decimals.
+        if grouped and (mark == "," or (not marked.all() and texts[marked].str.endswith("0").any())):
+            raise InputError(
+                f"{where} holds {texts[marked].iloc[0]!r}, where the mark may stand for thousands or for decimals. "
+                "Save it with decimal points and no thousands separators."
+            )
+        return pd.to_numeric(texts.str.replace(",", ".")).to_numpy()
+    return None
+
+
 def typed(column: Any, where: str) -> Any:
-    """Text as numbers, booleans or categories. Codes such as 0012 stay text, and NA is a missing value."""
+    """Text as numbers, booleans or categories, with NA and its like as missing values."""
     labels = pd.Categorical(column)
     labels = labels.remove_categories([each for each in MISSING if each in labels.categories])
-    texts = pd.Series(labels.categories.astype(object), dtype=object)
-    complete = not (labels.codes < 0).any()
+    texts, complete = pd.Series(labels.categories.astype(object), dtype=object), not (labels.codes < 0).any()
     if len(texts) and complete and texts.str.lower().isin(("true", "false")).all():
         return (texts.str.lower() == "true").to_numpy(bool)[labels.codes]
-    number = r"[-+]?(?:0|[1-9]\d{0,14})(?:%s\d+)?(?:[eE][-+]?\d+)?"
-    if not len(texts) or not any(texts.str.fullmatch(number % mark).all() for mark in (r"\.", ",")):
+    if not len(texts) or (numbers := _numbers(texts, where)) is None:
         return labels
-    if texts.str.contains(",").any() and texts.str.fullmatch(r"[-+]?(?:0|[1-9]\d{0,2}(?:,\d{3})?)").all():
-        example = texts[texts.str.contains(",")].iloc[0]
-        raise InputError(
-            f"{where} holds {example!r}, whose comma may mark thousands or decimals. Save it with a decimal point "
-            "and no thousands separator."
-        )
-    numbers = pd.to_numeric(texts.str.replace(",", ".")).to_numpy()
-    if (
-        len(np.unique(numbers)) < len(numbers)
-        and texts.str.fullmatch(r"\d+\.\d\d?").all()
-        and len(texts) < len(labels) / 4
-    ):
+    if len(np.unique(numbers)) < len(numbers) and texts.str.fullmatch(r"\d+\.[1-9]\d?").all():
         return labels  # subclusters such as 1.1 and 1.10
     return numbers[labels.codes] if complete else np.append(numbers, np.nan)[labels.codes]
 
@@ -184,7 +189,8 @@ def _as_spreadsheet_text(values: Any) -> Any:
         isinstance(values.dtype, pd.CategoricalDtype) and values.dtype.categories.dtype.kind in "biuf"
     ):
         return values
-    return pd.Series(values.astype(object), dtype=object).replace(FORMULA_START, "'", regex=True).to_numpy(object)
+    texts = pd.Series(values.astype("string").array)
+    return texts.mask(texts.str.startswith(FORMULA_STARTS, na=False), "'" + texts)
 
 
 def write_csv(

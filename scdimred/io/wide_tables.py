@@ -19,9 +19,11 @@ from .tables import MISSING, Head, open_text, plain, split_line
 
 PIECE_CHARACTERS = 2**23
 
-_NUMBER = re.compile(r"[-+−]?[\d.,'\s]*\d[.,]?(?:[eE][-+]?\d+)?|[-+]?inf", re.IGNORECASE)
+_NUMBER = re.compile(r"[-+−(]?[\d.,'\s]*\d[.,]?(?:e[-+]?\d+)?[-)%]?|[-+]?inf", re.IGNORECASE)  # or meant as one
 _PLAIN_NUMBER = re.compile(r"[-+]?(?:[0-9]+[.,]?[0-9]*|[.,][0-9]+)(?:[eE][-+]?[0-9]+)?")
-_NAME_HEADING = re.compile(r"|ids?|index|names?|rownames?|unnamed0|x")
+_NAME_HEADING = re.compile(
+    r"(?:gene|feature|probe|cell|sample|patient|spot)?(?:s|ids?|names?|symbols?)?|barcodes?|index|rownames?|unnamed0|x"
+)
 # Annotations that are numbers: featureCounts' positions, and the summary rows of HTSeq and STAR.
 _NUMERIC_ANNOTATION = re.compile(r"(?i:start|end|length|width)|__\w+|N_(?:unmapped|multimapping|noFeature|ambiguous)")
 _TOTAL = ("total", "totals", "sum", "grandtotal")
@@ -50,6 +52,8 @@ class Fields:
 
 
 def fields_of(path: Path, head: Head, declared: Collection[str]) -> Fields:
+    if not head.rows:
+        raise InputError(f"{path} holds no matrix: there are no rows below its header.")
     rows = [row for row in head.rows if len(row) >= len(head.header) and row[1:] != head.header[1 : len(row)]]
     columns = list(zip(*rows, strict=False)) or [()] * len(head.header)
     numbers, texts = [], []
@@ -64,7 +68,7 @@ def fields_of(path: Path, head: Head, declared: Collection[str]) -> Fields:
     if first in numbers and (_NAME_HEADING.fullmatch(plain(head.header[first])) or _are_serial(columns[first])):
         numbers.remove(first)
         texts = sorted([*texts, first])
-    if not numbers or not head.rows:
+    if not numbers:
         raise InputError(
             f"{path} holds no matrix: no column of it holds expression values. A table of labels goes in obs=, and a "
             "sample sheet needs a column named path."
@@ -73,16 +77,18 @@ def fields_of(path: Path, head: Head, declared: Collection[str]) -> Fields:
     named = first in texts and (_NAME_HEADING.fullmatch(plain(corner)) or _is_annotation(corner, declared))
     if not any(map(_is_text, headings)) and not named and not _are_serial(headings):
         raise InputError(f"The first row of {path} holds numbers. Add a first row that names the columns.")
-    # Names differ from row to row, and a diagnosis does not. A column of text is better than a running number.
-    naming = [at for at in used[:2] if at in texts and 2 * len(set(columns[at])) > len(columns[at])]
-    if (
-        len(naming) == 2
-        and not head.header[first]
-        and _are_serial(columns[first])
-        and head.header[naming[1]] not in declared
-    ):
-        naming = naming[1:] if all(map(_is_text, columns[naming[1]])) else naming
-    return Fields(numbers, texts, next((at for at in naming if head.header[at] not in declared), None))
+    # Names differ from row to row, and a diagnosis does not. Text is better than a running number.
+    varied = [at for at in texts if at in used and head.header[at] not in declared and _are_varied(columns[at])]
+    headed = [
+        at for at in varied if _NAME_HEADING.fullmatch(plain(head.header[at])) and any(map(_is_text, columns[at]))
+    ]
+    leading = [first] if first in varied else []
+    numbered = leading and not corner and _are_serial(columns[first])
+    return Fields(numbers, texts, next(iter(headed + leading if numbered else leading + headed), None))
+
+
+def _are_varied(values: Collection[str]) -> bool:
+    return 2 * len(set(values) - {""}) > len(values)
 
 
 def _are_serial(values: Collection[str]) -> bool:
