@@ -7,7 +7,7 @@ import numpy as np
 from ..engine import budget
 from ..engine.scratch import allocate, read_rows
 from ..engine.threads import spans, thread_map
-from ..graph.knn import TASK_BYTES, Index, search_bytes
+from ..graph.knn import TASK_BYTES, Index
 from ..graph.placement import TASK_ROWS, read_neighbors, vote_labels
 from ..graph.points import Points
 from ..graph.sketch import choose_sketch
@@ -44,7 +44,7 @@ def neighbors_in(reference: np.ndarray, points: Any, k: int, seed: int) -> tuple
 
     Nearness is by angle: cells that a PCA was not fitted to fall short of those it was, along the same directions.
     """
-    budget.require(reference.nbytes + search_bytes(*reference.shape, 0), "Searching the reference")
+    budget.require(3 * reference.nbytes, "Searching the reference")
     index, found = Index(reference, metric="cosine", seed=seed), allocate((points.shape[0], k), np.int32)
     effort = index.tune(points, k)
 

@@ -18,7 +18,7 @@ from .moments import Groups
 from .ranks import ALL_CELLS, RankSums, tie_term
 
 N_BINS = 256
-KEY_SHIFT = 16  # a value's key is the top of its float32: the sign, the exponent and 7 bits
+KEY_SHIFT = 15  # a value's key is the top of its float32: the sign, the exponent and 8 bits
 PILOT_RUNS, PILOT_RUN_ROWS = 32, 16
 
 
@@ -30,13 +30,18 @@ def pilot_of(matrix: Matrix) -> Matrix:
 
 
 def _choose_bins(matrix: Matrix) -> np.ndarray:
-    """The bin of every key. Bins share out the keys that a pilot holds, so a few distinct values get one each."""
+    """The bin of every key. Bins are narrowest where some gene of a pilot has its values closest together."""
     key_values = (np.arange(2 ** (32 - KEY_SHIFT), dtype=np.uint32) << KEY_SHIFT).view(np.float32)
-    seen = np.zeros(len(key_values), bool)
-    seen[load_sparse(pilot_of(matrix)).data.astype(np.float32).view(np.uint32) >> KEY_SHIFT] = True
-    levels = np.sort(key_values[seen])
-    chosen = levels[np.linspace(0, len(levels) - 1, min(len(levels), N_BINS - 3)).astype(int)]
-    return np.searchsorted(np.union1d(chosen, key_values[:2]), key_values, side="right").astype(np.uint8)
+    pilot, crowding = load_sparse(pilot_of(matrix)), np.zeros(len(key_values), np.int64)
+    keys = (pilot.data.astype(np.float32).view(np.uint32) >> KEY_SHIFT).astype(np.int64)
+    pairs, counts = np.unique(keys * matrix.shape[1] + pilot.indices, return_counts=True)
+    np.maximum.at(crowding, pairs // matrix.shape[1], counts)
+    seen = np.flatnonzero(crowding)
+    seen = seen[np.argsort(key_values[seen])]
+    if len(seen) > N_BINS - 3:  # otherwise each gets a bin, and the ranks of counts are exact
+        ends = np.cumsum(crowding[seen])
+        seen = seen[np.searchsorted(ends, np.linspace(0, ends[-1], N_BINS - 3))]
+    return np.searchsorted(np.union1d(key_values[seen], key_values[:2]), key_values, side="right").astype(np.uint8)
 
 
 def _single(block: Block, buffers: Buffers) -> np.ndarray:

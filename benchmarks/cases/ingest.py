@@ -1,0 +1,46 @@
+"""From counts on disk to labels and places on the UMAP of a reference. Making the reference is not timed."""
+
+from harness import SCANPY, contender
+
+from ._recipes import scanpy_pcs, scdimred_pcs
+
+STAGE, REFERENCE_CELLS = "file to labels and UMAP", 20_000
+
+
+def some_of(adata):
+    return adata[:: max(adata.n_obs // REFERENCE_CELLS, 1)].copy()
+
+
+def mapped(tool, reference):
+    tool.pp.neighbors(reference)
+    tool.tl.umap(reference)
+    return reference
+
+
+def accuracy(true, predicted):
+    return {"accuracy": (true.to_numpy(object) == predicted.to_numpy(object)).mean()}
+
+
+@contender("scdimred")
+def ours(data, clock):
+    import scdimred as sd
+
+    reference = mapped(sd, scdimred_pcs(some_of(sd.read(data))))
+    with clock(STAGE):
+        sd.tl.ingest(adata := sd.read(data), reference, obs="cell_type")
+    return accuracy(adata.obs["cell_type_original"], adata.obs["cell_type"])
+
+
+@contender("scanpy", SCANPY)
+def scanpy(data, clock):
+    import scanpy as sc
+
+    reference = mapped(sc, scanpy_pcs(some_of(sc.read_h5ad(data))))
+    with clock(STAGE):
+        adata = sc.read_h5ad(data)
+        sc.pp.normalize_total(adata, target_sum=1e4)
+        sc.pp.log1p(adata)
+        adata, true = adata[:, reference.var_names].copy(), adata.obs["cell_type"]
+        sc.pp.scale(adata, max_value=10)
+        sc.tl.ingest(adata, reference, obs="cell_type")
+    return accuracy(true, adata.obs["cell_type"])

@@ -1,0 +1,21 @@
+"""From counts on disk to doublet scores, batch by batch."""
+
+from harness import SCANPY, contender
+
+STAGE = "file to doublets"
+
+
+@contender("scdimred")
+def ours(data, clock):
+    import scdimred as sd
+
+    with clock(STAGE):
+        sd.pp.scrublet(sd.read(data), batch_key="batch")
+
+
+@contender("scanpy", SCANPY)
+def scanpy(data, clock):
+    import scanpy as sc
+
+    with clock(STAGE):
+        sc.pp.scrublet(sc.read_h5ad(data), batch_key="batch")
