@@ -13,7 +13,8 @@ RUNTIME = 300 * 10**6  # the interpreter, the libraries and the compiled kernels
 
 
 def format_size(n_bytes: float) -> str:
-    return f"{n_bytes / 1e9:.3g} GB" if n_bytes >= 0.9995e9 else f"{n_bytes / 1e6:.3g} MB"
+    unit = sum(n_bytes >= 0.9995 * 1000**power for power in (2, 3, 4))
+    return f"{n_bytes / 1000 ** (unit + 1):.3g} {'kMGT'[unit]}B"
 
 
 def usable() -> int:

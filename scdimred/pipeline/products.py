@@ -23,7 +23,12 @@ def write_products(state: State, metrics: dict[str, Any], folder: Path, with_res
     metrics = plain(metrics | {"returned": returned})
     state.adata.uns["scdimred"] = {**state.adata.uns.get("scdimred", {}), "run": json.dumps(metrics)}
     if with_result:
+        from ..report.page import write_report  # matplotlib is slow to import
+        from ..report.tables import write_tables
+
         write_result(state.adata, folder / RESULT)
+        write_tables(state.adata, metrics, folder)
+        write_report(state.adata, metrics, folder)
     metrics["files"] = sorted(each.name for each in folder.iterdir() if not each.name.startswith("."))
     (folder / METRICS).write_text(json.dumps(metrics, indent=2) + "\n")
     return metrics

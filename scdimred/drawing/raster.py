@@ -1,0 +1,110 @@
+"""Embeddings of any size as grids. A bin takes the mean colour of its cells, so all count and none is on top."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy.ndimage import uniform_filter1d
+
+from ..engine.scratch import read_rows
+from ..engine.threads import spans
+
+CHUNK_CELLS = 2**19
+
+Channels = Callable[[slice], np.ndarray]  # channels × these cells
+
+
+@dataclass(frozen=True)
+class View:
+    """Some dimensions of an embedding that may be on disk, and the box that holds them."""
+
+    embedding: Any
+    dimensions: Sequence[int]
+    low: np.ndarray
+    high: np.ndarray
+
+    @classmethod
+    def of(cls, embedding: Any, dimensions: Sequence[int]) -> "View":
+        low, high = np.full((2, len(dimensions)), np.nan)
+        for _, points in _chunks(embedding, dimensions):
+            low, high = np.fmin(low, np.fmin.reduce(points, axis=1)), np.fmax(high, np.fmax.reduce(points, axis=1))
+        low, high = np.nan_to_num([low, high], posinf=0, neginf=0)
+        margin = np.where(high > low, 0.03 * (high - low), 1)
+        return cls(embedding, dimensions, low - margin, high + margin)
+
+    def unit(self, points: np.ndarray) -> np.ndarray:
+        """Dimensions × cells, scaled to run from 0 to 1."""
+        return (points - self.low[:, None].astype(np.float32)) / (self.high - self.low)[:, None].astype(np.float32)
+
+    def at(self, cells: np.ndarray) -> np.ndarray:
+        """Dimensions × these sorted cells."""
+        chunks = _chunks(self.embedding, self.dimensions)
+        return np.hstack([p[:, cells[(cells >= rows.start) & (cells < rows.stop)] - rows.start] for rows, p in chunks])
+
+    def binned(self, channels: Channels, side: int) -> np.ndarray:
+        """The count of cells, then the sum of each channel, in each bin of a grid. Cells with a NaN are left out."""
+        shape = (side,) * len(self.dimensions)
+        sums = np.zeros((1 + len(channels(slice(0, 0))), np.prod(shape) + 1))
+        for rows, points in _chunks(self.embedding, self.dimensions):
+            values = channels(rows)
+            places = np.nan_to_num(self.unit(points) * side, posinf=0, neginf=0).astype(np.int32)
+            valid = np.isfinite(points).all(axis=0) & np.isfinite(values).all(axis=0)
+            bins = np.where(valid, np.ravel_multi_index(tuple(places), shape, mode="clip"), sums.shape[1] - 1)
+            for total, weights in zip(sums, (None, *values), strict=True):
+                total += np.bincount(bins, weights, len(total))
+        return sums[:, :-1].reshape(-1, *shape)
+
+
+def _chunks(embedding: Any, dimensions: Sequence[int]) -> Iterator[tuple[slice, np.ndarray]]:
+    for rows in spans(embedding.shape[0], CHUNK_CELLS):
+        yield rows, np.ascontiguousarray(read_rows(embedding, rows).T[list(dimensions)])
+
+
+def category_channels(codes: np.ndarray, colors: np.ndarray) -> Channels:
+    """`colors` is RGB by code, with a last row for cells that have none."""
+    return lambda rows: colors.T[:, codes[rows]]
+
+
+def dot_width(n_cells: int, side: int) -> int:
+    """Pixels across one cell: the fewer the cells, the larger."""
+    return int(np.clip(round(0.4 * side / np.sqrt(max(n_cells, 1))), 1, side // 80)) | 1
+
+
+def picture(sums: np.ndarray, width: int, colors_of: Callable[[np.ndarray], np.ndarray] | None = None) -> np.ndarray:
+    """RGBA bytes, top row first, from `View.binned` in two dimensions. `colors_of` maps mean channels to RGB."""
+    sums = sums.astype(np.float32)
+    for axis in (1, 2) if width > 1 else ():
+        sums = uniform_filter1d(sums, width, axis, mode="constant") * width
+    counts = sums[0].T[::-1]
+    filled = counts > 0.5
+    image = np.zeros((*counts.shape, 4), np.uint8)
+    if filled.any():
+        means, density = sums[1:].T[::-1][filled] / counts[filled, None], np.log(counts[filled].clip(1))
+        image[filled, :3] = np.round(255 * (means if colors_of is None else colors_of(means)).clip(0, 1))
+        image[filled, 3] = 255 * (0.7 + 0.3 * (density / max(density.mean(), 0.1)).clip(max=1))
+    return image
+
+
+def balanced_sample(codings: Sequence[np.ndarray], n_cells: int, size: int) -> np.ndarray:
+    """Sorted cells: a uniform sample, plus the first few of every category, so that none is absent."""
+    picked = [np.random.default_rng(0).choice(n_cells, min(size, n_cells), replace=False)]
+    for codes in codings:
+        counts = np.bincount(codes[picked[0]].astype(int) + 1, minlength=int(codes.max(initial=0)) + 2)
+        wanted = (max(min(20, size // len(counts)), 1) - counts).clip(0)
+        for rows in spans(n_cells, CHUNK_CELLS):
+            own = codes[rows].astype(np.int32) + 1
+            candidates = np.flatnonzero(wanted[own])
+            for code in np.unique(own[candidates]):
+                picked.append(rows.start + candidates[own[candidates] == code][: wanted[code]])
+                wanted[code] -= len(picked[-1])
+    return np.unique(np.concatenate(picked))
+
+
+def label_places(points: np.ndarray, codes: np.ndarray) -> dict[int, np.ndarray]:
+    """For each category, its cell nearest to its median: a place that is on the category, whatever its shape."""
+    places = {}
+    for code in np.unique(codes[(codes >= 0) & np.isfinite(points).all(axis=0)]):
+        own = points[:, codes == code]
+        places[int(code)] = own[:, np.nanargmin(np.abs(own - np.nanmedian(own, axis=1, keepdims=True)).sum(axis=0))]
+    return places

@@ -1,0 +1,7 @@
+"""Plots on matplotlib, with scanpy's habits, at any number of cells."""
+
+from .dots import dotplot
+from .embeddings import embedding, pca, umap
+from .results import comparison, confusion, selection_curve, variance_ratio
+
+__all__ = ["comparison", "confusion", "dotplot", "embedding", "pca", "selection_curve", "umap", "variance_ratio"]

@@ -1,0 +1,92 @@
+"""scanpy's dot plot, fed with means and shares from one pass over the store."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+from matplotlib.axes import Axes
+
+from ..adapter.annotations import find_genes
+from ..adapter.expression import unscaled
+from ..adapter.step import step
+from ..adapter.summaries import categories_of, top_markers
+from ..drawing.charts import literal
+from ..errors import InputError, check_choice
+from ..stats.moments import Groups, moments
+from .figures import Save, finish
+
+
+@step
+def dotplot(
+    adata: AnnData,
+    var_names: str | Sequence[str] | Mapping[str, Sequence[str]] | None = None,
+    groupby: str | None = None,
+    *,
+    n_genes: int = 3,
+    layer: str | None = None,
+    use_raw: bool | None = None,
+    mean_only_expressed: bool = False,
+    standard_scale: str | None = None,
+    swap_axes: bool = False,
+    cmap: Any = "Reds",
+    title: str | None = None,
+    figsize: tuple[float, float] | None = None,
+    ax: Axes | None = None,
+    show: bool | None = None,
+    save: Save = None,
+) -> dict[str, Axes] | None:
+    """For each group and gene, the mean expression from before any scaling, and the share of cells that express it.
+
+    Parameters
+    ----------
+    var_names, n_genes
+        Genes, or named lists of them. Default: the first `n_genes` markers of each group, from `tl.rank_genes_groups`.
+    groupby
+        A column of `obs`. Default: that of `tl.rank_genes_groups`.
+    layer, use_raw
+        Where genes are read. Default: raw if there is one, else X.
+    mean_only_expressed, standard_scale
+        Average only the cells that express a gene. Scale each "var" or "group" to run from 0 to 1.
+    swap_axes, cmap, title, figsize
+        As in scanpy.
+    ax, show, save
+        Draw on these axes; show the figure, or else return its axes; write it to this path.
+    """
+    from scanpy.plotting import DotPlot
+
+    check_choice("standard_scale", standard_scale, (None, "var", "group"))
+    if var_names is None:
+        var_names = top_markers(adata, n_genes).groupby("group", sort=False)["gene"].agg(list).to_dict()
+    if not (groupby := groupby or adata.uns.get("rank_genes_groups", {}).get("params", {}).get("groupby")):
+        raise InputError("Name a column of obs with groupby=.")
+    lists = var_names if isinstance(var_names, Mapping) else {"": var_names}
+    lists = {literal(name): [genes] if isinstance(genes, str) else list(genes) for name, genes in lists.items()}
+    genes, expression = [gene for each in lists.values() for gene in each], unscaled(adata, layer, use_raw)
+    positions, places = np.unique(find_genes(expression.var, genes), return_inverse=True)
+    codes, names, _ = categories_of(adata, groupby)
+    found = moments(expression.matrix.take(genes=positions), Groups(codes, len(names)), detected=True)
+
+    used, shown = found.n[:, 0] > 0, list(map(literal, genes))
+    groups = pd.Index(list(map(literal, names[used])))
+    shares = pd.DataFrame((np.asarray(found.detected) / found.n.clip(1))[used][:, places], groups, shown)
+    means = pd.DataFrame(found.mean[used][:, places], groups, shown)
+    if mean_only_expressed:
+        means = (means / shares).fillna(0)
+    if standard_scale:
+        across = int(standard_scale == "group")
+        means = means.sub(means.min(axis=across), axis=1 - across)
+        means = means.div(means.max(axis=across), axis=1 - across).fillna(0)
+
+    distinct = pd.Index(shown).unique()
+    obs = pd.DataFrame({"group": pd.Categorical(groups, groups)}, index=groups.rename("name"))
+    outline = AnnData(np.zeros((len(groups), len(distinct))), obs=obs, var=pd.DataFrame(index=distinct))
+    named = (
+        {name: list(map(literal, each)) for name, each in lists.items()} if isinstance(var_names, Mapping) else shown
+    )
+    tables = {"dot_color_df": means.loc[:, ~means.columns.duplicated()], "dot_size_df": shares}
+    plot = DotPlot(outline, named, "group", title=title and literal(title), figsize=figsize, ax=ax, **tables)
+    plot.style(cmap=cmap).swap_axes(swap_axes=swap_axes)
+    plot.make_figure()
+    return finish(plot.ax_dict, plot.ax_dict["mainplot_ax"].figure, show, save, ax)

@@ -1,0 +1,207 @@
+"""Cells in two or three dimensions."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import matplotlib as mpl
+import matplotlib.pyplot as plt
+import numpy as np
+from anndata import AnnData
+from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import Normalize, to_hex, to_rgba_array
+from matplotlib.lines import Line2D
+
+from ..adapter.annotations import find_genes
+from ..adapter.matrices import embedding_of, matrix_of
+from ..adapter.step import step
+from ..adapter.summaries import categories_of
+from ..drawing.charts import literal
+from ..drawing.colors import MISSING
+from ..drawing.raster import Channels, View, balanced_sample, category_channels, dot_width, label_places, picture
+from ..errors import InputError, check_choice
+from ..matrix.scan import load_dense
+from .figures import Save, finish
+
+MOST_DOTS = 50_000  # more cells are binned
+PIXELS, VOXELS = 900, 80
+LEGEND_ROWS = 22
+MOST_CATEGORIES = 300  # in a legend
+
+
+@dataclass
+class _Coloring:
+    channels: Channels
+    scale: ScalarMappable | None = None  # for numbers
+    codes: np.ndarray | None = None
+    names: Sequence[Any] = ()
+    colors: Sequence[str] = ()
+
+    def rgb(self, means: np.ndarray) -> np.ndarray:
+        return means.clip(0, 1) if self.scale is None else self.scale.to_rgba(means[:, 0])[:, :3]
+
+
+def _by_category(adata: AnnData, key: str, palette: Any, groups: Sequence[str] | str | None) -> _Coloring:
+    codes, names, colors = categories_of(adata, key)
+    if isinstance(palette, dict):
+        colors = [to_hex(palette.get(name, color)) for name, color in zip(names, colors, strict=True)]
+    elif palette is not None:
+        given = mpl.colormaps[palette].resampled(len(names))(range(len(names))) if isinstance(palette, str) else palette
+        colors = [to_hex(given[number % len(given)]) for number in range(len(names))]
+    adata.uns[f"{key}_colors"] = np.array(colors, object)
+    if groups is not None:
+        for group in (groups := [groups] if isinstance(groups, str) else groups):
+            check_choice("groups", group, names)
+        colors = [color if name in groups else MISSING for name, color in zip(names, colors, strict=True)]
+    return _Coloring(category_channels(codes, to_rgba_array([*colors, MISSING])[:, :3]), None, codes, names, colors)
+
+
+def _by_number(values: np.ndarray, cmap: Any, limits: Sequence[float | str | None]) -> _Coloring:
+    finite = values[np.isfinite(values)] if np.isfinite(values).any() else np.zeros(1)
+    low, high = (
+        default() if limit is None else np.percentile(finite, float(limit[1:])) if isinstance(limit, str) else limit
+        for limit, default in zip(limits, (finite.min, finite.max), strict=True)
+    )
+    return _Coloring(lambda rows: values[None, rows], ScalarMappable(Normalize(low, high), cmap))
+
+
+def _draw_cells(ax: Any, view: View, coloring: _Coloring, n_cells: int, size: float | None) -> None:
+    flat = len(view.dimensions) == 2
+    if n_cells > MOST_DOTS and flat:
+        width = dot_width(n_cells, PIXELS) if size is None else max(round(3 * size**0.5), 1)
+        image = picture(view.binned(coloring.channels, PIXELS), width, coloring.rgb)
+        ax.imshow(image, extent=np.c_[view.low, view.high].ravel(), aspect="auto")
+        return
+    if n_cells > MOST_DOTS:
+        sums = view.binned(coloring.channels, VOXELS)
+        points = (view.low + (np.argwhere(sums[0] > 0) + 0.5) / VOXELS * (view.high - view.low)).T
+        means = (sums[1:, sums[0] > 0] / sums[0, sums[0] > 0]).T
+    else:
+        order = np.random.default_rng(0).permutation(n_cells)  # so that no group lies on top
+        points, means = view.at(np.arange(n_cells))[:, order], coloring.channels(slice(0, n_cells)).T[order]
+    colors = np.where(np.isfinite(means).all(axis=1)[:, None], coloring.rgb(means), to_rgba_array(MISSING)[0, :3])
+    size = size or float(np.clip(24_000 / len(means), 1, 40))
+    ax.scatter(*points, c=colors, s=size, linewidths=0, rasterized=len(means) > 5000)
+
+
+def _draw_key(ax: Any, view: View, coloring: _Coloring, legend_loc: str | None) -> None:
+    if coloring.scale is not None:
+        ax.figure.colorbar(coloring.scale, ax=ax, shrink=0.6, aspect=25)
+    if coloring.codes is None or legend_loc in (None, "none") or len(coloring.names) > MOST_CATEGORIES:
+        return
+    if legend_loc == "on data":
+        cells = balanced_sample([coloring.codes], len(coloring.codes), 20_000)
+        backing = {"boxstyle": "round,pad=0.15", "facecolor": "white", "alpha": 0.7, "linewidth": 0}
+        for code, place in label_places(view.at(cells), coloring.codes[cells]).items():
+            ax.text(*place, literal(coloring.names[code]), ha="center", va="center", size=8, bbox=backing)
+        return
+    handles = [Line2D([], [], marker="o", linestyle="", color=color) for color in coloring.colors]
+    beside = {"loc": "center left", "bbox_to_anchor": (1, 0.5)} if legend_loc == "right margin" else {"loc": legend_loc}
+    style = {"frameon": False, "fontsize": 8, "ncols": -(-len(handles) // LEGEND_ROWS) or 1, "handletextpad": 0.1}
+    ax.legend(handles, list(map(literal, coloring.names)), columnspacing=0.6, labelspacing=0.35, **beside, **style)
+
+
+def _legend_inches(coloring: _Coloring, legend_loc: str | None) -> float:
+    if legend_loc != "right margin" or not 0 < len(coloring.names) <= MOST_CATEGORIES:
+        return 0.6 * (coloring.scale is not None)
+    return -(-len(coloring.names) // LEGEND_ROWS) * (0.4 + 0.065 * max(len(str(name)) for name in coloring.names))
+
+
+@step
+def embedding(
+    adata: AnnData,
+    basis: str | None = None,
+    *,
+    color: str | Sequence[str] | None = None,
+    projection: str = "2d",
+    dimensions: Sequence[int] | None = None,
+    layer: str | None = None,
+    use_raw: bool | None = None,
+    groups: str | Sequence[str] | None = None,
+    palette: Any = None,
+    cmap: Any = None,
+    vmin: float | str | None = None,
+    vmax: float | str | None = None,
+    size: float | None = None,
+    legend_loc: str | None = "right margin",
+    frameon: bool = True,
+    title: str | Sequence[str] | None = None,
+    ncols: int = 3,
+    ax: Axes | None = None,
+    show: bool | None = None,
+    save: Save = None,
+) -> Axes | list[Axes] | None:
+    """Draw the cells. Above 50,000 they are streamed into bins, each the mean colour of its cells.
+
+    Parameters
+    ----------
+    basis
+        A key of `obsm`, with or without "X_". Default: the UMAP, or else the principal components.
+    color
+        Columns of `obs` or genes, a panel each.
+    projection, dimensions
+        "2d" or "3d", and which dimensions, counted from 0.
+    layer, use_raw
+        Where genes are read. Default: raw if there is one, else X.
+    groups, palette
+        Grey out all but these categories. Their colours: a list, a dict or a colormap's name; kept in `uns`.
+    cmap, vmin, vmax
+        The colour scale of numbers. A limit such as "p99" is a percentile.
+    size, legend_loc, frameon, title, ncols
+        The area of a dot; "right margin", "on data" or None; whether to draw axes; the titles; panels in a row.
+    ax, show, save
+        Draw on these axes; show the figure, or else return its axes; write it to this path.
+    """
+    check_choice("projection", projection, ("2d", "3d"))
+    basis = basis or ("X_umap" if "X_umap" in adata.obsm else "X_pca")
+    points = embedding_of(adata, basis if basis in adata.obsm or basis.startswith("X_") else f"X_{basis}")
+    dimensions = list(dimensions or range(int(projection[0])))
+    if len(dimensions) != int(projection[0]) or not all(0 <= each < points.shape[1] for each in dimensions):
+        raise InputError(f"{basis} has {points.shape[1]} dimensions, so {dimensions} cannot be drawn in {projection}.")
+    keys = [color] if color is None or isinstance(color, str) else list(color)
+    if ax is not None and (len(keys) > 1 or (ax.name == "3d") != (projection == "3d")):
+        raise InputError(f"ax= takes one colour, and must be axes for a {projection} plot.")
+
+    numbers = {}
+    if genes := [key for key in keys if key is not None and key not in adata.obs]:
+        raw = adata.raw is not None and layer is None if use_raw is None else use_raw
+        found, places = np.unique(find_genes((adata.raw if raw else adata).var, genes), return_inverse=True)
+        numbers = dict(zip(genes, load_dense(matrix_of(adata, layer, raw).take(genes=found)).T[places], strict=True))
+
+    def coloring_of(key: str | None) -> _Coloring:
+        if key is None:
+            return _Coloring(lambda rows: np.full((3, rows.stop - rows.start), 0.55))
+        if key not in numbers and adata.obs[key].dtype.kind not in "iuf":
+            return _by_category(adata, key, palette, groups)
+        values = numbers[key] if key in numbers else adata.obs[key].to_numpy(np.float32, na_value=np.nan)
+        return _by_number(values, cmap, (vmin, vmax))
+
+    colorings, panels = list(map(coloring_of, keys)), [ax]
+    if ax is None:
+        columns = min(ncols, len(keys))
+        rows, width = -(-len(keys) // columns), 4.4 + max(_legend_inches(each, legend_loc) for each in colorings)
+        figure = plt.figure(figsize=(width * columns, 4.3 * rows), layout="constrained")
+        kind = "3d" if projection == "3d" else None
+        panels = [figure.add_subplot(rows, columns, number + 1, projection=kind) for number in range(len(keys))]
+    view, name = View.of(points, dimensions), basis.removeprefix("X_").upper().replace("PCA", "PC")
+    titles = [title] * len(keys) if isinstance(title, str) else title or keys
+    panel: Any
+    for panel, coloring, heading in zip(panels, colorings, titles, strict=True):
+        _draw_cells(panel, view, coloring, adata.n_obs, size)
+        for axis, dimension in zip("xyz", dimensions, strict=False):
+            panel.set(**{f"{axis}label": literal(f"{name}{dimension + 1}"), f"{axis}ticks": []})
+        panel.set_title(literal(heading or ""))
+        panel.axis("on" if frameon else "off")
+        _draw_key(panel, view, coloring, legend_loc)
+    return finish(panels if len(panels) > 1 else panel, panel.figure, show, save, ax)
+
+
+def umap(adata: AnnData, **options: Any) -> Axes | list[Axes] | None:
+    """:func:`embedding` of the UMAP."""
+    return embedding(adata, "X_umap", **options)
+
+
+def pca(adata: AnnData, **options: Any) -> Axes | list[Axes] | None:
+    """:func:`embedding` of the principal components."""
+    return embedding(adata, "X_pca", **options)

@@ -1,0 +1,50 @@
+"""report.html: one file that opens offline."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import yaml
+from anndata import AnnData
+from jinja2 import Environment, PackageLoader
+
+from ..engine.budget import format_size
+from . import sections
+from .views import embedding_views
+
+REPORT = "report.html"
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.2f} s" if seconds < 10 else f"{seconds:.0f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
+
+
+def write_report(adata: AnnData, metrics: Mapping[str, Any], folder: Path) -> None:
+    """`metrics` is what metrics.json holds."""
+    environment = Environment(loader=PackageLoader(__package__, "assets"), autoescape=True, trim_blocks=True)
+    environment.filters |= {"size": format_size, "duration": _duration, "count": "{:,}".format}
+    environment.filters |= {"score": "{:.3f}".format, "percent": "{:.1%}".format}
+    provenance = metrics["provenance"]
+    inputs = [Path(path).name for path in np.ravel(provenance["config"]["input"])]
+    keys = [*list(metrics["clusterings"])[:4], metrics["labels"], metrics["batch"]]
+    page = environment.get_template("page.html").render(
+        title=inputs[0] + (f" and {len(inputs) - 1} more" if len(inputs) > 1 else ""),
+        metrics=metrics,
+        provenance=provenance,
+        config=yaml.safe_dump(provenance["config"], sort_keys=False, allow_unicode=True, default_flow_style=None),
+        notices=sections.notices(adata, metrics),
+        views=embedding_views(adata, [key for key in dict.fromkeys(keys) if key in adata.obs]),
+        clusterings=sections.clusterings(adata, metrics),
+        compression=sections.compression(adata, metrics),
+        quality=sections.quality(adata),
+        variable_genes=sections.variable_genes(adata),
+        components=sections.components(adata),
+        markers=sections.markers(adata),
+        panel=sections.panel(adata),
+        classification=sections.classification(adata),
+        comparison=sections.comparison(adata),
+    )
+    (folder / REPORT).write_text(page, encoding="utf-8")

@@ -1,0 +1,177 @@
+"""What the page says about each step that ran. Each function gives None where its step did not."""
+
+import warnings
+from base64 import b64encode
+from collections.abc import Callable, Mapping
+from io import BytesIO
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+from matplotlib import rc_context
+from matplotlib.figure import Figure
+
+from ..adapter.summaries import crosstab, stored_confusion, top_markers
+from ..drawing import charts
+
+MOST_SIDE = 120  # rows or columns of a table of counts; the largest are shown
+MOST_MARKED_GROUPS = 300
+MOST_LIMITS = 12
+MANY_DROPPED = 0.1
+_STYLE: Any = {"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9.5, "font.family": "DejaVu Sans"}
+_QC = {
+    "genes detected": ("n_genes_by_counts", "n_genes"),
+    "total counts": ("total_counts", "n_counts"),
+    "mitochondrial counts, %": ("pct_counts_mt",),
+    "doublet score": ("doublet_score",),
+}
+
+
+def chart(draw: Callable[..., None], *arguments: Any, size: tuple[float, float] = (5.2, 3.3)) -> str:
+    """As an SVG image whose text the browser sets, so that any script shows."""
+    with rc_context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")
+        figure = Figure(size, layout="constrained")
+        draw(figure.add_subplot(), *arguments)
+        figure.savefig(file := BytesIO(), format="svg", dpi=150, metadata={"Date": None})
+    svg = file.getvalue().replace(b"'DejaVu Sans'", b"'DejaVu Sans', Arial, sans-serif")
+    return f"data:image/svg+xml;base64,{b64encode(svg).decode()}"
+
+
+def notices(adata: AnnData, metrics: Mapping[str, Any]) -> list[str]:
+    said = list(metrics["notices"])
+    if (dropped := 1 - metrics["n_cells"] / metrics["n_cells_read"]) > MANY_DROPPED:
+        said.append(f"{dropped:.0%} of the cells were dropped. See the filters under Quality.")
+    if adata.uns.get("neighbors", {}).get("route") == "sketch":
+        said.append("A sketch was clustered and laid out, to fit the memory budget. Other cells were mapped onto it.")
+    if metrics["clusterings"] and metrics["labels"] is None:
+        said.append("No labels were given, so the clusters are not scored. Name a column with --labels.")
+    if left_out := max((each.get("n_left_out", 0) for each in metrics["clusterings"].values()), default=0):
+        said.append(f"{left_out:,} cells have no label and are left out of the scores.")
+    if note := adata.uns.get("select_features", {}).get("held_out_note"):
+        said.append(f"The gene panel has no held-out score. {note}")
+    return list(dict.fromkeys(said))
+
+
+def quality(adata: AnnData) -> dict[str, Any] | None:
+    filters = adata.uns.get("filters", pd.DataFrame(columns=["axis", "column", "sample", "min", "max"]))
+    images = {}
+    for name, columns in _QC.items():
+        if present := [column for column in columns if column in adata.obs]:
+            of_cells = filters[filters["axis"] == "obs"]
+            direct = of_cells[of_cells["column"].isin(columns)][["min", "max"]].to_numpy(float)
+            logged = of_cells[of_cells["column"] == f"log1p_{columns[0]}"][["min", "max"]].to_numpy(float)
+            limits = np.unique(np.append(direct, np.expm1(logged)))
+            limits = limits[np.isfinite(limits) & (limits >= 0)]
+            shown = limits[:: -(-len(limits) // MOST_LIMITS) or 1].tolist()
+            images[name] = chart(charts.distribution, adata.obs[present[0]].to_numpy(), shown, name, size=(4.2, 2.8))
+    rows = []
+    for (axis, column, failed, tested), own in (
+        filters.groupby(["axis", "column", "failed", "tested"], sort=False) if len(filters) else ()
+    ):
+        ends = (("at least", own["min"].iloc[0]), ("at most", own["max"].iloc[0]))
+        rule = ", ".join(f"{words} {limit:,.5g}" for words, limit in ends if np.isfinite(limit)) or "listed values"
+        rule = f"limits for each of {len(own)} samples" if len(own) > 1 else rule
+        rows.append({"of": "cells" if axis == "obs" else "genes", "column": column, "rule": rule})
+        rows[-1] |= {"failed": failed, "tested": tested}
+    return {"images": images, "filters": rows} if images or rows else None
+
+
+def variable_genes(adata: AnnData) -> dict[str, Any] | None:
+    column = next((name for name in ("dispersions_norm", "variances_norm") if name in adata.var), None)
+    if column is None or not {"highly_variable", "means"} <= set(adata.var):
+        return None
+    genes = adata.var[(adata.var["means"] > 1e-12) & np.isfinite(adata.var[column])]
+    if genes.empty:
+        return None
+    axis = "normalised dispersion" if column == "dispersions_norm" else "standardised variance"
+    image = chart(
+        charts.mean_variance, *(genes[name].to_numpy() for name in ("means", column, "highly_variable")), axis
+    )
+    top = genes[genes["highly_variable"]].nlargest(15, column).index.tolist()
+    return {"image": image, "count": int(adata.var["highly_variable"].sum()), "top": top}
+
+
+def components(adata: AnnData) -> dict[str, Any] | None:
+    if "pca" not in adata.uns or "PCs" not in adata.varm:
+        return None
+    ratios, drivers = np.asarray(adata.uns["pca"]["variance_ratio"]), []
+    for ratio, loadings in zip(ratios[:10], np.asarray(adata.varm["PCs"]).T, strict=False):
+        order = np.argsort(loadings)
+        up, down = order[::-1][:5], order[:5]
+        names = adata.var_names[up[loadings[up] > 0]], adata.var_names[down[loadings[down] < 0]]
+        drivers.append({"share": ratio, "up": list(names[0]), "down": list(names[1])})
+    return {
+        "image": chart(charts.variance_ratio, ratios),
+        "drivers": drivers,
+        "count": len(ratios),
+        "kept": ratios.sum(),
+    }
+
+
+def _heatmap(counts: pd.DataFrame) -> dict[str, Any]:
+    totals = (counts.sum(axis=axis).to_numpy() for axis in (1, 0))
+    rows, columns = (np.sort(np.argsort(-total, kind="stable")[:MOST_SIDE]) for total in totals)
+    shown, shares = counts.iloc[rows, columns], charts.row_shares(counts)[np.ix_(rows, columns)]
+    cells = ([*zip(*each, strict=True)] for each in zip(shown.to_numpy().tolist(), shares.tolist(), strict=True))
+    return {
+        "columns": list(map(str, shown.columns)),
+        "rows": list(zip(map(str, shown.index), cells, strict=True)),
+        "of": counts.shape if shown.shape != counts.shape else None,
+    }
+
+
+def clusterings(adata: AnnData, metrics: Mapping[str, Any]) -> list[dict[str, Any]]:
+    found, ignored = [], metrics["provenance"]["config"].get("ignore_labels")
+    for number, (key, scores) in enumerate(metrics["clusterings"].items()):
+        found.append({"key": key, **scores})
+        if "rand_index" in scores and number < 4:
+            found[-1]["table"] = _heatmap(charts.along_diagonal(crosstab(adata, metrics["labels"], key, ignored)))
+        if "sweep" in adata.uns.get(key, {}):
+            found[-1]["sweep"] = chart(charts.resolution_sweep, adata.uns[key]["sweep"])
+    return found
+
+
+def markers(adata: AnnData) -> dict[str, Any] | None:
+    if "names" not in (record := adata.uns.get("rank_genes_groups", {})):
+        return None
+    groups = [(name, rows.to_dict("records")) for name, rows in top_markers(adata, 6).groupby("group", sort=False)]
+    return {"groupby": record["params"]["groupby"], "groups": groups[:MOST_MARKED_GROUPS], "count": len(groups)}
+
+
+def panel(adata: AnnData) -> dict[str, Any] | None:
+    if not (record := adata.uns.get("select_features")):
+        return None
+    return {"image": chart(charts.selection_curve, record, size=(6, 3.8)), **record}
+
+
+def classification(adata: AnnData) -> dict[str, Any] | None:
+    for key in ("cross_validate", "select_features"):
+        if (counts := stored_confusion(record := adata.uns.get(key, {}))) is not None:
+            return {"table": _heatmap(counts), "mean": record.get("mean"), "scoring": record.get("scoring")}
+    return None
+
+
+def comparison(adata: AnnData) -> dict[str, Any] | None:
+    if "compare" not in adata.uns:
+        return None
+    table = adata.uns["compare"]["table"]
+    return {
+        "image": chart(charts.comparison, table, "balanced_accuracy", size=(6.4, 4)),
+        "rows": table.to_dict("records"),
+    }
+
+
+def compression(adata: AnnData, metrics: Mapping[str, Any]) -> list[dict[str, Any]]:
+    stages = {"As read": (metrics["n_cells_read"], metrics["n_genes_read"]), "After filters": adata.shape}
+    for name, column in (("Variable genes", "highly_variable"), ("Gene panel", "selected")):
+        if column in adata.var:
+            stages[name] = adata.n_obs, int(adata.var[column].sum())
+    if "X_pca" in adata.obsm:
+        stages["Principal components"] = adata.obsm["X_pca"].shape
+    whole = np.prod(stages["As read"], dtype=float)
+    return [
+        {"name": name, "cells": n, "dimensions": width, "bytes": 4 * n * width, "factor": whole / max(n * width, 1)}
+        for name, (n, width) in stages.items()
+    ]

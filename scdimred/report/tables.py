@@ -1,0 +1,36 @@
+"""The CSV files beside the report."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from anndata import AnnData
+
+from ..adapter.names import cell_names
+from ..adapter.summaries import top_markers
+from ..engine.threads import spans
+from ..io.tables import write_csv
+
+MARKERS_A_GROUP = 100
+CHUNK_CELLS = 2**18
+
+
+def _cells(adata: AnnData, columns: list[str]) -> Iterator[pd.DataFrame]:
+    for rows in spans(adata.n_obs, CHUNK_CELLS):
+        index = pd.Index(cell_names(adata, rows), object, name="cell")
+        yield pd.DataFrame({name: adata.obs[name].array[rows] for name in columns}, index)
+
+
+def write_tables(adata: AnnData, metrics: Mapping[str, Any], folder: Path) -> None:
+    if clusterings := metrics["clusterings"]:
+        write_csv(_cells(adata, list(clusterings)), folder / "clusters.csv")
+        scores = pd.json_normalize(list(clusterings.values()), sep="_").set_axis(list(clusterings))
+        write_csv(scores.rename_axis("clustering"), folder / "scores.csv")
+    if "select_features" in adata.uns:
+        panel = pd.Index(adata.uns["select_features"]["genes"]).unique()
+        write_csv(adata.var.loc[panel].rename_axis("gene"), folder / "selected_genes.csv")
+    if "highly_variable" in adata.var:
+        write_csv(adata.var[adata.var["highly_variable"]].rename_axis("gene"), folder / "variable_genes.csv")
+    if "names" in adata.uns.get("rank_genes_groups", {}):
+        write_csv(top_markers(adata, MARKERS_A_GROUP), folder / "markers.csv", index=False)
