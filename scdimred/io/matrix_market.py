@@ -1,6 +1,5 @@
 """Matrix Market files of 10x, STARsolo, kallisto and Parse, converted into scratch as they are read."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from operator import call
@@ -13,12 +12,13 @@ from ..engine import budget
 from ..engine.progress import Progress
 from ..engine.threads import thread_map
 from ..errors import InputError
+from ..matrix.block import Buffers
 from ..matrix.source import Source, csr_source
 from .dataset import Dataset, Options
 from .features import chosen_features, with_features
 from .folders import companions
 from .name_lists import read_cells, read_genes
-from .parsing import NEWLINE, parse_entries
+from .parsing import parse_entries
 from .spool import Spool
 from .tables import open_bytes
 
@@ -52,26 +52,25 @@ def read_header(path: Path, file: IO[bytes]) -> Header:
     return Header(*banner[2:], (n_rows, n_columns), stated[0] if stated else n_rows * n_columns)  # type: ignore[call-arg]
 
 
-def _pieces(path: Path, file: IO[bytes]) -> Iterator[np.ndarray]:
-    """Whole lines of text. A piece stays valid while the next is read."""
-    size = min(PIECE_BYTES, 64 * path.stat().st_size)
-    buffers = [np.empty(size + LONGEST_LINE + 1, np.uint8) for _ in range(2)]
-    while count := file.readinto((buffer := buffers[0])[:size].data):  # type: ignore[attr-defined]
-        rest = b"" if buffer[count - 1] == NEWLINE else file.readline(LONGEST_LINE).removesuffix(b"\n") + b"\n"
-        buffer[count : count + len(rest)] = np.frombuffer(rest, np.uint8)
-        yield buffer[: count + len(rest)]
-        buffers.reverse()
+def _piece(file: IO[bytes]) -> list[np.ndarray]:
+    """The next whole lines, in two parts so that the long one is not copied. Empty at the end."""
+    text = file.read(PIECE_BYTES)
+    cut = text.rfind(b"\n") + 1
+    last = (text[cut:] + file.readline(LONGEST_LINE)).removesuffix(b"\n") + b"\n"
+    return [np.frombuffer(text, np.uint8, cut), np.frombuffer(last, np.uint8)] if text else []
 
 
 def _convert(path: Path, file: IO[bytes], header: Header, by_genes: bool) -> Source:
     shape = header.shape[::-1] if by_genes else header.shape
     spool = Spool(str(path), shape[0], header.n_entries, np.int32 if header.field == "integer" else np.float32)
-    room = min(PIECE_BYTES, 64 * path.stat().st_size) // 6 + LONGEST_LINE  # "1 1 1\n" is the shortest line
-    rows, columns, values = np.empty(room, np.uint32), np.empty(room, np.uint32), np.empty(room)
+    buffers = Buffers()
     progress, done = Progress(f"Reading {path.name}", header.n_entries), 0
 
     def parse(text: np.ndarray) -> None:
         nonlocal done
+        room = len(text) // len("1 1 1\n")
+        rows, columns = buffers.get("rows", room, np.uint32), buffers.get("columns", room, np.uint32)
+        values = buffers.get("values", room, np.float64)
         count, bad = parse_entries(text, *header.shape, rows, columns, values)
         if bad >= 0:
             line = text[bad : bad + 80].tobytes().partition(b"\n")[0].decode(errors="replace")
@@ -90,10 +89,14 @@ def _convert(path: Path, file: IO[bytes], header: Header, by_genes: bool) -> Sou
         done += count
         progress.advance(max(count, 1))
 
-    pieces = _pieces(path, file)
-    text = next(pieces, None)
-    while text is not None:  # one thread inflates the next piece while another parses this one
-        text, _ = thread_map(call, [partial(next, pieces, None), partial(parse, text)])  # type: ignore[assignment]
+    def parse_all(piece: list[np.ndarray]) -> list[np.ndarray]:
+        for text in piece:
+            parse(text)
+        return []
+
+    piece = _piece(file)
+    while piece:  # one thread inflates the next piece while another parses this one
+        piece, _ = thread_map(call, [partial(_piece, file), partial(parse_all, piece)])
     progress.close()
     if done != header.n_entries:
         problem = (

@@ -23,11 +23,11 @@ def _chunks(path: Path) -> Iterator[pd.DataFrame]:
     """Most lists have no header; their columns are then numbered."""
     with open_text(path) as file:
         line = file.readline()
-        delimiter = "," if suffix_of(path) == ".csv" or ("," in line and "\t" not in line) else "\t"
+        delimiter = "," if suffix_of(path) == ".csv" else "\t"
         fields = split_line(line, delimiter)
         if not line:
             return
-        if not fields or (fields[0] and not find_column(fields, _HEADINGS)):
+        if not fields or (fields[0] and not find_column(fields[:2], _HEADINGS)):
             file.seek(0)
             try:
                 options = {"header": None, "dtype": object, "na_filter": False, "chunksize": 2**18}
