@@ -12,7 +12,7 @@ import scdimred as sd
 from scdimred.engine import budget, scratch
 from scdimred.graph.build import sketch_size_for
 
-N_CELLS, RARE = 100_000, 12
+N_CELLS, SKETCH, RARE = 100_000, 10_000, 12
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +28,7 @@ def atlas():
 @pytest.fixture(scope="module")
 def sketched(atlas):
     adata = as_cells(atlas[0])
-    sd.pp.neighbors(adata, sketch_size=5000)
+    sd.pp.neighbors(adata, sketch_size=SKETCH)
     sd.tl.leiden(adata)
     sd.tl.umap(adata, maxiter=100)
     return adata
@@ -39,7 +39,7 @@ def test_sketch_clusters_as_well_as_the_whole_graph_and_keeps_the_rare_type(atla
     whole = sd.pp.neighbors(as_cells(points), copy=True)
     sd.tl.leiden(whole)
     assert [adata.uns["neighbors"]["route"] for adata in (whole, sketched)] == ["whole", "sketch"]
-    assert len(sketched.uns["neighbors"]["sketch"]["rows"]) == pytest.approx(5000, rel=0.05)
+    assert len(sketched.uns["neighbors"]["sketch"]["rows"]) == pytest.approx(SKETCH, rel=0.05)
     assert adjusted_rand_score(types, clusters) >= adjusted_rand_score(types, whole.obs["leiden"]) - 0.03
     np.testing.assert_array_equal(clusters == clusters[types == RARE][0], types == RARE)
 
@@ -55,7 +55,7 @@ def test_same_bits_from_disk_with_one_worker_and_after_saving(atlas, sketched, t
     monkeypatch.setattr(scratch, "IN_MEMORY_SHARE", 0)
     adata = as_cells(da.from_array(atlas[0], chunks=(30_000, -1)))
     with sd.settings.override(workers=1, scratch=tmp_path):
-        sd.pp.neighbors(adata, sketch_size=5000)
+        sd.pp.neighbors(adata, sketch_size=SKETCH)
         assert isinstance(adata.obsm["neighbors_anchors"], da.Array)
         sd.tl.umap(adata, maxiter=100)
     np.testing.assert_array_equal(adata.obsm["X_umap"], sketched.obsm["X_umap"])

@@ -69,7 +69,7 @@ def sketch_size_for(n_cells: int, n_dims: int, k: int) -> int | None:
 
 def whole_graph(embedding: Any, k: int, metric: str, seed: int) -> tuple[Graph, Any, float]:
     """The graph of each cell's `k` nearest others, their distances as CSR, and the recall."""
-    _require(*embedding.shape, k)
+    _require(embedding.shape[0], embedding.shape[1], k)
     indices, distances, recall = nearest_neighbors(embedding, k, metric=metric, seed=seed)
     return Graph(connectivities(indices, distances)), distance_matrix(indices, distances), recall
 

@@ -38,7 +38,7 @@ def connectivities(indices: np.ndarray, distances: np.ndarray) -> Any:
 
 def distance_matrix(indices: np.ndarray, distances: np.ndarray) -> Any:
     """The lists as a `csr_matrix` that shares their memory. As in scanpy, rows stay nearest first."""
-    indptr = np.arange(0, indices.size + 1, indices.shape[1], np.int32 if indices.size < 2**31 else np.int64)
+    indptr = np.arange(0, indices.size + 1, indices.shape[1], dtype=np.int32 if indices.size < 2**31 else np.int64)
     return _square(distances.reshape(-1), indices.reshape(-1), indptr)
 
 

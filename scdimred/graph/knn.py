@@ -46,8 +46,9 @@ class Effort:
 
 def nearest_neighbors(points: Any, k: int, *, metric: str = "euclidean", seed: int = 0) -> Neighbors:
     """The `k` nearest other rows of each row of a numpy, scratch, zarr or dask array."""
-    _check_count(k, points.shape[0] - 1)
-    budget.require(search_bytes(*points.shape, k), f"Finding {k} neighbours of {points.shape[0]:,} cells")
+    n_points, n_dims = points.shape
+    _check_count(k, n_points - 1)
+    budget.require(search_bytes(n_points, n_dims, k), f"Finding {k} neighbours of {n_points:,} cells")
     return Index(points, metric=metric, seed=seed).among_themselves(k)
 
 

@@ -109,7 +109,7 @@ def _choose_partners(
         along, stretch = phases[node] + turn, np.float32(n_steps) / max(strengths[node], np.float32(1e-30))
         along -= np.floor(along)
         for edge in range(indptr[node], indptr[node + np.uint64(1)]):
-            partners[np.uint32(min(np.int32(along), n_steps)), lane] = neighbors[edge]
+            partners[np.uint32(min(int(along), n_steps)), lane] = neighbors[edge]
             along += stretch * weights[edge]
     for step in range(1, n_steps):
         before, chosen = partners[step - 1], partners[step]
