@@ -178,7 +178,7 @@ def test_any_matrix_is_written_without_loss(tmp_path, seed, monkeypatch):
     sd.write(ad.AnnData(layout(values)), path := tmp_path / f"a{SUFFIXES[seed % 5 == 0]}")
     back = dense(plain(path).X)
     assert back.shape == values.shape and back.tolist() == values.tolist()
-    assert back.dtype.itemsize >= 4 or dtype == bool
+    assert back.dtype.itemsize >= 4 or dtype.kind == "b"
 
 
 def test_repeated_and_unsorted_indices_are_made_canonical(tmp_path):

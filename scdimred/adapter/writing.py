@@ -1,7 +1,7 @@
 """Saving an AnnData as a zarr store or an h5ad file."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -67,7 +67,7 @@ def convert(source: Any, path: PathLike, overwrite: bool = False, **arguments: A
     from .reading import read
 
     inputs = input_paths(source, arguments.get("obs"))
-    check_destination(path, overwrite, inputs)
+    check_output(path, overwrite=overwrite, inputs=inputs, is_ours=_replaceable(path))  # before any slow reading
     with settings.override(memory=min(settings.memory, CONVERSION_BUDGET)):
         adata = read(source, **arguments)
     save(adata, elements_of(adata, sparsify=True), path, overwrite)
@@ -80,17 +80,15 @@ def _is_h5ad(path: PathLike) -> bool:
     return suffix == ".h5ad"
 
 
-def check_destination(path: PathLike, overwrite: bool = False, inputs: Iterable[PathLike] = ()) -> None:
-    """Refuse now what `write` would refuse later."""
-    check_output(path, overwrite=overwrite, inputs=inputs, is_ours=Path.is_file if _is_h5ad(path) else is_our_store)
+def _replaceable(path: PathLike) -> Callable[[Path], bool]:
+    return Path.is_file if _is_h5ad(path) else is_our_store
 
 
 def save(adata: AnnData, elements: dict[str, Any], path: PathLike, overwrite: bool, kind: str = "store") -> None:
-    inputs = [*input_paths(adata), *inputs_behind(adata)]
-    is_ours = Path.is_file if (as_h5ad := _is_h5ad(path)) else is_our_store
+    inputs: list[PathLike] = [*input_paths(adata), *inputs_behind(adata)]
     with (
-        atomic_output(path, overwrite=overwrite, inputs=inputs, is_ours=is_ours) as work,
-        hdf5_sink(work, encoding("anndata")) if as_h5ad else zarr_sink(work, encoding("anndata"), kind) as sink,
+        atomic_output(path, overwrite=overwrite, inputs=inputs, is_ours=_replaceable(path)) as work,
+        hdf5_sink(work, encoding("anndata")) if _is_h5ad(path) else zarr_sink(work, encoding("anndata"), kind) as sink,
     ):
         for key, element in elements.items():
             write_element(sink, key, element)

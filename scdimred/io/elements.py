@@ -114,7 +114,7 @@ def _check_name(key: str, name: Any, parts: list[Any]) -> None:
 def _write_frame(sink: Sink, key: str, frame: Frame) -> None:
     names = list(frame.columns.columns)
     index = frame.index_name if isinstance(frame.index_name, str) and frame.index_name not in names else "_index"
-    folders = {}
+    folders: dict[str, None] = {}
     for name in (*names, index):
         _check_name(key, name, parts := name.split("/") if isinstance(name, str) else [name])
         folders |= {"/".join(parts[:depth]): None for depth in range(1, len(parts))}  # as anndata writes "NK/T"

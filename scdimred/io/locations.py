@@ -140,11 +140,12 @@ class Archive(Location):
             read_into(offset + 30 + sum(struct.unpack("<HH", lengths.data)) + start, out)
             if not method and len(out) < size:
                 return out
-            with suppress(isal_zlib.error):
+            with suppress(isal_zlib.error):  # type: ignore[arg-type]
                 whole = np.frombuffer(isal_zlib.decompress(out.data, wbits=-15), np.uint8) if method else out
                 if isal_zlib.crc32(whole.data) == checksum:
                     if method:
-                        inflated.clear()
+                        for old in list(inflated)[:-1]:  # two, since reading ahead looks into the next shard
+                            del inflated[old]
                         inflated[key] = whole
                     return whole[part]
             raise InputError(f"{self.name} is damaged: {key} fails the archive's checksum. Copy it again.")

@@ -40,7 +40,7 @@ class RowOffsets:
 
     def __init__(self, lengths: np.ndarray) -> None:
         self.lengths = lengths
-        sums = [lengths[span].sum(dtype=np.int64) for span in spans(len(lengths), MARK_ROWS)]
+        sums = [int(lengths[span].sum(dtype=np.int64)) for span in spans(len(lengths), MARK_ROWS)]
         self._marks = np.cumsum([0, *sums], dtype=np.int64)
         self.total = int(self._marks[-1])
         self.dtype = np.dtype(np.int32 if self.total < 2**31 else np.int64)  # scipy wants no wider than is needed

@@ -103,6 +103,6 @@ def verify(path: str | os.PathLike[str]) -> Verified:
         if problems := sorted(set(filter(None, found))):
             more = [f"and {len(problems) - MOST_NAMED} more"] * (len(problems) > MOST_NAMED)
             raise damaged(location, "".join(f"\n  {each}" for each in problems[:MOST_NAMED] + more))
-        read_anndata(container, root)  # the parts fit together
+        read_anndata(container, root, n_samples=1)  # the parts fit together
         arrays = _arrays(root)
     return Verified(location.name, len(arrays), len(arrays) - sum(map(_is_ours, arrays)))

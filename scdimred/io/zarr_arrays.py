@@ -108,12 +108,11 @@ class _Rectangles:
         parts = index if isinstance(index, tuple) else (index, slice(None))
         wanted = [range(length)[part] for length, part in zip(self._chunks.shape, parts, strict=True)]
         out = np.empty([len(each) for each in wanted], self._chunks.dtype)
-        for row, column in product(*map(_overlaps, wanted, self._chunks.chunk_shape)):
-            chunk, inside, place = zip(row, column, strict=True)
-            if chunk != self._held:
-                self._decode(chunk, self._values)
-                self._held = chunk
-            out[place] = self._values[inside]
+        for (i, rows, to_rows), (j, columns, to_columns) in product(*map(_overlaps, wanted, self._chunks.chunk_shape)):
+            if (i, j) != self._held:
+                self._decode((i, j), self._values)
+                self._held = i, j
+            out[to_rows, to_columns] = self._values[rows, columns]
         return out
 
 
