@@ -6,6 +6,7 @@ import json
 import os
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -177,16 +178,21 @@ def _schema(arguments: argparse.Namespace) -> int:
     return 0
 
 
+def _start_process() -> None:
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # it is held to one anyway, so spare it starting others
+    gc.disable()  # imports make half a million lasting objects, which the collector would visit again and again
+    import_module(".adapter.reading", __package__)
+    gc.freeze()
+    gc.enable()
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit code. With no `argv` it has the process to itself."""
     arguments = _parser().parse_args(argv)
-    if argv is None:
-        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # it is held to one anyway, so spare it starting others
-        gc.set_threshold(
-            100_000
-        )  # imports make half a million lasting objects, which the collector would keep visiting
     try:
         with stoppable():
+            if argv is None:
+                _start_process()
             return int(arguments.command(arguments))
     except InputError as error:
         print(f"scdimred: {error}", file=sys.stderr)
@@ -200,4 +206,4 @@ def main(argv: Sequence[str] | None = None) -> int:
         return FAILED
     finally:
         if argv is None:
-            gc.freeze()  # or the interpreter's exit would visit them all again
+            gc.freeze()  # or the interpreter's exit would visit every object

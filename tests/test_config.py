@@ -56,6 +56,7 @@ def test_yaml_changes_no_setting(load):
         "# My run\n\n" + CLEAN.replace("\n", "  \n\n"),
         CLEAN.replace("labels", "Labels").replace("pca", "PCA").replace("scale: true", "Scale: TRUE"),
         CLEAN.replace("- pca", "- sd.pp.pca").replace("1e4", "10_000"),
+        CLEAN.replace("1e4", "'1e4'").replace("true", "'True'"),
     ],
 )
 def test_a_config_as_people_save_it(load, text):
@@ -77,6 +78,8 @@ def test_a_config_as_people_save_it(load, text):
         ("steps: [{leiden: {resolution: 0,5}}]", "decimal point"),
         ("steps:\n- leiden:\n    resolution: 0,5", "decimal point"),
         ("steps:\n- pca:\n  n_comps: 5", "indent its arguments"),
+        ("steps: [{rank_genes_groups: {groupby: a, method: wilcoxen}}]", "Did you mean 'wilcoxon'"),
+        ("steps: [{subset: {obs: {n_genes: {maximum: 5}}}}]", "rule='maximum'"),
         ("steps: [{pca: {copy: true}}]", "work in place"),
         ("steps: [kmeans]", "needs a value for 'n_clusters'"),
         ("steps: [rank_features]", "needs a value for 'labels'"),

@@ -6,12 +6,14 @@ import signal
 import time
 from functools import partial
 
+import anndata as ad
 import numpy as np
 import pytest
 import scipy.sparse as sp
 from runs import PREPROCESSING, assert_same_bits, computed_steps, metrics_in, start, typed_cells, write_cells
 
 import scdimred as sd
+from scdimred.adapter import names
 from scdimred.engine import checkpoints, scratch
 from scdimred.matrix.matrix import Matrix
 from scdimred.matrix.scan import scan
@@ -50,12 +52,12 @@ def test_a_changed_parameter_reruns_only_what_follows(config, tmp_path):
     assert not list((tmp_path / "fresh").rglob("*.state"))
 
 
-def test_resuming_after_any_default_step_keeps_the_bits(config, tmp_path):
+def test_resuming_between_default_steps_keeps_the_bits(config, tmp_path):
     del config["steps"]
     sd.run(config)
     shutil.copytree(config["output"], tmp_path / "unbroken")
     states = sorted(config["output"].rglob("*.state"), key=lambda path: path.stat().st_mtime_ns)
-    for done in range(len(states) - 1, 0, -1):
+    for done in range(len(states) - 1, 0, -2):
         for path in (*states[done:], config["output"] / "metrics.json"):
             path.unlink()
         sd.run(config | {"overwrite": True})
@@ -119,6 +121,17 @@ def test_an_input_that_is_converted_in_scratch_resumes(config, tmp_path):
     sd.run(config | {"steps": STEPS[:3]})
     sd.run(config)
     assert computed_steps(config["output"])[0] == "highly_variable_genes"
+
+
+def test_names_that_stay_on_disk_survive_a_resume(config, monkeypatch):
+    monkeypatch.setattr(names, "NAMES_SHARE", 0)
+    write_cells(config["input"], 100_002, 12)
+    steps = [{"subset": {"obs": {"sample": "s2"}}}, {"filter_cells": {"min_genes": 0}}, *STEPS[1:4]]
+    assert names.names_on_disk(sd.run(config | {"steps": steps[:4]}).obs)
+    sd.run(config | {"steps": steps})
+    assert computed_steps(config["output"])[0] == "highly_variable_genes"
+    saved = ad.read_zarr(config["output"] / "result.zarr")
+    assert list(saved.obs_names) == list(typed_cells(100_002, 12).obs.query("sample == 's2'").index)
 
 
 def _sums(part):

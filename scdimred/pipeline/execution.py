@@ -1,5 +1,6 @@
 """Takes one config through its steps, from the latest checkpoint that is good for it."""
 
+import gc
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,6 +22,7 @@ from .state import State, input_handles
 from .steps import Step
 
 TOLD_SECONDS = 1.0  # a quicker step passes in silence
+MANY_CELLS = 500_000
 
 
 def open_input(config: Config) -> State:
@@ -72,6 +74,7 @@ class Executor:
     def __init__(self, folder: RunFolder, snapshots: Snapshots) -> None:
         self._folder, self._snapshots = folder, snapshots
         self._input, self._handles = "", list[Any]()
+        self._n_cells = 0
         self._written: dict[str, list[Any]] = folder.recall("written") or {}  # by path: fingerprint, and stamp
 
     def first_unwritten(self, config: Config, keys: list[str]) -> int:
@@ -93,6 +96,7 @@ class Executor:
             else:
                 with self._snapshots.journal(keys[number], self._handles):
                     take_step(step, state)
+            self._collect()
             if self._snapshots.offer(keys[number + 1], state, self._handles, time.monotonic() - since):
                 self._snapshots.forget_passes(keys[saved : number + 1])
                 saved, since = number + 1, time.monotonic()
@@ -104,6 +108,7 @@ class Executor:
         fresh = self._open(config, keys[0]) if self._input != keys[0] else None
         for done in usable:
             fresh = None  # so that two states never share the memory
+            self._collect()
             if state := self._snapshots.load(keys[done], self._handles):
                 state.records = [each | {"from_checkpoint": True} for each in state.records]
                 if not self._snapshots.is_shared(keys[done]):
@@ -113,10 +118,17 @@ class Executor:
 
     def _open(self, config: Config, key: str) -> State:
         self._input, self._handles = "", []
+        self._collect()
         state = open_input(config)
+        self._n_cells = state.adata.n_obs
         check_against(config, state.adata)
         self._input, self._handles = key, input_handles(state.adata)
         return state
+
+    def _collect(self) -> None:
+        """An AnnData refers to itself, so one that was dropped keeps its memory until the collector comes."""
+        if self._n_cells >= MANY_CELLS:
+            gc.collect()
 
     def check_writes(self, config: Config) -> None:
         for path in (step.arguments["path"] for step in config.steps if step.name == "write" and not config.overwrite):

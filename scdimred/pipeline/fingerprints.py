@@ -49,7 +49,7 @@ def paths_in(value: Any) -> list[Path]:
 
 def input_stamps(config: Config) -> Stamps:
     """For each file or store that the input consists of."""
-    return {str(each): stamp_of(each) for each in [*locate(config.input).inputs(), *paths_in(config.reading)]}
+    return {each: stamp_of(each) for each in [*locate(config.input).inputs(), *map(str, paths_in(config.reading))]}
 
 
 def files_read_by(step: Step) -> list[Path]:

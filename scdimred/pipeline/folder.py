@@ -58,13 +58,6 @@ def read_metrics(folder: Path) -> dict[str, Any] | None:
     return None
 
 
-def _remove(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)
-
-
 class RunFolder:
     """Made by `opened`."""
 
@@ -129,12 +122,13 @@ class RunFolder:
     @contextmanager
     def publishing(self, folder: Path) -> Iterator[Path]:
         """A folder to write in. Its files then enter `folder`, with metrics.json last, in place of the last run's."""
-        _remove(staging := self.control / "staging")
+        shutil.rmtree(staging := self.control / "staging", ignore_errors=True)
         staging.mkdir()
         try:
             yield staging
             names = sorted((each.name for each in staging.iterdir()), key=lambda name: name == METRICS)
-            stale = [Path(name).name for name in (read_metrics(folder) or {}).get("files", [])]
+            last = read_metrics(folder)
+            stale = [METRICS, *(Path(name).name for name in last["files"])] if last else []
             folder.mkdir(parents=True, exist_ok=True)
             for name in dict.fromkeys([*stale, *names]):
                 if name not in ("", "..", CONTROL, EARLIER) and os.path.lexists(folder / name):
@@ -142,11 +136,11 @@ class RunFolder:
             for name in names:
                 (staging / name).rename(folder / name)
         finally:
-            _remove(staging)
+            shutil.rmtree(staging, ignore_errors=True)
 
     def _retire(self, path: Path) -> None:
         if self._overwrite:
-            _remove(path.rename(self.control / "staging" / ".discarded"))
+            path.rename(self.control / "staging" / f".discarded {path.name}")  # deleted once the new is in place
             return
         if self._earlier is None:
             numbered = (self.path / EARLIER / str(number) for number in count(1))

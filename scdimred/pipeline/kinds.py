@@ -1,6 +1,7 @@
 """What a type annotation allows in a config: the check of a value, and the same rule as a JSON schema."""
 
 import os
+import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import is_dataclass
 from inspect import Parameter, signature, unwrap
@@ -9,11 +10,12 @@ from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
 from ..errors import InputError, suggest
+from .notation import NUMBER, parse
 
 _JSON_TYPES = {NoneType: "null", bool: "boolean", int: "integer", float: "number", str: "string", Path: "string"}
 _WORDS = {NoneType: "null", bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 _WORDS |= {Path: "a path", list: "a list", dict: "a mapping"}
-_SWITCHES = {"yes": True, "on": True, "no": False, "off": False}
+_KEYWORDS = {"none": None} | dict.fromkeys(("true", "yes", "on"), True) | dict.fromkeys(("false", "no", "off"), False)
 
 
 class CommandLineText(str):
@@ -79,7 +81,8 @@ def conform(value: Any, annotation: Any, where: str, base: Path) -> Any:
     members = dict(reversed(_members(annotation)))
     if Any in members or any(kind is Literal and value in choices for kind, choices in _members(annotation)):
         return value
-    if section := next((kind for kind in members if is_dataclass(kind)), None):
+    section: Any = next((kind for kind in members if is_dataclass(kind)), None)
+    if section:
         if isinstance(value, section):
             return value
         if isinstance(value, Mapping) or (value is None and NoneType not in members):
@@ -119,15 +122,16 @@ def _readings(value: Any) -> list[Any]:
     """What a scalar may stand for without loss, the plainest first."""
     value = value.item() if hasattr(value, "item") and not getattr(value, "ndim", 1) else value
     if isinstance(value, str):
-        word = value.lower()
-        return [str(value), *([None] if word == "none" else [_SWITCHES[word]] if word in _SWITCHES else [])]
+        word = value.strip().lower()
+        number = _readings(parse(word, word)) if re.fullmatch(NUMBER, word) else []
+        return [str(value), *number, *([_KEYWORDS[word]] if word in _KEYWORDS else [])]
     if type(value) is int:
         return [value, float(value), str(value)]
     return [value, int(value)] if isinstance(value, float) and value.is_integer() else [value]
 
 
 def _in_words(annotation: Any) -> str:
-    words = []
+    words: list[str] = []
     for kind, arguments in _members(annotation):
         words += map(repr, arguments) if kind is Literal else [_WORDS.get(kind, "a mapping")]
     return " or ".join(dict.fromkeys(words)) or "given from Python"
@@ -135,7 +139,7 @@ def _in_words(annotation: Any) -> str:
 
 def _hint(value: Any, kinds: Collection[Any]) -> str:
     if isinstance(value, str) and (int in kinds or float in kinds):
-        return " Write a number without quotes, with a decimal point and no other separator."
+        return " Write a number with a decimal point and no other separator."
     return " Put it in quotes." if str in kinds and isinstance(value, bool | float) else ""
 
 

@@ -13,11 +13,12 @@ import yaml
 from ..errors import InputError
 
 _WHOLE = r"[-+]?(?:0|[1-9][0-9]*(?:_[0-9]{3})*)"
+NUMBER = rf"(?:{_WHOLE}(?:\.[0-9]*)?|[-+]?\.[0-9]+)(?:[eE][-+]?[0-9]+)?|[-+]?\.(?:inf|Inf|INF)"
 _SCALARS = {
     "null": r"~|null|Null|NULL|",
     "bool": r"true|True|TRUE|false|False|FALSE",
     "int": _WHOLE,
-    "float": rf"(?:{_WHOLE}(?:\.[0-9]*)?|[-+]?\.[0-9]+)(?:[eE][-+]?[0-9]+)?|[-+]?\.(?:inf|Inf|INF)",
+    "float": NUMBER,
     "merge": r"<<",
 }
 

@@ -3,10 +3,11 @@
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-import psutil
+from dask.sizeof import sizeof
 from numba.core.event import install_recorder
 
 from ..clustering.leiden import BYTES_PER_EDGE, BYTES_PER_NODE
@@ -32,6 +33,8 @@ GRAPH_GROWTH = {"neighbors": 1.25, "leiden": 1.1, "umap": 1.1}  # time ∝ nodes
 MATRIX_BYTES = 24  # a cell: its row number, size factor and totals
 STORED_BYTES = 2.3  # an entry of a written matrix
 WRITE_RATE = 3e8  # bytes a second, of results
+REPORT_SECONDS = 1.5
+CHECKSUM_RATE = 4e9  # of an input file, by which a result knows it again
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,9 @@ def plan(config: Config) -> dict[str, Any]:
             disk += estimates[-1].result_bytes * run.with_result
         memory_budget = settings.memory
     seconds += sum(each.seconds for each in work.values()) + disk / WRITE_RATE
+    seconds += REPORT_SECONDS * sum(run.with_result for run in runs)
+    hashed = {place for run in runs if run.with_result for place in run.inputs if Path(place).is_file()}
+    seconds += sum(Path(place).stat().st_size for place in hashed) / CHECKSUM_RATE
     disk += max(each.result_bytes for each in work.values()) * config.checkpoints
     n_cells, estimates = next(iter(rehearsed.values()))
     return {
@@ -97,14 +103,14 @@ def _estimates(run: Run, pass_threads: int, threads: int) -> tuple[int, list[Est
             take_step(step, state)
             exact.append(step)
     steps = [replace(step, adapt=lambda _: None) if step in exact else step for step in run.config.steps]
-    rehearse(steps, adata, SMALL)  # loads the libraries and kernels, which would otherwise be scaled up as work
-    base = max(psutil.Process().memory_info().rss - read["peak_memory"], 0) + budget.RUNTIME
+    first = rehearse(steps, adata, SMALL)  # loads the libraries and kernels, which would otherwise count as work
+    bases = [each.resident - sizeof(adata.obs) for each in first]
     small = large = rehearse(steps, adata, SMALL)
     if adata.n_obs > SMALL:
         with install_recorder("numba:compile") as compiled:
             large = rehearse(steps, adata, LARGE)
         large = rehearse(steps, adata, LARGE) if compiled.buffer else large
-    scaled = _scaled(small, large, adata.n_obs / max(large[0].cells_before, 1), base, pass_threads, threads)
+    scaled = _scaled(small, large, adata.n_obs / max(large[0].cells_before, 1), bases, pass_threads, threads)
     estimates = [
         replace(each, note="") if step in exact else each for step, each in zip(run.config.steps, scaled, strict=True)
     ]
@@ -112,10 +118,10 @@ def _estimates(run: Run, pass_threads: int, threads: int) -> tuple[int, list[Est
 
 
 def _scaled(
-    small: list[Cost], large: list[Cost], factor: float, base: int, pass_threads: int, threads: int
+    small: list[Cost], large: list[Cost], factor: float, bases: list[int], pass_threads: int, threads: int
 ) -> Iterator[Estimate]:
     held, node_share = 0.0, 1.0  # before the step; and the share of the cells that are in the graph
-    for before, cost in zip(small, large, strict=True):
+    for before, cost, base in zip(small, large, bases, strict=True):
         n, note = round(cost.cells * factor), "skipped" if cost.arguments is None else ""
         width = max((width for width, _ in cost.embeddings.values()), default=cost.genes)
         k = (cost.arguments or {}).get("n_neighbors", 15) - 1
@@ -178,7 +184,7 @@ def _duration(seconds: float) -> str:
 
 def in_words(planned: dict[str, Any]) -> str:
     size = budget.format_size
-    total = {"name": "in all" if planned["runs"] == 1 else f"all {planned['runs']} runs", "note": ""}
+    total: dict[str, Any] = {"name": "in all" if planned["runs"] == 1 else f"all {planned['runs']} runs", "note": ""}
     rows = [
         f"{each['name']:<24}{each['passes']:>7}{_duration(each['seconds']):>11}{size(each['peak_memory']):>13}"
         f"  {each['note']}".rstrip()

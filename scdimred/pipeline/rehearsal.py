@@ -16,6 +16,7 @@ from ..adapter.matrices import matrix_of
 from ..engine.progress import log
 from ..engine.settings import settings
 from ..errors import InputError
+from ..markers.differential import EXACT_CELLS
 from ..matrix.block import Block
 from ..matrix.facts import Facts
 from ..matrix.scan import load_sparse
@@ -57,6 +58,7 @@ class Cost:
     passes: float
     serial: float  # CPU seconds on the main thread
     parallel: float  # and on the others
+    resident: int  # what the process holds afterwards
     work_bytes: int  # above what the process held before
     cells_before: int
     cells: int
@@ -95,6 +97,8 @@ def _quietly() -> Iterator[None]:
 
 def rehearse(steps: Sequence[Step], adata: AnnData, n_cells: int) -> list[Cost]:
     sample, reads = sample_of(adata, n_cells)
+    method = {"exact": adata.n_obs <= EXACT_CELLS}  # that of all the cells, not of the sample
+    steps = [replace(s, arguments=method | s.arguments) if s.name == "rank_genes_groups" else s for s in steps]
     with _quietly():
         state = State(sample, sample.shape)
         return [_rehearse_step(step, state, reads) for step in steps]
@@ -129,6 +133,7 @@ def _rehearse_step(step: Step, state: State, reads: list[int]) -> Cost:
         serial=serial,
         parallel=max(total - serial, 0),
         work_bytes=max(record.get("peak_memory", held) - held, 0),  # type: ignore[call-overload]
+        resident=psutil.Process().memory_info().rss,
         cells_before=cells_before,
         cells=adata.n_obs,
         genes=adata.n_vars,

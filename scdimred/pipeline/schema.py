@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from .choices import CHOICES
 from .config import plain_keys, reading_keys
 from .defaults import default_steps
 from .kinds import schema_of, schema_of_all
@@ -13,7 +14,9 @@ def _closed(properties: dict[str, Any]) -> dict[str, Any]:
 
 
 def _arguments(name: str) -> dict[str, Any]:
-    forms = [schema_of_all(step_parameters(name)), {"type": "null"}]
+    forms: list[dict[str, Any]] = [schema_of_all(step_parameters(name)), {"type": "null"}]
+    for argument, choices in CHOICES.get(name, {}).items():
+        forms[0]["properties"][argument]["examples"] = [word for word in choices if word]  # which editors offer
     if lone := lone_parameter(name):
         forms.append({"not": {"type": "object"}} | schema_of(lone.annotation))
     return {"description": (catalogue()[name].__doc__ or "").partition("\n")[0], "anyOf": forms}

@@ -13,6 +13,7 @@ from anndata import AnnData
 import scdimred
 
 from ..errors import InputError
+from .choices import check_choices
 from .kinds import conform_all, known_name, parameters_of
 
 NAMESPACES = ("get", "tl", "pp")
@@ -55,6 +56,7 @@ def named_arguments(name: str, given: Any) -> Any:
 def check_arguments(name: str, given: Any, base: Path) -> dict[str, Any]:
     """Arguments as the step's signature wants them."""
     arguments = conform_all(named_arguments(name, given), step_parameters(name), name, base)
+    check_choices(name, arguments)
     for switch, value in IN_PLACE.items():
         if arguments.get(switch, value) != value:
             raise InputError(f"{name}.{switch} cannot be changed: the steps of a run work in place. Leave it out.")

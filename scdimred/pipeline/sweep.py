@@ -15,6 +15,7 @@ from .config import Config
 from .fingerprints import Stamps, digest
 from .provenance import narrator
 from .requirements import check_order
+from .resolutions import sharing_leiden
 from .running import Run, Workplace, prepare, workplace
 from .scores import SCORES
 
@@ -69,6 +70,7 @@ def prepare_all(config: Config) -> tuple[dict[str, Run], dict[str, str]]:
 def run_sweep(config: Config) -> pd.DataFrame:
     """One row for each clustering of each run. A run that fails has a row with its `error`, and stops no other."""
     runs, errors = prepare_all(config)
+    runs = sharing_leiden(runs)
     rows: dict[str, list[dict[str, Any]]] = {name: [{"error": error}] for name, error in errors.items()}
     with workplace(config, runs.values(), partings(runs.values())) as place:
         for number, name in enumerate(sorted(runs, key=lambda name: runs[name].keys), 1):  # like with like

@@ -1,0 +1,53 @@
+"""The runs of a sweep that differ only in Leiden's resolution cluster their graph in one call, side by side."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from anndata import AnnData
+
+from .fingerprints import digest
+from .requirements import result_key
+from .running import Run
+from .steps import Step
+
+_KEY = "resolution in a sweep"
+
+
+@dataclass(frozen=True)
+class _OneOfSeveral(Step):
+    """The first of its siblings to run computes them all, and leaves their clusters in `found`."""
+
+    wanted: set[float] = field(default_factory=set)
+    found: dict[float, tuple[Any, Any]] = field(default_factory=dict)
+
+    def call(self, adata: AnnData, arguments: dict[str, Any]) -> None:
+        resolution, key = arguments["resolution"], result_key(self.name, arguments)
+        if resolution not in self.found:
+            several = sorted(self.wanted | {resolution})
+            super().call(adata, arguments | {"resolution": several, "key_added": _KEY})
+            for each in several:
+                name = f"{_KEY}_{each:.12g}"
+                self.found[each] = adata.obs.pop(name).array, adata.uns.pop(name)
+        self.wanted.discard(resolution)
+        adata.obs[key], adata.uns[key] = self.found[resolution]
+        if not self.wanted:
+            self.found.clear()
+
+
+def sharing_leiden(runs: dict[str, Run]) -> dict[str, Run]:
+    """The same runs, with the same results."""
+    siblings: dict[str, tuple[set[float], dict[float, Any]]] = defaultdict(lambda: (set(), {}))
+
+    def shared(step: Step, before: str) -> Step:
+        resolution = step.arguments.get("resolution")
+        if step.name != "leiden" or not isinstance(resolution, float) or step.arguments.get("restrict_to"):
+            return step
+        wanted, found = siblings[digest(before, sorted((step.arguments | {"resolution": None}).items()))]
+        wanted.add(resolution)
+        return _OneOfSeveral(step.name, step.arguments, step.adapt, wanted, found)
+
+    return {
+        name: replace(run, config=replace(run.config, steps=tuple(map(shared, run.config.steps, run.keys))))
+        for name, run in runs.items()
+    }
