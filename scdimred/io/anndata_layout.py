@@ -37,7 +37,7 @@ def layout_of(node: Any) -> tuple[str, tuple[int, int]] | None:
     layout = text_of(attrs.get("h5sparse_format", attrs.get("encoding-type"))).removesuffix("_matrix")
     if layout not in ("csr", "csc"):
         return None
-    n_rows, n_columns = attrs.get("h5sparse_shape", attrs.get("shape"))  # type: ignore[misc]
+    n_rows, n_columns = attrs["h5sparse_shape" if "h5sparse_shape" in attrs else "shape"]
     return layout, (int(n_rows), int(n_columns))
 
 

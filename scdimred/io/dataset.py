@@ -64,8 +64,8 @@ class Dataset:
 
     def matrices(self) -> dict[str | None, Any]:
         """By the value of `layer=` that chooses each."""
-        found = {None: self.X, "raw": self.raw.X if self.raw else None, **self.layers}
-        return {layer: matrix for layer, matrix in found.items() if matrix is not None}
+        found = [(None, self.X), ("raw", self.raw.X if self.raw else None), *self.layers.items()]
+        return {layer: matrix for layer, matrix in found if matrix is not None}
 
     def check_layer(self, layer: str | None) -> None:
         others = [name for name in self.matrices() if name is not None]

@@ -60,7 +60,7 @@ class _DeflatedVector(ChunkedVector):
                 planes = raw.reshape(out.itemsize if self._shuffled else 1, -1)
                 for plane, column in zip(planes, out.view(np.uint8).reshape(-1, len(planes)).T, strict=True):
                     column[:] = plane
-            except (isal_zlib.error, ValueError) as error:
+            except (isal_zlib.IsalError, ValueError) as error:
                 raise InputError(
                     f"{self.file.path} is damaged: chunk {number} of {self._name} does not inflate ({error}). "
                     "Copy or write it again."
@@ -94,8 +94,7 @@ def vector(dataset: h5py.Dataset) -> Vector:
     file, shifted = InputFile(Path(opened.filename)), opened.userblock_size > 0
     if dataset.chunks is None:
         offset = None if dataset.external or dataset.is_virtual else dataset.id.get_offset()
-        plain = offset is not None and not shifted
-        return PlainVector(file, *form, [0], [offset]) if plain else _LibraryVector(file, dataset)
+        return _LibraryVector(file, dataset) if offset is None or shifted else PlainVector(file, *form, [0], [offset])
     layout = dataset.id.get_create_plist()
     filters = [layout.get_filter(number)[0] for number in range(layout.get_nfilters())]
     chunks: list[h5py.h5d.StoreInfo] = []

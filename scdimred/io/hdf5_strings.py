@@ -21,8 +21,8 @@ _SIGNATURE = int.from_bytes(b"GCOL\x01", "little")
 
 
 @kernel(inline=True)
-def _integer(heap: np.ndarray, at: int, n_bytes: int) -> int:
-    value = 0
+def _integer(heap: np.ndarray, at: int, n_bytes: int) -> np.int64:
+    value = np.int64(0)
     for byte in range(n_bytes):
         value |= np.int64(heap[at + byte]) << (8 * byte)
     return value
@@ -62,7 +62,8 @@ def _joined(dataset: h5py.Dataset, start: int, count: int) -> bytes | None:
     handle, n_bytes = file.id.get_vfd_handle(), count * _REFERENCE.itemsize
     if len(stored := os.pread(handle, n_bytes, offset + start * _REFERENCE.itemsize)) < n_bytes:
         return None
-    lengths, addresses, numbers = (np.frombuffer(stored, _REFERENCE)[key].astype(np.int64) for key in _REFERENCE.names)
+    references = np.frombuffer(stored, _REFERENCE)
+    lengths, addresses, numbers = (references[key].astype(np.int64) for key in ("length", "address", "number"))
     low, high, size = int(addresses.min()), int(addresses.max()), int(lengths.sum()) + count
     if low <= 0 or max(high - low, size) > min(400 * count, 2**30):
         return None

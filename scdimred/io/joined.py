@@ -49,7 +49,7 @@ class JoinedSource(Source):
 
     def blocks(self, rows: np.ndarray, dtype: np.dtype) -> Iterator[tuple[int, Block]]:
         cuts, buffers = np.searchsorted(rows, self._starts), Buffers()
-        for number in np.flatnonzero(np.diff(cuts)):
+        for number in np.flatnonzero(np.diff(cuts)).tolist():
             part, start = self.parts[number], int(self._starts[number])
             for first, block in part.source.blocks(rows[cuts[number] : cuts[number + 1]] - start, dtype):
                 if part.new_index is not None:
@@ -161,7 +161,7 @@ def join(datasets: Sequence[Dataset], samples: Sequence[Sample], how: str, load_
     }
     obsm: dict[str, Any] = {}
     for key in datasets[0].aligned.get("obsm", {}):
-        arrays = [dataset.aligned.get("obsm", {}).get(key) for dataset in datasets]
+        arrays: list[Any] = [dataset.aligned.get("obsm", {}).get(key) for dataset in datasets]
         if not all(isinstance(each, np.ndarray | Matrix) and each.shape[1:] == arrays[0].shape[1:] for each in arrays):
             continue
         if any(isinstance(each, Matrix) for each in arrays):

@@ -56,6 +56,11 @@ def _choose_key(chunk: pd.DataFrame, dataset: Dataset, known: np.ndarray) -> tup
     return max(candidates, key=n_matched)
 
 
+def _first_named(dataset: Dataset, mask: np.ndarray) -> str:
+    row = int(mask.argmax())
+    return dataset.cells[row : row + 1][0]
+
+
 def with_labels(dataset: Dataset, table: Path | pd.DataFrame) -> Dataset:
     name = "The obs table" if isinstance(table, pd.DataFrame) else str(table)
     chunks = _frame_chunks(table) if isinstance(table, pd.DataFrame) else table_chunks(table)
@@ -88,7 +93,7 @@ def with_labels(dataset: Dataset, table: Path | pd.DataFrame) -> Dataset:
     row_of[place] = np.arange(len(place))
     rows, columns = row_of[cell_of], {}
     if len(known) < len(cell_of) and (shared := (np.bincount(cell_of)[cell_of] > 1) & (rows >= 0)).any():
-        cell = dataset.cells[(at := int(shared.argmax())) : at + 1][0]
+        cell = _first_named(dataset, shared)
         raise InputError(f"Several cells of {dataset.name} are named {cell!r}, so its label is ambiguous. Rename them.")
     for column, held in pieces.items():
         values = (
@@ -98,7 +103,7 @@ def with_labels(dataset: Dataset, table: Path | pd.DataFrame) -> Dataset:
         )
         codes = pd.factorize(values)[0]
         if (clash := codes != codes[row_of[place]]).any():
-            cell = dataset.cells[(at := int((cell_of == place[clash.argmax()]).argmax())) : at + 1][0]
+            cell = _first_named(dataset, cell_of == place[clash.argmax()])
             raise InputError(f"{name} gives the cell {cell!r} more than one {column!r}. Keep one row for each cell.")
         columns[column] = _spread(values, rows)
     n_matched = int((rows >= 0).sum())

@@ -115,7 +115,7 @@ def _sheet(path: Path) -> list[Sample] | None:
     names = table.pop(name_key) if name_key else [None] * len(paths)
     if "" in list(paths) or "" in list(names):
         raise InputError(f"The sample sheet {path} has a row without a {key if '' in list(paths) else name_key}.")
-    if name_key and (repeated := names[names.duplicated()].tolist()):  # type: ignore[union-attr]
+    if name_key and (repeated := [name for name, count in Counter(names).items() if count > 1]):
         raise InputError(f"The sample sheet {path} names {repeated[0]!r} twice. Give each row a name of its own.")
     columns = {name: typed(table[name], f"Column {name!r} of {path}") for name in table if name}
     places = [each if is_url(each) else PureWindowsPath(each).as_posix() for each in paths]

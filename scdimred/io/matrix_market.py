@@ -49,7 +49,7 @@ def read_header(path: Path, file: IO[bytes]) -> Header:
     ):
         raise InputError(f"{path} does not start as a Matrix Market file does, with %%MatrixMarket and then its sizes.")
     n_rows, n_columns, *stated = map(int, sizes)
-    return Header(*banner[2:], (n_rows, n_columns), stated[0] if stated else n_rows * n_columns)  # type: ignore[call-arg]
+    return Header(banner[2], banner[3], banner[4], (n_rows, n_columns), stated[0] if stated else n_rows * n_columns)
 
 
 def _piece(file: IO[bytes]) -> list[np.ndarray]:

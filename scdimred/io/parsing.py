@@ -21,7 +21,8 @@ def _digit(text: np.ndarray, at: np.uint64) -> np.uint8:
 @kernel
 def _number(text: np.ndarray, at: np.uint64, mark: int) -> tuple[float, np.uint64, np.uint64]:
     """The value, where it ends, and where its decimal mark is (or 0). It ends at `at` if there is no number."""
-    start, sign, digits, exponent, n_digits, mark_at = at, 1.0, 0, 0, 0, np.uint64(0)
+    start, sign, n_digits, mark_at = at, 1.0, 0, np.uint64(0)
+    digits, exponent = np.int64(0), np.int64(0)
     if text[at] == MINUS or text[at] == PLUS:
         sign, at = -1.0 if text[at] == MINUS else 1.0, at + ONE
     while True:
@@ -39,12 +40,12 @@ def _number(text: np.ndarray, at: np.uint64, mark: int) -> tuple[float, np.uint6
     if n_digits == 0:
         return 0.0, start, np.uint64(0)
     if text[at] | 32 == 101:  # e or E
-        after, power = at + ONE, 0
+        after, power = at + ONE, np.int64(0)
         negative = text[after] == MINUS
         if negative or text[after] == PLUS:
             after += ONE
         while _digit(text, after) < 10:
-            power, after = min(10 * power + np.int64(_digit(text, after)), 999), after + ONE
+            power, after = np.minimum(10 * power + np.int64(_digit(text, after)), 999), after + ONE
             at = after
         exponent += -power if negative else power
     scale = _POWERS[min(abs(exponent), 308)]
@@ -70,7 +71,7 @@ def _past_blanks(text: np.ndarray, at: np.uint64) -> np.uint64:
 @kernel
 def parse_entries(
     text: np.ndarray, n_rows: int, n_columns: int, rows: np.ndarray, columns: np.ndarray, values: np.ndarray
-) -> tuple[int, int]:
+) -> tuple[np.int64, np.int64]:
     """Lines of a row, a column (both from 1) and a value. Returns their count, and where a bad line starts or −1."""
     at, end, filled = np.uint64(0), np.uint64(len(text)), np.uint64(0)
     while at < end:
@@ -102,7 +103,7 @@ def parse_entries(
             return np.int64(filled), np.int64(start)
         rows[filled], columns[filled], values[filled] = row - ONE, column - ONE, value
         filled, at = filled + ONE, at + ONE
-    return np.int64(filled), -1
+    return np.int64(filled), np.int64(-1)
 
 
 @kernel

@@ -59,8 +59,8 @@ def _deal(cells: np.ndarray, genes: np.ndarray, words: np.ndarray, shift: int, e
     records = np.empty((len(cells), 2 + words.shape[1]), np.uint32)
     for entry in range(len(cells)):
         ends[(cells[entry] >> shift) + 1] += 1
-    for bucket in range(1, len(ends)):
-        ends[bucket] += ends[bucket - 1]
+    for number in range(1, len(ends)):
+        ends[number] += ends[number - 1]
     for entry in range(len(cells)):
         bucket = np.uint64(cells[entry] >> shift)
         at = np.uint64(ends[bucket])

@@ -56,7 +56,7 @@ def fields_of(path: Path, head: Head, declared: Collection[str]) -> Fields:
         raise InputError(f"{path} holds no matrix: there are no rows below its header.")
     rows = [row for row in head.rows if len(row) >= len(head.header) and row[1:] != head.header[1 : len(row)]]
     columns = list(zip(*rows, strict=False)) or [()] * len(head.header)
-    numbers, texts = [], []
+    numbers, texts = list[int](), list[int]()
     for at, (heading, values) in enumerate(zip(head.header, columns, strict=False)):
         kinds = list(map(_is_text, values))
         is_text = kinds.count(True) >= max(kinds.count(False), 1)
@@ -149,7 +149,7 @@ class WideTable:
         }
         if fields.names is not None:
             kept &= [not _is_annotation(name, self.declared) for name in texts[fields.names]]
-        for line in np.flatnonzero(~kept):
+        for line in np.flatnonzero(~kept).tolist():
             self._irregular(split_line(lines[line], self.head.delimiter), first_line + line)
         for at, found in texts.items():
             self.texts[at] += compress(found, kept)
