@@ -60,7 +60,7 @@ class _DeflatedVector(ChunkedVector):
                 planes = raw.reshape(out.itemsize if self._shuffled else 1, -1)
                 for plane, column in zip(planes, out.view(np.uint8).reshape(-1, len(planes)).T, strict=True):
                     column[:] = plane
-            except (isal_zlib.IsalError, ValueError) as error:
+            except (isal_zlib.IsalError, ValueError) as error:  # type: ignore[misc]
                 raise InputError(
                     f"{self.file.path} is damaged: chunk {number} of {self._name} does not inflate ({error}). "
                     "Copy or write it again."

@@ -39,7 +39,7 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
             yield file
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text. Save it as CSV UTF-8.") from error
-    except (OSError, EOFError, isal_zlib.IsalError, lzma.LZMAError, csv.Error) as error:
+    except (OSError, EOFError, isal_zlib.IsalError, lzma.LZMAError, csv.Error) as error:  # type: ignore[misc]
         raise InputError(
             f"{path} cannot be read: {error}. Check the name; if it was cut short, copy it again."
         ) from error
