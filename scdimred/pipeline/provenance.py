@@ -87,7 +87,7 @@ def plain(value: Any) -> Any:
         return plain(value.tolist())
     if isinstance(value, float) and not np.isfinite(value):
         return None if np.isnan(value) else "-.inf" if value < 0 else ".inf"
-    return value if isinstance(value, str | int | float | None) else str(value)
+    return value if isinstance(value, int | float | None) else str(value)  # a subclass of str becomes plain too
 
 
 def provenance(config: Config, state: State, inputs: Stamps, fingerprint: str) -> dict[str, Any]:
