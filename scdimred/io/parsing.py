@@ -48,7 +48,7 @@ def _number(text: np.ndarray, at: np.uint64, mark: int) -> tuple[float, np.uint6
             power, after = np.minimum(10 * power + np.int64(_digit(text, after)), 999), after + ONE
             at = after
         exponent += -power if negative else power
-    scale = _POWERS[np.minimum(abs(exponent), 308)]
+    scale = _POWERS[min(abs(int(exponent)), 308)]
     return sign * (digits / scale if exponent < 0 else digits * scale), at, mark_at
 
 
