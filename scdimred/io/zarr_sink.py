@@ -68,7 +68,8 @@ class _ZarrArray(OutputArray):
         self.length = (shape[0] if shape else 1) if prod(shape) else 0
         fitting = (TEXT_CHUNK_ROWS if dtype.kind == "O" else CHUNK_BYTES // dtype.itemsize) // max(prod(shape[1:]), 1)
         self._chunk_rows: int = like._chunk_rows if like else max(min(fitting, self.length), 1)
-        self._n_chunks = chunks_in_a_shard(max(-(-self.length // self._chunk_rows), 1))
+        # zarr 3.1 cannot read records from a shard.
+        self._n_chunks = 1 if dtype.names else chunks_in_a_shard(max(-(-self.length // self._chunk_rows), 1))
         self.part_rows = self._chunk_rows * self._n_chunks
 
     def metadata(self, attributes: Attributes) -> dict[str, Any]:
