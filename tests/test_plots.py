@@ -1,3 +1,5 @@
+from xml.etree import ElementTree
+
 import anndata as ad
 import matplotlib
 import matplotlib.pyplot as plt
@@ -35,8 +37,6 @@ def adata(tmp_path):
 def drawn_text(ax, tmp_path):
     with matplotlib.rc_context({"svg.fonttype": "none"}):
         ax.figure.savefig(tmp_path / "figure.svg")
-    from xml.etree import ElementTree
-
     return {each.text for each in ElementTree.parse(tmp_path / "figure.svg").iterfind(".//{*}text")}
 
 
@@ -67,6 +67,7 @@ def test_a_large_embedding_counts_every_cell_in_any_order():
     corner = images[0][:100, -100:]
     assert {to_hex(pixel / 255) for pixel in corner[corner[..., 3] > 0]} == {palette(3)[2]}
     voxels = sd.pl.umap(adata, color="type", projection="3d").collections[0]
+    voxels.figure.canvas.draw()
     assert palette(3)[2] in set(map(to_hex, voxels.get_facecolors()))
 
 

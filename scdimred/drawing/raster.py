@@ -67,14 +67,14 @@ def category_channels(codes: np.ndarray, colors: np.ndarray) -> Channels:
 
 
 def dot_width(n_cells: int, side: int) -> int:
-    """Pixels across one cell: the fewer the cells, the larger."""
-    return int(np.clip(round(0.4 * side / np.sqrt(max(n_cells, 1))), 1, side // 80)) | 1
+    """Pixels across one cell: the fewer the cells, the larger, and never too small to see a lone one."""
+    return int(np.clip(round(0.4 * side / np.sqrt(max(n_cells, 1))), 3, side // 80)) | 1
 
 
 def picture(sums: np.ndarray, width: int, colors_of: Callable[[np.ndarray], np.ndarray] | None = None) -> np.ndarray:
     """RGBA bytes, top row first, from `View.binned` in two dimensions. `colors_of` maps mean channels to RGB."""
     sums = sums.astype(np.float32)
-    for axis in (1, 2) if width > 1 else ():
+    for axis in (1, 2):
         sums = uniform_filter1d(sums, width, axis, mode="constant") * width
     counts = sums[0].T[::-1]
     filled = counts > 0.5

@@ -97,7 +97,8 @@ def _draw_key(ax: Any, view: View, coloring: _Coloring, legend_loc: str | None) 
             ax.text(*place, literal(coloring.names[code]), ha="center", va="center", size=8, bbox=backing)
         return
     handles = [Line2D([], [], marker="o", linestyle="", color=color) for color in coloring.colors]
-    beside = {"loc": "center left", "bbox_to_anchor": (1, 0.5)} if legend_loc == "right margin" else {"loc": legend_loc}
+    anchor = (1 if len(view.dimensions) == 2 else 1.12, 0.5)
+    beside = {"loc": "center left", "bbox_to_anchor": anchor} if legend_loc == "right margin" else {"loc": legend_loc}
     style = {"frameon": False, "fontsize": 8, "ncols": -(-len(handles) // LEGEND_ROWS) or 1, "handletextpad": 0.1}
     ax.legend(handles, list(map(literal, coloring.names)), columnspacing=0.6, labelspacing=0.35, **beside, **style)
 

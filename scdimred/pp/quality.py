@@ -80,15 +80,17 @@ def calculate_qc_metrics(
     parts = survey(matrix, composition=Composition(list(sets.values()), tops))
     refuse_negative(matrix, "calculate_qc_metrics")
     cells, genes = cell_totals(matrix), gene_totals(matrix)
-    obs, var = pd.DataFrame(index=adata.obs_names), pd.DataFrame(index=genes_of.var_names)
+    obs, var = (adata.obs, adata.var) if inplace else (adata.obs[[]].copy(), genes_of.var[[]].copy())
 
     def add_count(frame: pd.DataFrame, name: str, values: np.ndarray) -> None:
-        frame[name] = values
+        exact = values.dtype.kind == "i" or values.max(initial=0) >= 2**24  # float32 would round such a total
+        frame[name] = values if exact else values.astype(matrix.dtype)
         if log1p:
             frame[f"log1p_{name}"] = np.log1p(values, dtype=matrix.dtype)
 
     def percent(part: np.ndarray) -> np.ndarray:
-        return (100 * part / np.where(cells.total > 0, cells.total, np.nan)).astype(matrix.dtype)
+        out = np.full(len(part), np.nan, matrix.dtype)
+        return np.divide(np.multiply(part, 100, out=part), cells.total, out=out, where=cells.total > 0)
 
     add_count(obs, f"n_{var_type}_by_{expr_type}", cells.detected)
     add_count(obs, f"total_{expr_type}", cells.total)
@@ -103,7 +105,6 @@ def calculate_qc_metrics(
     add_count(var, f"total_{expr_type}", genes.total)
     if not inplace:
         return obs, var
-    for frame, columns in ((adata.obs, obs), (adata.var, var.assign(**sets))):
-        for name in columns:
-            frame[name] = columns[name].to_numpy()
+    for name, mask in sets.items():
+        var[name] = mask
     return None

@@ -54,6 +54,7 @@ def normalize_total(
         if not inplace:
             return {"X": array_like(adata.layers[layer] if layer else adata.X, matrix), "norm_factor": divisors}
         adata.obs[key_added] = divisors
+    counts.facts.per_cell.clear()  # the factors now stand for the totals, which take 12 bytes a cell
     set_matrix(adata, matrix, layer)
     if layer is None:
         excluded = adata.var_names[:0] if counted is None else adata.var_names[~counted]

@@ -99,7 +99,7 @@ def survey(matrix: Matrix, limits: Limits = NO_LIMITS, composition: Composition 
     if matrix.offset is not None:
         raise InputError("The matrix has been scaled, so it has no counts to total. Do this step before pp.scale.")
     cells = Totals(np.empty(matrix.shape[0], np.int32), np.empty(matrix.shape[0]))
-    parts = np.empty((len(composition), matrix.shape[0]))
+    parts = np.empty((len(composition), matrix.shape[0]), matrix.dtype)
     function = partial(_partition_totals, limits, composition)
     genes, sorts = scan(matrix, function, into=[*cells, *parts], label="Counting")
     facts, key, numbers = matrix.facts, matrix.key("totals"), Numbers(*(sorts > 0).tolist())
