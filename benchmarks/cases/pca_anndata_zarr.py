@@ -19,10 +19,13 @@ def prepare(data, work):
 def brisc(data, clock):
     """It reads no zarr itself, so anndata does, at its fastest."""
     import anndata as ad
+    import polars as pl
     from brisc import SingleCell
 
     with clock(pca.STAGE):
-        brisc_pcs(SingleCell(ad.read_zarr(data)))
+        adata = ad.read_zarr(data)
+        obs, var = (pl.DataFrame({"_index": list(names)}) for names in (adata.obs_names, adata.var_names))
+        brisc_pcs(SingleCell(X=adata.X, obs=obs, var=var))
 
 
-del CONTENDERS["crest-sc"]  # reads only h5ad; the other contenders are those of `pca`
+del CONTENDERS["crest-sc"]  # its recipe starts from an h5ad file; the other contenders are those of `pca`
