@@ -28,7 +28,8 @@ def imports():
 
 
 def test_imports_point_one_way():
-    edges = {(folder, name[1]) for folder, name in imports() if name[0] == "scdimred" and name[1] != "__version__"}
+    ours = [(folder, name[1:]) for folder, name in imports() if name[0] == "scdimred"]
+    edges = {(folder, name[0]) for folder, name in ours if name not in ([], ["__version__"])}
     assert {folder for edge in edges for folder in edge} == set(ORDER)
     assert not {(folder, target) for folder, target in edges if ORDER.index(target) < ORDER.index(folder)}
 

@@ -57,7 +57,8 @@ def matrix_of(adata: AnnData, layer: str | None = None, use_raw: bool = False) -
     name, array = _element(adata, layer, use_raw)
     matrix = matrix_in(array) or Matrix.of(array_source(name, array))
     describe = partial(_describe, adata, (adata.raw if use_raw else adata).var_names, matrix)
-    return replace(matrix, describe=describe, values=matrix.values or declared_values(adata, name))
+    declared = None if matrix.transforms else declared_values(adata, name)  # `values` is of the source
+    return replace(matrix, describe=describe, values=matrix.values or declared)
 
 
 def array_like(old: Any, matrix: Matrix) -> Any:

@@ -118,7 +118,11 @@ def pca(
 
     loadings = np.zeros((adata.n_vars, found.axes.shape[1]))
     loadings[genes] = found.axes
-    params = {"zero_center": zero_center, "mask_var": mask_var, "use_highly_variable": isinstance(mask_var, str)}
+    params: dict[str, Any] = {
+        "zero_center": zero_center,
+        "mask_var": mask_var,
+        "use_highly_variable": isinstance(mask_var, str),
+    }
     params |= {"scale": scale, "svd_solver": solver, "random_state": random_state}
     adata.obsm[key_added or "X_pca"], adata.varm[key_added or "PCs"] = as_element(embedding), loadings
     adata.uns[key_added or "pca"] = result | {

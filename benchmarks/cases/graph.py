@@ -1,0 +1,73 @@
+"""From counts on disk to Leiden clusters at resolution 1, then UMAP. 15 neighbours, with their measured recall."""
+
+from harness import SCANPY, contender
+
+from ._recipes import BRISC, CREST, brisc_pcs, crest_pcs, scanpy_pcs, scdimred_pcs
+
+
+def recall(points, neighbors_of):
+    """The share of the 14 true nearest neighbours that were found, over 1,000 cells."""
+    import numpy as np
+
+    norms, found = np.einsum("ij,ij->i", points, points), 0
+    for cells in np.random.default_rng(0).choice(len(points), (50, 20), replace=False):
+        for cell, distances in zip(cells, norms - 2 * points[cells] @ points.T, strict=True):
+            found += len((set(np.argpartition(distances, 15)[:15]) - {cell}) & set(neighbors_of(cell)))
+    return {"recall": found / 14_000}
+
+
+def stages(tool, adata, clock, **leiden):
+    with clock("neighbours"):
+        tool.pp.neighbors(adata, n_neighbors=15)
+    with clock("Leiden"):
+        tool.tl.leiden(adata, resolution=1.0, **leiden)
+    with clock("UMAP"):
+        tool.tl.umap(adata)
+
+
+@contender("scdimred")
+def ours(data, clock):
+    import scdimred as sd
+
+    with clock("file to PCs"):
+        adata = scdimred_pcs(data)
+    stages(sd, adata, clock)
+    with clock("auto resolution"):
+        sd.tl.leiden(adata, resolution="auto", key_added="auto")
+    return recall(adata.obsm["X_pca"], lambda cell: adata.obsp["distances"][cell].indices)
+
+
+@contender("brisc", BRISC)
+def brisc(data, clock):
+    """Its UMAP is the lock-free one, which is its fastest and is not reproducible."""
+    with clock("file to PCs"):
+        cells = brisc_pcs(data)
+    with clock("neighbours"):
+        cells = cells.neighbors(num_neighbors=14).shared_neighbors()
+    with clock("Leiden"):
+        cells = cells.cluster(resolution=1)
+    with clock("UMAP"):
+        cells = cells.umap(hogwild=True)
+    kept = cells.obs["passed_QC"].to_numpy()
+    neighbors = cells.obsm["neighbors"][kept]
+    return recall(cells.obsm["pca"][kept], neighbors.__getitem__)
+
+
+@contender("crest-sc", CREST)
+def crest(data, clock):
+    import crest
+
+    with clock("file to PCs"):
+        frame = crest_pcs(data)
+    stages(crest, frame, clock)
+    return recall(frame.obsm["X_pca"], frame.uns["neighbors"]["indices"].__getitem__)
+
+
+@contender("scanpy", SCANPY)
+def scanpy(data, clock):
+    import scanpy as sc
+
+    with clock("file to PCs"):
+        adata = scanpy_pcs(sc.read_h5ad(data))
+    stages(sc, adata, clock, flavor="igraph", n_iterations=2, directed=False)
+    return recall(adata.obsm["X_pca"], lambda cell: adata.obsp["distances"][cell].indices)
