@@ -3,7 +3,6 @@
 import os
 import signal
 import threading
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -26,7 +25,7 @@ def stoppable() -> Iterator[None]:
     Checkpoints are whole at every moment, so that is safe, as is the default action of a second signal.
     """
     heeded = [number for number in STOPPING if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN]
-    received: list[int] = []
+    received, finished = list[int](), threading.Event()
 
     def stop(number: int, frame: Any) -> None:
         received.append(number)
@@ -37,8 +36,7 @@ def stoppable() -> Iterator[None]:
     def watch() -> None:
         with os.fdopen(reading, "rb", 0) as numbers:
             while number := numbers.read(1):
-                if number[0] in heeded:
-                    time.sleep(GRACE)
+                if number[0] in heeded and not finished.wait(GRACE):
                     os._exit(128 + number[0])
 
     reading, writing = os.pipe()
@@ -57,3 +55,4 @@ def stoppable() -> Iterator[None]:
             signal.signal(number, handler)
         signal.set_wakeup_fd(earlier_pipe)
         os.close(writing)
+        finished.set()
