@@ -101,6 +101,15 @@ def test_more_genes_than_rows_get_the_diagonal_model():
     np.testing.assert_allclose(result.probabilities[0], odds / np.sum(odds), rtol=1e-4)
 
 
+def test_panels_larger_than_the_rows_support_get_it_too():
+    adata = annotated(*cell_types(24, 60, 2))
+    sd.tl.select_features(adata, "label", "fisher", n_features=30)
+    assert adata.uns["select_features"]["held_out_model"] == "diagonal LDA"
+    assert sd.tl.cross_validate(adata, "label").model == "diagonal LDA"
+    table = sd.tl.compare(adata, "label", methods="fisher", n_features=[30, 3])
+    assert table["model"].tolist() == ["LDA", "diagonal LDA"]
+
+
 def test_unlabelled_cells_have_no_probabilities():
     values, labels = cell_types()
     labels = np.where(np.arange(300) % 10, labels, "unknown")

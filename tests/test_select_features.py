@@ -4,6 +4,7 @@ import pytest
 from planted import annotated, cell_types, four_samples, interaction, redundancy
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.feature_selection import SequentialFeatureSelector
+from sklearn.linear_model import LinearRegression
 from sklearn.metrics import balanced_accuracy_score
 from sklearn.model_selection import GroupKFold, LeaveOneOut, StratifiedKFold, cross_val_predict, cross_val_score
 from sklearn.naive_bayes import GaussianNB
@@ -183,6 +184,8 @@ def test_a_gene_seen_in_one_cell_changes_nothing():
         ({"exclude": "g*"}, "No gene"),
         ({"keep": ["gX"]}, "no gene 'gX'"),
         ({"scoring": "f1"}, "positive="),
+        ({"estimator": LinearRegression()}, "classifier"),
+        ({"random_state": None}, "random_state"),
         ({"cv": 1}, "cv=1"),
         ({"priors": {"t0": 1}}, "each of the 4 classes"),
         ({"estimator": "GaussianNB", "priors": "uniform"}, "default model"),

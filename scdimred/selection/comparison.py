@@ -21,7 +21,7 @@ from ..stats.scaling import scaled
 from ..stats.totals import numbers_in
 from ..stats.values import values_in
 from .panels import METHODS, Recipe, Study
-from .prediction import GenesByFold, predict_folds
+from .prediction import GenesByFold, needs_diagonal, predict_folds
 from .splits import Cells, Folds
 from .variable_genes import Cutoffs, by_dispersion
 
@@ -100,9 +100,15 @@ class _Comparison:
             rows[size] = _Row(method, size, dict(enumerate(order[:size] for order in orders)), seconds)
         return list(rows.values())[::-1]
 
+    def kind(self, row: _Row) -> tuple[bool, bool]:
+        """Whether the row is of components, and whether its model is diagonal."""
+        diagonal = row.method == "all" or needs_diagonal(self.cells, self.folds, row.size, self.recipe.model)
+        return row.method == "pca", diagonal
+
     def evaluate(self, rows: list[_Row]) -> list[dict[str, Any]]:
-        """Rows of one kind (all genes, components, or panels), in passes that they share."""
-        cells, diagonal = self.embedded if rows[0].method == "pca" else self.cells, rows[0].method == "all"
+        """Rows of one `kind`, in passes that they share."""
+        is_pca, diagonal = self.kind(rows[0])
+        cells = self.embedded if is_pca else self.cells
         predictions = predict_folds(
             cells, self.folds, [row.genes for row in rows], self.recipe.model, diagonal=diagonal
         )
@@ -112,7 +118,7 @@ class _Comparison:
             result: dict[str, Any] = {"method": row.method, "dimensions": row.size, "bytes": 4 * len(cells) * row.size}
             result |= {name: float(Scoring(name)(Tally.of(confusions.sum(axis=0)))) for name in SCORES}
             result |= {"balanced_accuracy_std": Scoring()(Tally.of(confusions)).std(ddof=1)} | agreement
-            results.append(result | {"seconds": row.seconds, "model": "diagonal LDA" if diagonal else "LDA"})
+            results.append(result | {"seconds": row.seconds, "model": self.recipe.model.name(diagonal)})
         return results
 
     def _agreements(self, cells: Cells, rows: list[_Row]) -> list[dict[str, float]]:
@@ -153,17 +159,14 @@ def compare_methods(
 ) -> tuple[pd.DataFrame, float]:
     """The table, and the seconds of the pass that its rows share."""
     comparison = _Comparison(cells, folds, recipe, sizes, log_base)
-    batches: list[list[_Row]] = []
-    panels: list[list[_Row]] = [[]]
-    for method in methods:
-        rows = comparison.rows(method)
-        if method in ("all", "pca"):
-            batches.append(rows)
-        elif panels[-1] and len(_union(panels[-1] + rows)) > SHARED_GENES:
-            panels.append(rows)
+    batches: dict[tuple[bool, bool], list[list[_Row]]] = {}
+    for row in (row for method in methods for row in comparison.rows(method)):
+        alike = batches.setdefault(comparison.kind(row), [])
+        if alike and len(_union([*alike[-1], row])) <= SHARED_GENES:
+            alike[-1].append(row)
         else:
-            panels[-1] += rows
+            alike.append([row])
     del comparison.study  # its sums are large
-    results = [result for batch in batches + panels if batch for result in comparison.evaluate(batch)]
-    results.sort(key=lambda result: methods.index(result["method"]))
+    results = [result for alike in batches.values() for batch in alike for result in comparison.evaluate(batch)]
+    results.sort(key=lambda result: (methods.index(result["method"]), result["dimensions"]))
     return pd.DataFrame(results).astype({"method": object, "model": object}), comparison.shared_seconds

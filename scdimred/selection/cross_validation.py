@@ -10,10 +10,8 @@ from ..metrics.classification import Scoring, Tally
 from ..stats.moments import Groups
 from .models import Model
 from .panels import Recipe, Study
-from .prediction import predict_folds, predict_left_out
-from .splits import Cells, Folds
-
-MOST_GENES_FOR_COVARIANCE = 3000
+from .prediction import needs_diagonal, predict_folds, predict_left_out
+from .splits import Cells, Folds, TooFewError
 
 
 @dataclass(frozen=True)
@@ -28,6 +26,17 @@ class Validation:
     probabilities: np.ndarray | ScratchArray | None
 
 
+def _repeated(cells: Cells, folds: Folds, recipe: Recipe) -> list[np.ndarray]:
+    each = folds.expanded("the selection")
+    try:
+        return [panel.genes for panel in Study(cells, each, recipe.pool).panels(recipe, range(each.count))]
+    except TooFewError as error:
+        raise TooFewError(
+            f"These genes were selected with the same labels, and the {len(cells)} rows are too few to repeat that "
+            "inside each fold, so they have no fair score. Add rows or donors, or select by a ranking."
+        ) from error
+
+
 def validate(
     cells: Cells,
     folds: Folds,
@@ -38,18 +47,15 @@ def validate(
     probabilities: bool,
     seed: int,
 ) -> Validation:
-    fold_genes = None
+    fold_genes = _repeated(cells, folds, genes) if isinstance(genes, Recipe) else None
+    panels = [genes] if isinstance(genes, np.ndarray) else fold_genes or []
     if diagonal is None:
-        supported = len(cells) - (1 if folds.single else folds.sizes().max()) - cells.classes.count
-        fixed = isinstance(genes, np.ndarray) and model.estimator is None
-        diagonal = fixed and np.size(genes) > min(MOST_GENES_FOR_COVARIANCE, max(supported, 1))  # type: ignore[arg-type]
-    if folds.single and isinstance(genes, np.ndarray) and model.estimator is None and not diagonal:
-        predictions = predict_left_out(cells, genes, model, probabilities=probabilities)
+        diagonal = needs_diagonal(cells, folds, max(map(len, panels)), model)
+    if folds.single and fold_genes is None and model.estimator is None and not diagonal:
+        predictions = predict_left_out(cells, panels[0], model, probabilities=probabilities)
     else:
-        each = folds.expanded("the selection" if isinstance(genes, Recipe) else "the fit of this model")
-        if isinstance(genes, Recipe):
-            fold_genes = [panel.genes for panel in Study(cells, each, genes.pool).panels(genes, range(each.count))]
-        panel = dict(enumerate([genes] * each.count if isinstance(genes, np.ndarray) else fold_genes or []))
+        each = folds.expanded("the fit of this model")
+        panel = dict(enumerate(fold_genes or panels * each.count))
         predictions = predict_folds(
             cells, each, [panel], model, diagonal=diagonal, probabilities=probabilities, seed=seed
         )
@@ -59,7 +65,7 @@ def validate(
     scores = right.astype(np.float32) if folds.single else scoring(Tally.of(confusions))
     donors = cells.donors
     by_donor = None if donors is None else Groups(donors.codes[right], donors.count).sizes() / donors.sizes()
-    name = repr(model.estimator) if model.estimator is not None else "diagonal LDA" if diagonal else "LDA"
+    name = model.name(diagonal)
     mean = pooled if folds.single else float(scores.mean())
     return Validation(
         scores, mean, pooled, confusions.sum(axis=0), name, by_donor, fold_genes, predictions.probabilities

@@ -6,10 +6,10 @@ import numpy as np
 
 from ..metrics.classification import Tally
 from .panels import SHARED_FOLDS, WRAPPERS, Panel, Recipe, Study
-from .prediction import predict_folds
+from .prediction import needs_diagonal, predict_folds
 from .splits import Cells, Folds, TooFewError, cross_table, split
 
-ENOUGH_CELLS, ENOUGH_DONORS = 1000, 10  # folds are held out in turn until they come to this many
+ENOUGH_CELLS, ENOUGH_DONORS = 750, 10  # folds are held out in turn until they come to this many
 FEWEST_IN_A_CLASS = 3
 OUTER_FOLDS = 5
 
@@ -19,6 +19,7 @@ class HeldOut:
     score: float
     confusion: np.ndarray
     n_folds: int
+    model: str
 
 
 def _outer_study(study: Study, recipe: Recipe) -> Study:
@@ -66,10 +67,12 @@ def select(cells: Cells, recipe: Recipe, why_unscored: str | None = None) -> tup
     folds = outer.folds
     del study, outer  # their sums are large
     genes = {fold: trial.genes for fold, trial in zip(tested, trials, strict=True)}
-    confusion = (
-        predict_folds(cells, folds, [genes], recipe.model, seed=recipe.seed).confusions(cells, folds).sum(axis=0)
+    diagonal = needs_diagonal(cells, folds, max(map(len, genes.values())), recipe.model)
+    predictions = predict_folds(cells, folds, [genes], recipe.model, diagonal=diagonal, seed=recipe.seed)
+    confusion = predictions.confusions(cells, folds).sum(axis=0)
+    return panel, HeldOut(
+        float(recipe.scoring(Tally.of(confusion))), confusion, len(tested), recipe.model.name(diagonal)
     )
-    return panel, HeldOut(float(recipe.scoring(Tally.of(confusion))), confusion, len(tested))
 
 
 def repeatable_cv(recipe: Recipe, folds: Folds | None = None) -> int | str:

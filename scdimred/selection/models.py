@@ -40,6 +40,9 @@ class Model:
             raise InputError("priors= and ridge= belong to the default model. Set the estimator's own parameters.")
         return cls(None if priors is None else _priors(priors, classes), float(ridge), _estimator(estimator))
 
+    def name(self, diagonal: bool) -> str:
+        return repr(self.estimator) if self.estimator is not None else "diagonal LDA" if diagonal else "LDA"
+
     def penalties(self, sizes: np.ndarray) -> np.ndarray:
         """−2 log prior, up to a constant; infinite for a class without training cells."""
         with np.errstate(divide="ignore"):
@@ -103,9 +106,15 @@ def _estimator(estimator: Any) -> Any:
             return known[name](**parameters)
         except TypeError as error:
             raise InputError(f"estimator={estimator!r} cannot be made: {error}.") from error
-    if estimator is not None and not all(hasattr(estimator, name) for name in ("fit", "predict", "get_params")):
+    if estimator is not None and not _is_classifier(estimator):
         raise InputError(f"estimator={estimator!r} must be a scikit-learn classifier, or the name of one.")
     return estimator
+
+
+def _is_classifier(estimator: Any) -> bool:
+    from sklearn.base import BaseEstimator, is_classifier
+
+    return isinstance(estimator, BaseEstimator) and is_classifier(estimator)
 
 
 def describe_estimator(estimator: Any) -> dict[str, Any] | None:

@@ -21,8 +21,9 @@ from .splits import Cells, Folds, split
 WRAPPERS = ("forward", "backward")
 METHODS = (*RANKINGS, "mrmr", *WRAPPERS)
 DEFAULT_SIZE = 50  # for the methods that cannot stop by themselves
-CANDIDATES, SLOW_CANDIDATES = 2000, 200  # the second for a backward search or an estimator
-UNNARROWED_VALUES = 2**24  # cells × genes
+CANDIDATES_A_CLASS, FEWEST_CANDIDATES, MOST_CANDIDATES = 50, 500, 2000
+SLOW_CANDIDATES = 200  # for a backward search or an estimator
+UNNARROWED_VALUES = 2**22  # cells × genes
 SHARED_FOLDS = range(4, 11)  # with fewer, those that remain are too few to cross-validate on; with more, sums grow
 
 NO_GENES = np.empty(0, np.int64)
@@ -45,10 +46,15 @@ class Recipe:
     n_bins: int | None = None
     seed: int = 0
 
-    def most_candidates(self, n_cells: int) -> int:
-        slow = self.method == "backward" or (self.method == "forward" and self.model.estimator is not None)
-        default = SLOW_CANDIDATES if slow else max(CANDIDATES, UNNARROWED_VALUES // n_cells)
-        return max(self.max_candidates or default, self.size or 0, len(self.required))
+    def most_candidates(self, class_sizes: np.ndarray, n_genes: int) -> int:
+        """A gene far down every class's ranking wins a step mostly by luck, so large searches keep only the leaders."""
+        if self.method == "backward" or (self.method == "forward" and self.model.estimator is not None):
+            default = SLOW_CANDIDATES
+        elif n_genes <= MOST_CANDIDATES or n_genes * class_sizes.sum() <= UNNARROWED_VALUES:
+            default = n_genes
+        else:
+            default = min(max(CANDIDATES_A_CLASS * int((class_sizes > 0).sum()), FEWEST_CANDIDATES), MOST_CANDIDATES)
+        return max(self.max_candidates or max(default, 2 * (self.size or 0)), self.size or 0, len(self.required))
 
 
 @dataclass(frozen=True)
@@ -117,8 +123,8 @@ class Study:
         genes, n_eligible = np.flatnonzero(eligible), int(eligible.sum()) + len(recipe.required)
         if not n_eligible:
             raise InputError("No gene that varies is left to choose. Loosen candidates=, exclude= or max_expression=.")
-        if recipe.method not in RANKINGS and n_eligible > (most := recipe.most_candidates(int(classes.n.sum()))):
-            genes = genes[in_turns(pick(classes, genes=genes))[: most - len(recipe.required)]]
+        if recipe.method not in RANKINGS and n_eligible > (most := recipe.most_candidates(classes.n, n_eligible)):
+            genes = genes[in_turns(pick(classes, genes=genes), most - len(required))]
         genes = np.union1d(genes, required)
         fisher = from_moments(pick(classes, genes=genes), "fisher").overall
         return _Scope(folds, self.genes[genes], np.searchsorted(genes, required), fisher, n_eligible)

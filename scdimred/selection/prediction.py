@@ -26,6 +26,7 @@ from .models import Linear, Model, fitted, left_out_distances
 from .search import class_names
 from .splits import Cells, Folds, cross_table
 
+MOST_GENES_FOR_COVARIANCE = 3000
 SUMS_BYTES = 2**28  # past this, folds are summed one at a time
 CACHE_BYTES = 2**29
 
@@ -47,6 +48,12 @@ class Predictions:
             true = (folds.codes[rows].astype(np.int64) * count + cells.classes.codes[rows])[predicted >= 0]
             counts += cross_table(Groups(true, len(counts)), Groups(predicted[predicted >= 0], count))
         return counts.reshape(folds.count, count, count)
+
+
+def needs_diagonal(cells: Cells, folds: Folds, n_genes: int, model: Model) -> bool:
+    """Whether the genes are too many for a full covariance: too costly, or more than the training cells support."""
+    supported = len(cells) - (1 if folds.single else folds.sizes().max()) - cells.classes.count
+    return model.estimator is None and n_genes > np.clip(supported, 1, MOST_GENES_FOR_COVARIANCE)
 
 
 def _outputs(cells: Cells, n_panels: int, probabilities: bool) -> list[Any]:

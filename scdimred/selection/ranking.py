@@ -3,7 +3,8 @@
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import xlogy
+import pandas as pd
+from scipy.special import fdtrc, xlogy
 
 from ..stats.histograms import histograms, quantile_edges
 from ..stats.moments import Moments
@@ -45,8 +46,6 @@ def from_moments(classes: Moments, method: str) -> Ranking:
 
 
 def f_test_pvalues(scores: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    from scipy.special import fdtrc
-
     return fdtrc(np.count_nonzero(sizes) - 1, sizes.sum() - np.count_nonzero(sizes), scores)
 
 
@@ -75,10 +74,16 @@ def mutual_info(cells: Cells, edges: np.ndarray) -> Ranking:
     return Ranking(*(np.where(total > 1e-13 * n, total / n, 0) for total in (overall, by_class)))
 
 
-def in_turns(classes: Moments) -> np.ndarray:
-    """The genes by their best place in any class's ranking, so that a rare class has candidates too."""
+def leaders(scores: np.ndarray, count: int) -> np.ndarray:
+    """For each row, the columns of its `count` highest scores, highest first, and the earlier of equals first."""
+    count = min(count, scores.shape[1])
+    contenders = [np.flatnonzero(row >= np.partition(row, -count)[-count]) for row in scores]
+    return np.array(
+        [own[np.argsort(-row[own], kind="stable")[:count]] for row, own in zip(scores, contenders, strict=True)]
+    )
+
+
+def in_turns(classes: Moments, count: int) -> np.ndarray:
+    """`count` genes, by their best place in any class's ranking, so that a rare class has candidates too."""
     fisher = from_moments(classes, "fisher")
-    orders = np.argsort(-fisher.by_class[classes.n[:, 0] > 0], axis=1, kind="stable")
-    places = np.empty_like(orders)
-    np.put_along_axis(places, orders, np.arange(orders.shape[1]), axis=1)
-    return np.lexsort((-fisher.overall, places.min(axis=0)))
+    return pd.unique(leaders(fisher.by_class[classes.n[:, 0] > 0], max(count, 1)).T.ravel())[:count]

@@ -96,6 +96,8 @@ def require_trainable(sizes: np.ndarray) -> None:
 
 def split(cells: Cells, cv: Any, seed: int) -> Folds:
     """`cv` is a number of stratified folds, "loo", a scikit-learn splitter, its splits, or each cell's fold."""
+    if not isinstance(seed, Integral) or not 0 <= int(seed) < 2**32:
+        raise InputError(f"random_state={seed!r} must be a whole number, 0 or more.")
     if isinstance(cv, str) and cv == "loo":
         folds = Folds.whole(len(cells), single=True) if cells.donors is None else _numbered(cells.donors.codes)
     elif isinstance(cv, Integral) and int(cv) >= 2:

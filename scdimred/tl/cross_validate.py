@@ -133,7 +133,7 @@ def cross_validate(
     ridge
         For the default model, the share of each gene's variance that is added to its variance within classes.
     diagonal
-        Ignore the covariance between genes. Default: where fixed genes number over 3,000, or more than the cells
+        Ignore the covariance between genes. Default: where they number over 3,000, or more than the cells
         can support.
     probabilities
         Also give the held-out probabilities, and write them to `obsm[key_added + "_probabilities"]`.

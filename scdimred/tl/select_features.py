@@ -65,8 +65,8 @@ def select_features(
     max_expression
         Leave out the genes whose mean in any class is above this, in the units of X before scaling.
     max_candidates
-        Narrow the candidates to this many, taking each class's best in turn. Default: 2,000, or more while cells ×
-        genes stays within 2²⁴; 200 for "backward" or an `estimator`.
+        Narrow the candidates to this many, taking each class's best in turn. Default: 50 a class, between 500 and
+        2,000, where there are over 2,000 genes and over 2²² values; and 200 for "backward" or an `estimator`.
     tol
         Without `n_features`, stop when the best move gains less than this. It may be negative.
     n_bins
@@ -113,6 +113,7 @@ def select_features(
         record["held_out_note"] = tested
     else:
         record |= {"held_out_score": tested.score, "held_out_confusion": tested.confusion}
+        record |= {"held_out_model": tested.model}
         record |= {"n_held_out_cells": int(tested.confusion.sum()), "n_held_out_folds": tested.n_folds}
     adata.var["selected"] = np.isin(np.arange(adata.n_vars), panel.genes)
     adata.uns["select_features"] = record
