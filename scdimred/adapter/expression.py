@@ -34,8 +34,6 @@ def unscaled(adata: AnnData, layer: str | None = None, use_raw: bool | None = No
     matrix = matrix_of(adata, layer, from_raw)
     if is_scaled(matrix):
         matrix = matrix.before(Scale) if matrix.transforms else _undo_scaling(adata, matrix)
-        if matrix.values == "scaled":  # what uns says of X describes it after its transforms
-            matrix = replace(matrix, values=None)
     return Expression(matrix, (adata.raw if from_raw else adata).var, from_raw)
 
 

@@ -3,6 +3,7 @@
 anndata's own way makes a view and copies it: every column twice, and a hash table of the names.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -58,3 +59,20 @@ def keep(adata: AnnData, *, cells: np.ndarray | None = None, genes: np.ndarray |
         setattr(adata, part, arrays)
     adata.X = x
     adata._raw = Raw(adata, **raw) if raw else None
+
+
+def filter_entries(
+    axis: str, column: str, mask: np.ndarray, limits: Any, samples: Sequence[Any] = ("",)
+) -> pd.DataFrame:
+    """The rows of `uns["filters"]` for one condition: its (low, high) limits, for all rows or for each sample."""
+    low, high = np.asarray(limits, float).reshape(-1, 2).T
+    table = {"axis": axis, "column": column, "sample": list(map(str, samples)), "min": low, "max": high}
+    return pd.DataFrame(table | {"failed": int((~mask).sum()), "tested": len(mask)})
+
+
+def apply_filter(
+    adata: AnnData, entries: list[pd.DataFrame], cells: np.ndarray | None = None, genes: np.ndarray | None = None
+) -> None:
+    keep(adata, cells=cells, genes=genes)
+    table = pd.concat([adata.uns.get("filters"), *entries], ignore_index=True)
+    adata.uns["filters"] = table.astype(dict.fromkeys(("axis", "column", "sample"), object))

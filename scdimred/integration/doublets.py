@@ -17,7 +17,7 @@ from ..matrix.matrix import Matrix
 from ..matrix.scan import scan
 from ..matrix.source import csr_source
 from ..matrix.transforms import Normalize
-from ..selection.variable_genes import Cutoffs, _dispersions
+from ..selection.variable_genes import Cutoffs, binned_dispersions
 from ..stats.bands import cut_by_weight
 from ..stats.grouped import grouped_moments
 from ..stats.moments import Groups
@@ -85,7 +85,7 @@ def _variable_genes(counts: Matrix, parts: list[np.ndarray], fewest: int) -> tup
     chosen = (found.detected >= FEWEST_CELLS) & (found.scatter > 0)
     for mask, mean, variance in zip(chosen, found.mean, found.variance(), strict=True):
         if mask.sum() > fewest:
-            means, _, scores = _dispersions(mean[mask], variance[mask], "seurat", 20)
+            means, _, scores = binned_dispersions(mean[mask], variance[mask], "seurat", 20)
             passed = VARIABLE.passed(means, scores)
             if passed.sum() < fewest:
                 passed[np.argsort(-scores)[:fewest]] = True

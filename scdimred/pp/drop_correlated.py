@@ -9,10 +9,10 @@ from anndata import AnnData
 from ..adapter.annotations import column_of
 from ..adapter.matrices import matrix_of
 from ..adapter.step import step
+from ..adapter.subsetting import apply_filter, filter_entries
 from ..errors import InputError
 from ..selection.redundancy import stand_ins
 from ..stats.correlated_pairs import is_screened
-from .filters import _apply, _entries
 
 
 @step
@@ -44,5 +44,5 @@ def drop_correlated(
     dropped = pd.DataFrame({"gene": names[~kept], "kept": names[stand_in[~kept]]}, dtype=object)
     record = {"dropped": dropped.assign(correlation=correlation[~kept]), "threshold": threshold}
     record |= {"by": by or "variance", "screened": is_screened(adata.shape)}
-    _apply(adata, [_entries("var", "correlation", kept, (-threshold, threshold))], genes=kept)
+    apply_filter(adata, [filter_entries("var", "correlation", kept, (-threshold, threshold))], genes=kept)
     adata.uns["drop_correlated"] = record

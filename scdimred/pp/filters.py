@@ -4,13 +4,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
-import pandas as pd
 from anndata import AnnData
 
 from ..adapter.annotations import batches_of, column_of, find_genes
 from ..adapter.matrices import matrix_of
 from ..adapter.step import step
-from ..adapter.subsetting import keep
+from ..adapter.subsetting import apply_filter, filter_entries
 from ..errors import InputError
 from ..matrix.matrix import Matrix
 from ..selection.conditions import meets
@@ -22,23 +21,9 @@ Bounds = tuple[float | None, float | None]
 Filtered: TypeAlias = AnnData | tuple[np.ndarray, np.ndarray] | None
 
 
-def _entries(axis: str, column: str, mask: np.ndarray, limits: Any, samples: Sequence[Any] = ("",)) -> pd.DataFrame:
-    low, high = np.asarray(limits, float).reshape(-1, 2).T
-    table = {"axis": axis, "column": column, "sample": list(map(str, samples)), "min": low, "max": high}
-    return pd.DataFrame(table | {"failed": int((~mask).sum()), "tested": len(mask)})
-
-
 def _refuse_empty(mask: np.ndarray, what: str, reason: str) -> None:
     if not mask.any():
         raise InputError(f"No {what} passes {reason}. Loosen the limits; nothing was changed.")
-
-
-def _apply(
-    adata: AnnData, entries: list[pd.DataFrame], cells: np.ndarray | None = None, genes: np.ndarray | None = None
-) -> None:
-    keep(adata, cells=cells, genes=genes)
-    table = pd.concat([adata.uns.get("filters"), *entries], ignore_index=True)
-    adata.uns["filters"] = table.astype(dict.fromkeys(("axis", "column", "sample"), object))
 
 
 def _limits(detected: Bounds, total: Bounds) -> list[Limits]:
@@ -65,8 +50,10 @@ def _filter(adata: AnnData, matrix: Matrix, axis: str, totals: Totals, limits: l
     _refuse_empty(mask, what, f"this filter: {', '.join(ranges)}")
     for name, values in columns.items():
         getattr(adata, axis)[name] = values
-    entries = [_entries(axis, name, own, limit[1:]) for name, own, limit in zip(columns, masks, limits, strict=True)]
-    _apply(adata, entries, **{f"{what}s": mask})
+    entries = [
+        filter_entries(axis, name, own, limit[1:]) for name, own, limit in zip(columns, masks, limits, strict=True)
+    ]
+    apply_filter(adata, entries, **{f"{what}s": mask})
     return None
 
 
@@ -147,7 +134,7 @@ def subset(
     entries = []
     if genes:
         masks["var"] = np.isin(np.arange(adata.n_vars), find_genes(adata.var, genes))
-        entries.append(_entries("var", "genes", masks["var"], (-np.inf, np.inf)))
+        entries.append(filter_entries("var", "genes", masks["var"], (-np.inf, np.inf)))
     for axis, conditions, what in (("obs", obs, "cell"), ("var", var, "gene")):
         for name, condition in (conditions or {}).items():
             if str(name).endswith("_mt") and name not in adata.obs and "total_counts" in adata.obs:
@@ -159,8 +146,8 @@ def subset(
             mask, limits = meets(column, condition, samples if axis == "obs" else None)
             masks[axis] &= mask
             _refuse_empty(masks[axis], what, f"the conditions up to {name}: {condition}")
-            entries.append(_entries(axis, name, mask, limits, sample_names if len(limits) > 1 else [""]))
-    _apply(adata, entries, masks["obs"], masks["var"])
+            entries.append(filter_entries(axis, name, mask, limits, sample_names if len(limits) > 1 else [""]))
+    apply_filter(adata, entries, masks["obs"], masks["var"])
 
 
 @step
@@ -172,4 +159,4 @@ def variance_threshold(adata: AnnData, threshold: float = 0.0, *, layer: str | N
     variance = moments(matrix_of(adata, layer)).variance(ddof=0)
     mask = variance > threshold
     _refuse_empty(mask, "gene", f"threshold={threshold:g}: the largest variance is {variance.max(initial=0):g}")
-    _apply(adata, [_entries("var", "variance", mask, (threshold, np.inf))], genes=mask)
+    apply_filter(adata, [filter_entries("var", "variance", mask, (threshold, np.inf))], genes=mask)

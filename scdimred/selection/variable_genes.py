@@ -31,7 +31,7 @@ def _best(count: int, varies: np.ndarray, *keys: np.ndarray) -> np.ndarray:
     return chosen & varies
 
 
-def _dispersions(mean: np.ndarray, variance: np.ndarray, flavor: str, n_bins: int) -> tuple[np.ndarray, ...]:
+def binned_dispersions(mean: np.ndarray, variance: np.ndarray, flavor: str, n_bins: int) -> tuple[np.ndarray, ...]:
     """Means, dispersions, and dispersions standardised among genes of like mean."""
     mean = np.where(mean == 0, 1e-12, mean)
     dispersion = variance / mean
@@ -66,13 +66,13 @@ def by_dispersion(
     found = moments(_unlogged(matrix, log_base) if flavor == "seurat" else matrix, batches)
     variance = found.variance()
     if batches is None:
-        means, dispersions, scores = _dispersions(found.mean, variance, flavor, n_bins)
+        means, dispersions, scores = binned_dispersions(found.mean, variance, flavor, n_bins)
         varies, keys, extra = variance > 0, [-scores], {}
     else:
         table, votes = np.zeros((3, *variance.shape)), np.zeros(matrix.shape[1], np.int64)
         for batch, expressed in enumerate(found.mean > 0):
             if expressed.any():
-                own = _dispersions(found.mean[batch, expressed], variance[batch, expressed], flavor, n_bins)
+                own = binned_dispersions(found.mean[batch, expressed], variance[batch, expressed], flavor, n_bins)
                 table[:, batch, expressed] = own
                 ranked = np.sort(own[2][~np.isnan(own[2])])[::-1][:n_top]
                 votes[expressed] += own[2] >= ranked.min(initial=np.inf) if n_top else cutoffs.passed(own[0], own[2])

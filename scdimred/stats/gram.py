@@ -36,7 +36,7 @@ class Scatter:
 
 
 @dataclass(frozen=True)
-class _Layout:
+class Layout:
     """Dense genes take the first slots, then padding up to `width`, whose last column is ones; then sparse genes."""
 
     slots: np.ndarray
@@ -53,7 +53,7 @@ def _round_means(columns: np.ndarray) -> np.ndarray:
     return np.where(std > 0, np.round(mean / grid) * grid, mean)
 
 
-def _plan(matrix: Matrix) -> _Layout:
+def plan_layout(matrix: Matrix) -> Layout:
     """From a few runs of rows spread over the matrix. It affects speed and rounding, nothing else."""
     n, n_genes = matrix.shape
     run = int(np.clip(2**18 // n_genes, 16, 128))
@@ -69,7 +69,7 @@ def _plan(matrix: Matrix) -> _Layout:
     slots, shift = np.empty(n_genes, np.uint32), np.zeros(width, matrix.dtype)
     slots[dense], slots[sparse] = np.arange(len(dense)), width + np.arange(len(sparse))
     shift[: len(dense)] = _round_means(pilot[:, dense].toarray())
-    return _Layout(slots, shift, width, len(sparse), int(np.clip(TILE_ENTRIES // width, 256, TILE_ROWS)))
+    return Layout(slots, shift, width, len(sparse), int(np.clip(TILE_ENTRIES // width, 256, TILE_ROWS)))
 
 
 @kernel
@@ -167,10 +167,10 @@ def _add_sparse_products(
             fresh[slot] = 0
 
 
-class _Accumulator:
+class Accumulator:
     """Gathers rows into a tile, and adds the products of each full tile to its sums."""
 
-    def __init__(self, layout: _Layout, n_rows: int, dtype: np.dtype) -> None:
+    def __init__(self, layout: Layout, n_rows: int, dtype: np.dtype) -> None:
         width, n_sparse, height = layout.width, layout.n_sparse, max(min(layout.tile_rows, n_rows), 1)
         self.layout, self.filled = layout, 0
         self.dense, self.ends = np.empty((height, width), dtype), np.zeros(height + 1, np.int64)
@@ -203,17 +203,18 @@ class _Accumulator:
         self.filled = 0
 
 
-def _products(layout: _Layout, part: Matrix) -> tuple[np.ndarray, ...]:
-    accumulator = _Accumulator(layout, part.shape[0], part.dtype)
+def _products(layout: Layout, part: Matrix) -> tuple[np.ndarray, ...]:
+    accumulator = Accumulator(layout, part.shape[0], part.dtype)
     for _, block in part.blocks():
         accumulator.add(*block)
     accumulator.flush()
     return accumulator.sums
 
 
-def _finish(matrix: Matrix, layout: _Layout, sums: tuple[np.ndarray, ...]) -> Scatter:
+def finished(n: int, offset: np.ndarray | None, layout: Layout, sums: tuple[np.ndarray, ...]) -> Scatter:
+    """The Scatter of the `n` rows whose products are in `sums`."""
     among_dense, mixed, sparse = sums
-    n, width = matrix.shape[0], layout.width
+    width = layout.width
     is_dense = layout.slots < width
     totals = np.concatenate([among_dense[-1], mixed[:, -1]])[layout.slots]
     scatter = np.empty((len(totals), len(totals)))
@@ -225,7 +226,7 @@ def _finish(matrix: Matrix, layout: _Layout, sums: tuple[np.ndarray, ...]) -> Sc
         lines[~dense] = np.hstack([mixed[own], sparse[own] + sparse[:, own].T])
         np.subtract(lines[:, layout.slots], np.outer(totals[rows], totals) / n, out=scatter[rows])
     mean = totals / n + np.where(is_dense, layout.shift[np.minimum(layout.slots, width - 1)], 0)
-    return Scatter(n, mean if matrix.offset is None else mean + matrix.offset, scatter)
+    return Scatter(n, mean if offset is None else mean + offset, scatter)
 
 
 def scatter_bytes(n_genes: int) -> int:
@@ -234,7 +235,7 @@ def scatter_bytes(n_genes: int) -> int:
 
 def scatter(matrix: Matrix) -> Scatter:
     """One pass. Entries are right to about 1e-7 of the genes' scatters in float32; use `astype` for float64."""
-    layout = _plan(matrix)
+    layout = plan_layout(matrix)
     sums = scan(
         matrix,
         partial(_products, layout),
@@ -242,4 +243,4 @@ def scatter(matrix: Matrix) -> Scatter:
         partial_bytes=scatter_bytes(matrix.shape[1]),
         work_bytes=layout.tile_rows * layout.width * matrix.dtype.itemsize + 2 * TILE_ENTRIES,
     )
-    return _finish(matrix, layout, sums)
+    return finished(matrix.shape[0], matrix.offset, layout, sums)

@@ -1,6 +1,5 @@
 """The scatter matrix of each of a few groups of cells, in one pass."""
 
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,13 +10,13 @@ from ..matrix.block import ALL_GENES, Buffers, take
 from ..matrix.long_tasks import with_long_tasks
 from ..matrix.matrix import Matrix
 from ..matrix.scan import scan
-from .gram import TILE_ENTRIES, Scatter, _Accumulator, _finish, _Layout, _plan, scatter_bytes
+from .gram import TILE_ENTRIES, Accumulator, Layout, Scatter, finished, plan_layout, scatter_bytes
 from .moments import Groups
 
 
-def _products(layout: _Layout, part: Matrix, codes: np.ndarray, kept: np.ndarray | None) -> tuple[Any, ...]:
+def _products(layout: Layout, part: Matrix, codes: np.ndarray, kept: np.ndarray | None) -> tuple[Any, ...]:
     present, sizes = np.unique(codes[codes >= 0], return_counts=True)
-    accumulators = {int(g): _Accumulator(layout, int(n), part.dtype) for g, n in zip(present, sizes, strict=True)}
+    accumulators = {int(g): Accumulator(layout, int(n), part.dtype) for g, n in zip(present, sizes, strict=True)}
     buffers, copies = Buffers(), []
     for rows, block in part.blocks():
         for group in np.unique(codes[rows][codes[rows] >= 0]):
@@ -33,7 +32,7 @@ def scatters(
     matrix: Matrix, groups: Groups, copy_rows: np.ndarray | None = None
 ) -> tuple[dict[int, Scatter], sp.csr_matrix | None]:
     """The Scatter of each group that has cells; and from the same pass the rows `copy_rows`, without `offset`."""
-    layout, sizes, kept = _plan(matrix), groups.sizes(), None
+    layout, sizes, kept = plan_layout(matrix), groups.sizes(), None
     if copy_rows is not None:
         kept = np.full(matrix.shape[0], -1, np.int32)
         kept[copy_rows] = np.arange(len(copy_rows))
@@ -47,8 +46,7 @@ def scatters(
         partial_bytes=partial_bytes,
         work_bytes=tile_rows * (layout.width * matrix.dtype.itemsize + 2 * TILE_ENTRIES / layout.tile_rows),
     )
-    # `_finish` takes only the number of cells, and the offset, from its matrix.
-    found = {g: _finish(replace(matrix, rows=range(sizes[g])), layout, sums.pop(g)) for g in sorted(sums)}
+    found = {g: finished(int(sizes[g]), matrix.offset, layout, sums.pop(g)) for g in sorted(sums)}
     if not copies:
         return found, None
     places, pieces = zip(*copies, strict=True)
