@@ -32,8 +32,9 @@ calls = []
 def eager(monkeypatch):
     """Small inputs are too quick to be worth saving, so waive the cost."""
     monkeypatch.setattr(checkpoints, "SHARE", np.inf)
-    for module, name in ((checkpoints, "PATIENCE"), (snapshots, "PATIENCE"), (snapshots, "LEAST_WORK")):
-        monkeypatch.setattr(module, name, 0)
+    monkeypatch.setattr(checkpoints, "PATIENCE", 0)
+    for name in ("PATIENCE", "LONG_PATIENCE", "LEAST_WORK"):
+        monkeypatch.setattr(snapshots, name, 0)
 
 
 @pytest.fixture

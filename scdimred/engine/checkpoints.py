@@ -22,7 +22,8 @@ from .merge_tree import MergeTree
 from .progress import log
 from .threads import in_task
 
-SHARE = 0.035  # of a run's time, the most that saving may take
+SHARE = 0.04  # of a run's time, the most that saving may take
+FIXED_SECONDS = 2.5  # of any run, beside its steps: imports, and writing the result and its report
 PATIENCE = 50.0  # a fold is saved once the work at risk is this many times the cost of saving it
 MOST_UNSAVED_BYTES = 2**26  # of delivered rows, held until the next save
 UNPICKLABLE = (pickle.PicklingError, TypeError, AttributeError)
@@ -35,7 +36,7 @@ class Meter:
 
     def __init__(self) -> None:
         self.spent = 0.0
-        self._started = time.monotonic()
+        self._started = time.monotonic() - FIXED_SECONDS
         self._seconds, self._bytes = 0.02, 2e7  # a first guess, which a few measurements outweigh
 
     def cost(self, n_bytes: float) -> float:

@@ -97,7 +97,8 @@ class Executor:
                 with self._snapshots.journal(keys[number], self._handles):
                     take_step(step, state)
             self._collect()
-            if self._snapshots.offer(keys[number + 1], state, self._handles, time.monotonic() - since):
+            unsaved, last = time.monotonic() - since, number + 1 == len(config.steps)
+            if self._snapshots.offer(keys[number + 1], state, self._handles, unsaved, last):
                 self._snapshots.forget_passes(keys[saved : number + 1])
                 saved, since = number + 1, time.monotonic()
         return state

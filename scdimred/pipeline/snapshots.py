@@ -17,7 +17,9 @@ from ..engine.scratch import ScratchArray
 from .pickling import StatePickler, StateUnpickler, digest_of_tasks
 from .state import State
 
-PATIENCE = 5.0  # the work since the last snapshot must be this many times the cost of the next
+# The work since the last snapshot must be this many times the cost of the next. The early steps and the last are held
+# to far more, to leave the allowance to the embeddings and graphs, from which a changed parameter usually starts.
+PATIENCE, LONG_PATIENCE = 5.0, 50.0
 LEAST_WORK = 0.25  # seconds
 
 
@@ -33,6 +35,7 @@ class Snapshots:
     def __init__(self, folder: Path, enabled: bool, shared: Collection[str]) -> None:
         self.meter = Meter()
         self._folder, self._enabled, self._shared = folder, enabled, shared
+        self._last_seconds, self._last_bytes = 0.0, 0
         self._arrays, self._passes = folder / "arrays", folder / "passes"
         for each in (self._arrays, self._passes):
             each.mkdir(parents=True, exist_ok=True)
@@ -52,13 +55,16 @@ class Snapshots:
             path.unlink(missing_ok=True)
             return None
 
-    def offer(self, key: str, state: State, handles: Sequence[Any], unsaved_seconds: float) -> bool:
+    def offer(self, key: str, state: State, handles: Sequence[Any], unsaved_seconds: float, last: bool) -> bool:
         """Save the state if that is worth it. A failure to save costs only time, so it stops nothing."""
         if key not in self._shared and (not self._enabled or unsaved_seconds < LEAST_WORK):
             return False
-        cost = self.meter.cost(n_bytes := _size(state.adata))
-        if key not in self._shared and not (unsaved_seconds >= PATIENCE * cost and self.meter.affords(cost)):
+        n_bytes, patience = _size(state.adata), PATIENCE if state.adata.obsm and not last else LONG_PATIENCE
+        new_bytes = max(n_bytes - self._last_bytes, 0)  # arrays that are there already are not written again
+        cost = self._last_seconds + self.meter.cost(new_bytes)
+        if key not in self._shared and not (unsaved_seconds >= patience * cost and self.meter.affords(cost)):
             return False
+        spent = self.meter.spent
         path, used = self._folder / f"{key}.state", set[str]()
         try:
             with self.meter.saving(n_bytes):
@@ -67,6 +73,7 @@ class Snapshots:
         except (OSError, *UNPICKLABLE) as error:
             log.info(f"No checkpoint could be saved here: {error}")
             return False
+        self._last_seconds, self._last_bytes = self.meter.spent - spent, n_bytes
         return True
 
     def journal(self, key: str, handles: Sequence[Any]) -> AbstractContextManager[None]:
