@@ -4,17 +4,11 @@ from harness import SCANPY, contender
 
 from ._recipes import scanpy_pcs, scdimred_pcs
 
-STAGE, REFERENCE_CELLS = "file to labels and UMAP", 20_000
+STAGE, REFERENCE_CELLS = "file to labels", 20_000
 
 
 def some_of(adata):
     return adata[:: max(adata.n_obs // REFERENCE_CELLS, 1)].copy()
-
-
-def mapped(tool, reference):
-    tool.pp.neighbors(reference)
-    tool.tl.umap(reference)
-    return reference
 
 
 def accuracy(true, predicted):
@@ -25,7 +19,9 @@ def accuracy(true, predicted):
 def ours(data, clock):
     import scdimred as sd
 
-    reference = mapped(sd, scdimred_pcs(some_of(sd.read(data))))
+    reference = scdimred_pcs(some_of(sd.read(data)))
+    sd.pp.neighbors(reference)
+    sd.tl.umap(reference)
     with clock(STAGE):
         sd.tl.ingest(adata := sd.read(data), reference, obs="cell_type")
     return accuracy(adata.obs["cell_type_original"], adata.obs["cell_type"])
@@ -33,14 +29,16 @@ def ours(data, clock):
 
 @contender("scanpy", SCANPY)
 def scanpy(data, clock):
+    """Spared the UMAP, on which its ingest fails with the current umap-learn."""
     import scanpy as sc
 
-    reference = mapped(sc, scanpy_pcs(some_of(sc.read_h5ad(data))))
+    reference = scanpy_pcs(some_of(sc.read_h5ad(data)))
+    sc.pp.neighbors(reference)
     with clock(STAGE):
         adata = sc.read_h5ad(data)
         sc.pp.normalize_total(adata, target_sum=1e4)
         sc.pp.log1p(adata)
         adata, true = adata[:, reference.var_names].copy(), adata.obs["cell_type"]
         sc.pp.scale(adata, max_value=10)
-        sc.tl.ingest(adata, reference, obs="cell_type")
+        sc.tl.ingest(adata, reference, obs="cell_type", embedding_method="pca")
     return accuracy(true, adata.obs["cell_type"])

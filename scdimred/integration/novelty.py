@@ -25,7 +25,7 @@ from .projection import Projection
 SAMPLE_CELLS, OWN_GENES, OWN_COMPONENTS = 2**13, 2000, 20
 CELLS_PER_GROUP, MOST_GROUPS = 20, 200
 MISFIT_LIMIT = 0.3  # without any batch effect
-BATCH_ALLOWANCE = 2  # times the lower quartile of a batch's misfits
+BATCH_ALLOWANCE = 3  # times the lower quartile of a batch's misfits
 LEAST_STRUCTURE = 0.2  # of the reference's variance
 
 
@@ -33,7 +33,7 @@ class Misfit(NamedTuple):
     """By cell, the squared distance of its group from its neighbours' profile, over the variance of the reference."""
 
     values: np.ndarray
-    limits: np.ndarray  # by batch
+    foreign: np.ndarray  # whether that is more than noise and a batch effect explain
 
 
 def _like_cells(matrix: Matrix, seed: int) -> Groups:
@@ -81,11 +81,13 @@ def misfit(
     table = np.zeros((batches.count, groups.count))
     for rows in spans(len(groups.codes), TASK_ROWS):
         np.add.at(table, (batches.codes[rows], groups.codes[rows]), 1)
-    limits = np.full(batches.count, MISFIT_LIMIT)
+    limits = np.full(table.shape, MISFIT_LIMIT)
+    reach = np.maximum((expected**2).sum(axis=1) / spread, 1)  # a batch effect moves a far-out type further
     for batch, shares in enumerate(table / table.sum(axis=1, keepdims=True)):
         # Another technology misfits throughout, but so does a sample of one unknown type. Only the first varies
         # within itself as the reference does.
         structure = shares @ ((observed - shares @ observed) * (expected - shares @ expected)).sum(axis=1) / spread
         if structure > LEAST_STRUCTURE:
-            limits[batch] += BATCH_ALLOWANCE * np.quantile(by_group, 0.25, weights=shares, method="inverted_cdf")
-    return Misfit(by_group.astype(np.float32)[groups.codes], limits)
+            usual = np.quantile(by_group / reach, 0.25, weights=shares, method="inverted_cdf")
+            limits[batch] = np.maximum(BATCH_ALLOWANCE * usual * reach, MISFIT_LIMIT)
+    return Misfit(by_group.astype(np.float32)[groups.codes], (by_group > limits)[batches.codes, groups.codes])

@@ -67,6 +67,7 @@ def scrublet(
         raise InputError(f"n_prin_comps={n_prin_comps} and n_neighbors={n_neighbors} must be 1 or more.")
     adata = adata.copy() if copy else adata
     samples, names = batches_of(adata, batch_key) if batch_key else (Groups(np.zeros(adata.n_obs, np.int8), 1), [""])
+    keys = [str(name).replace("/", "|") for name in names]  # a file would take a slash for a folder
     counts = counts_of(adata, "scrublet")
     require_counts(counts, "scrublet")
     options = Options(
@@ -81,7 +82,7 @@ def scrublet(
         limit = min(valley(simulated) or HIGHEST_THRESHOLD, HIGHEST_THRESHOLD) if threshold is None else threshold
         for part in parts:
             scores[part.rows], called[part.rows] = part.scores, part.scores > limit
-        records[str(names[sample])] = {
+        records[keys[sample]] = {
             "doublet_scores_sim": simulated,
             "doublet_parents": np.concatenate([part.parents for part in parts]),
             "parameters": parameters | {"n_neighbors": parts[0].n_neighbors, "random_state": random_state},
@@ -91,7 +92,7 @@ def scrublet(
         raise InputError(
             f"Scrublet needs a sample of {SMALLEST_SAMPLE} cells that differ. Check the data and batch_key."
         )
-    if skipped := [str(name) for name in names if str(name) not in records]:
+    if skipped := [key for key in keys if key not in records]:
         log.warning(f"Not scored, for want of {SMALLEST_SAMPLE} cells that differ: {batch_key} {', '.join(skipped)}.")
     adata.obs["doublet_score"], adata.obs["predicted_doublet"] = scores, called
     adata.uns["scrublet"] = {"batches": records, "batched_by": batch_key} if batch_key else records[""]

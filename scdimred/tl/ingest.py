@@ -88,7 +88,7 @@ def ingest(
     min_confidence
         Leave a cell unassigned if less than this share of them agree.
     max_misfit
-        Leave a cell unassigned if its misfit is above this. Default: 0.3, plus an allowance for its batch effect.
+        Leave a cell unassigned if its misfit is above this. Default: 0.3, or more under a batch effect.
     min_shared
         Refuse if the new cells have less than this share of the genes of the reference's PCA.
     random_state
@@ -130,8 +130,7 @@ def ingest(
     if labels:
         pcs = at_landmarks("X_pca") if corrected else targets
         found = misfit(matrix, genes, model, pcs, neighbors, batches, random_state)
-        record["max_misfit"] = limits = found.limits if max_misfit is None else np.full(batches.count, max_misfit)
-        foreign = found.values > limits[batches.codes]
+        foreign = found.foreign if max_misfit is None else found.values > max_misfit
         if foreign.any():
             log.info(f"{foreign.sum():,} of {adata.n_obs:,} cells are unlike any of the reference: {UNASSIGNED}.")
         for key, (codes, names) in labels.items():
