@@ -25,6 +25,7 @@ from .threads import in_task
 SHARE = 0.04  # of a run's time, the most that saving may take
 FIXED_SECONDS = 2.5  # of any run, beside its steps: imports, and writing the result and its report
 PATIENCE = 50.0  # a fold is saved once the work at risk is this many times the cost of saving it
+LEAST_COST = 0.05  # seconds that a save is taken to cost, so that short folds leave the allowance to whole steps
 MOST_UNSAVED_BYTES = 2**26  # of delivered rows, held until the next save
 UNPICKLABLE = (pickle.PicklingError, TypeError, AttributeError)
 
@@ -37,7 +38,7 @@ class Meter:
     def __init__(self) -> None:
         self.spent = 0.0
         self._started = time.monotonic() - FIXED_SECONDS
-        self._seconds, self._bytes = 0.02, 2e7  # a first guess, which a few measurements outweigh
+        self._seconds, self._bytes = 0.2, 2e8  # a first guess, which large saves soon outweigh
 
     def cost(self, n_bytes: float) -> float:
         return 0.001 + n_bytes * self._seconds / self._bytes
@@ -160,7 +161,7 @@ class _Entry:
 
     def save(self, patience: float, metered: bool = True) -> None:
         meter, started = self._journal.meter, time.monotonic()
-        if self._given_up or started - self._since < patience * max(meter.cost(0), self._last_cost):
+        if self._given_up or started - self._since < patience * max(LEAST_COST, self._last_cost):
             return
         with self._tree.lock:  # nodes are merged in place, but only after they have left `waiting`
             n_bytes = self._row_bytes + sum(map(sizeof, self._tree.waiting.values()))
@@ -201,4 +202,4 @@ def checkpointed(tree: MergeTree[Any], task: Callable[[int], Any], deliver: Deli
     except BaseException:
         entry.save(0, metered=False)
         raise
-    entry.save(PATIENCE / 5, metered=not journal.shared)
+    entry.save(PATIENCE / 10 if journal.shared else PATIENCE, metered=not journal.shared)
