@@ -1,6 +1,7 @@
 """What a benchmark case is made of, and the process that runs one contender. Standard library only: peers import it."""
 
 import json
+import signal
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -13,15 +14,18 @@ SCANPY = ("scanpy[dask,leiden,skmisc]", "scikit-image")
 
 
 class Clock:
-    """`with clock("stage"):` times a stage. Stages of one name add up."""
+    """`with clock("stage"):` times a stage. Stages of one name add up. An alarm ends the process at the `limit`."""
 
-    def __init__(self) -> None:
+    def __init__(self, limit: float = 0) -> None:
+        self.limit = limit
         self.seconds: dict[str, float] = {}
 
     @contextmanager
     def __call__(self, stage: str) -> Iterator[None]:
         start = time.perf_counter()
+        signal.setitimer(signal.ITIMER_REAL, self.limit and max(self.limit - sum(self.seconds.values()), 0.01))
         yield
+        signal.setitimer(signal.ITIMER_REAL, 0)
         self.seconds[stage] = self.seconds.get(stage, 0) + time.perf_counter() - start
 
 
@@ -56,9 +60,9 @@ def load_case(name: str) -> Any:
 if __name__ == "__main__":
     import harness  # the cases register with the importable module, not with __main__
 
-    case, name, data, small, out = sys.argv[1:]
+    case, name, data, small, out, limit = sys.argv[1:]
     load_case(case)
-    chosen, clock = harness.CONTENDERS[name], Clock()
+    chosen, clock = harness.CONTENDERS[name], Clock(float(limit))
     if chosen.warm_up:
         chosen.function(Path(small), Clock())
     figures = chosen.function(Path(data), clock)

@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -39,7 +40,7 @@ def interpreter(work: Path, contender: Contender) -> str | Path:
     return home / "bin" / "python"
 
 
-def measure(command: list[Any], limit: float = float("inf")) -> tuple[int, float, int]:
+def measure(command: list[Any]) -> tuple[int, float, int]:
     """Exit status, wall seconds and peak resident bytes of a command, child processes included, from outside."""
     start, together = time.perf_counter(), 0
     process = psutil.Popen(command, stdout=sys.stderr)
@@ -51,11 +52,17 @@ def measure(command: list[Any], limit: float = float("inf")) -> tuple[int, float
             with suppress(psutil.Error):
                 family = [process, *process.children(recursive=True)]
                 together = max(together, sum(each.memory_info().rss for each in family))
-        if time.perf_counter() - start > limit:
-            process.kill()
         time.sleep(0.01)
     alone = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     return os.waitstatus_to_exitcode(status), time.perf_counter() - start, max(alone, together)
+
+
+def warm(path: Path) -> None:
+    """Bring the input into the page cache, so that no contender pays for the disk and spares the next."""
+    for file in filter(Path.is_file, (path, *path.rglob("*"))):
+        with file.open("rb") as opened:
+            while opened.read(2**22):
+                pass
 
 
 def race(case: str, name: str, inputs: list[Path], options: argparse.Namespace) -> dict[str, Any]:
@@ -63,9 +70,11 @@ def race(case: str, name: str, inputs: list[Path], options: argparse.Namespace) 
     python, best = interpreter(options.work, CONTENDERS[name]), {}
     with tempfile.NamedTemporaryFile() as out:
         for _ in range(options.repeats):
-            status, wall, peak = measure([python, HERE / "harness.py", case, name, *inputs, out.name], options.limit)
+            warm(inputs[0])
+            command = [python, HERE / "harness.py", case, name, *inputs, out.name, str(options.limit)]
+            status, wall, peak = measure(command)
             if status:
-                return {"notes": f"stopped after {wall:.0f} s" if wall > options.limit else f"failed ({status})"}
+                return {"notes": f"over {options.limit:g} s" if status == -signal.SIGALRM else f"failed ({status})"}
             result = json.loads(Path(out.name).read_text())
             seconds = result["seconds"] if CONTENDERS[name].warm_up else result["seconds"] | {"whole process": wall}
             best |= {stage: min(value, best.get(stage, value)) for stage, value in seconds.items()}
@@ -96,7 +105,7 @@ def main() -> None:
     parser.add_argument("--format", choices=("h5ad", "zarr"), help="default: the case's own, or h5ad")
     parser.add_argument("--only", nargs="+", metavar="CONTENDER")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--limit", type=float, default=1800, help="seconds that one run may take")
+    parser.add_argument("--limit", type=float, default=1800, help="timed seconds after which a contender is stopped")
     parser.add_argument("--work", type=Path, default=Path(tempfile.gettempdir()) / "scdimred-benchmarks")
     options = parser.parse_args()
 

@@ -10,8 +10,9 @@ import scipy.linalg
 from ..engine import budget
 from ..errors import InputError
 from ..matrix.matrix import Matrix
+from ..stats.lanes import ROW_STEP
 from ..stats.moments import moments
-from ..stats.products import LANES, scatter_times
+from ..stats.products import scatter_times
 from .components import Components, fix_signs
 
 MOST_BLOCKS = 12  # then the space restarts from its best vectors
@@ -28,7 +29,7 @@ def krylov_components(matrix: Matrix, n_comps: int, zero_center: bool, tolerance
     stored_mean = found.mean if matrix.offset is None else found.mean - matrix.offset
     cancels = (stored_mean**2 > FLOAT32_SAFE * found.variance()).any()
     dtype = np.dtype(np.float64) if cancels or tolerance < 1e-4 else matrix.dtype
-    width = min(-(-(n_comps + 10) // LANES) * LANES, n_genes)
+    width = min(-(-(n_comps + 10) // ROW_STEP) * ROW_STEP, n_genes)
     budget.require(2 * 8 * n_genes * width * (MOST_BLOCKS + 3), "The randomized solver")
     start = np.random.default_rng(seed).standard_normal((n_genes, width))
     if n >= 8 * WARM_UP_CELLS:  # iterations on a sample are cheap, and leave fewer to make on the whole

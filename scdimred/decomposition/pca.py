@@ -96,7 +96,7 @@ def fit_pca(
         if not states:
             budget.require(3 * scatter_bytes(matrix.shape[1]), f"The covariance of {matrix.shape[1]} genes")
             states.append(scatter(matrix))
-        return covariance_components(states[0], count, zero_center)
+        return covariance_components(states[0], count, zero_center, matrix.dtype == np.float32)
 
     with one_blas_thread():
         return choose(solve, matrix.shape, n_comps, zero_center, float(np.finfo(matrix.dtype).eps))

@@ -14,6 +14,7 @@ from ..engine.threads import spans
 from ..errors import InputError
 from ..matrix.source import CsrSource, DenseSource, Vector
 from .chunks import ChunkedVector, Decode
+from .decoded import decoded_once
 from .locations import ROOT_FILES, Remote, locate
 from .zarr_chunks import Chunks, Coordinates
 from .zarr_format import damaged
@@ -88,12 +89,13 @@ def compressed_source(group: Any, shape: tuple[int, int]) -> CsrSource:
     except KeyError as error:
         raise damaged(location, f"{group.path} lacks the array {error}") from error
     offsets, n_values = vector(indptr), data.shape[0]
+    entries = [vector(indices, partial(_only_first_column, offsets, indices.chunks[0], n_values)), vector(data, _never)]
+    slow = any("blosc" not in str(codec).lower() for codec in data.compressors if "crc" not in str(codec).lower())
     return CsrSource(
         f"{location.name}: {group.path}",
         shape,
         vector(indptr, partial(_only_empty_rows, offsets, indptr.chunks[0], int(shape[1]), n_values)),
-        vector(indices, partial(_only_first_column, offsets, indices.chunks[0], n_values)),
-        vector(data, _never),
+        *(map(decoded_once, entries) if slow else entries),
     )
 
 

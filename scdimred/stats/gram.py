@@ -13,10 +13,10 @@ from ..engine.jit import kernel
 from ..engine.threads import spans
 from ..matrix.matrix import Matrix
 from ..matrix.scan import load_sparse, scan
+from .lanes import ROW_STEP, add_scaled_rows, aligned_zeros
 
 TILE_ROWS = 4096
 TILE_ENTRIES = 2**23
-LANES = 16
 # Relative costs: a pair of sparse entries, a sparse entry by a dense gene, a pair of dense genes in one row.
 SPARSE_PAIR, MIXED_PAIR, DENSE_PAIR = 1.0, 0.09, 0.03
 
@@ -61,7 +61,7 @@ def plan_layout(matrix: Matrix) -> Layout:
     pilot = load_sparse(matrix.take(rows))
     density = np.bincount(pilot.indices, minlength=n_genes) / len(rows)
     order = np.argsort(-density, kind="stable")
-    widths = np.arange(LANES, n_genes + LANES + 1, LANES)
+    widths = np.arange(ROW_STEP, n_genes + ROW_STEP + 1, ROW_STEP)
     left = np.append(np.cumsum(density[order][::-1])[::-1], 0)[np.minimum(widths - 1, n_genes)]
     costs = SPARSE_PAIR * left**2 / 2 + MIXED_PAIR * left * widths + DENSE_PAIR * widths**2 / 2
     width = int(widths[np.where(widths > (density > 0.5).sum(), costs, np.inf).argmin()])
@@ -133,22 +133,18 @@ def _add_sparse_products(
     sparse: np.ndarray,
 ) -> None:
     """One gene at a time, so that its row of sums stays in cache. Each pair of entries is met once."""
-    with_dense, with_sparse = np.zeros(dense.shape[1], dense.dtype), np.zeros(len(sparse), dense.dtype)
+    with_dense, with_sparse = np.zeros((1, dense.shape[1]), dense.dtype), np.zeros(len(sparse), dense.dtype)
     for gene in range(len(sparse)):
         start, stop = np.int64(starts[gene]), np.int64(starts[gene + 1])
         if start == stop:
             continue
         own_rows, own_entries = rows[start:stop], entries[start:stop]
         for number in range(0, len(own_rows) - 3, 4):
-            a, b = values[own_entries[number]], values[own_entries[number + 1]]
-            c, d = values[own_entries[number + 2]], values[own_entries[number + 3]]
-            i, j, k, m = own_rows[number], own_rows[number + 1], own_rows[number + 2], own_rows[number + 3]
-            for slot in range(len(with_dense)):
-                with_dense[slot] += a * dense[i, slot] + b * dense[j, slot] + c * dense[k, slot] + d * dense[m, slot]
+            four = own_rows[number], own_rows[number + 1], own_rows[number + 2], own_rows[number + 3]
+            i, j, k, m = own_entries[number], own_entries[number + 1], own_entries[number + 2], own_entries[number + 3]
+            add_scaled_rows(with_dense, 0, dense, four, (values[i], values[j], values[k], values[m]))
         for number in range(len(own_rows) // 4 * 4, len(own_rows)):
-            a, i = values[own_entries[number]], own_rows[number]
-            for slot in range(len(with_dense)):
-                with_dense[slot] += a * dense[i, slot]
+            add_scaled_rows(with_dense, 0, dense, (own_rows[number],), (values[own_entries[number]],))
         square = 0.0
         for number in range(len(own_rows)):
             entry = np.uint64(own_entries[number])
@@ -157,9 +153,9 @@ def _add_sparse_products(
             for other in range(entry + np.uint64(1), np.uint64(ends[own_rows[number] + 1])):
                 with_sparse[columns[other]] += a * values[other]
         sparse[gene, gene] += square / 2  # doubled when the triangles are joined
-        for slot in range(len(with_dense)):
-            mixed[gene, slot] += with_dense[slot]
-            with_dense[slot] = 0
+        for slot in range(dense.shape[1]):
+            mixed[gene, slot] += with_dense[0, slot]
+            with_dense[0, slot] = 0
         first = gene if in_order else 0
         sums, fresh = sparse[gene, first:], with_sparse[first:]
         for slot in range(len(fresh)):
@@ -173,7 +169,7 @@ class Accumulator:
     def __init__(self, layout: Layout, n_rows: int, dtype: np.dtype) -> None:
         width, n_sparse, height = layout.width, layout.n_sparse, max(min(layout.tile_rows, n_rows), 1)
         self.layout, self.filled = layout, 0
-        self.dense, self.ends = np.empty((height, width), dtype), np.zeros(height + 1, np.int64)
+        self.dense, self.ends = aligned_zeros((height, width), dtype), np.zeros(height + 1, np.int64)
         self.columns, self.values = np.empty(0, np.uint32), np.empty(0, dtype)
         self.sums = np.zeros((width, width)), np.zeros((n_sparse, width)), np.zeros((n_sparse, n_sparse))
 
@@ -230,7 +226,7 @@ def finished(n: int, offset: np.ndarray | None, layout: Layout, sums: tuple[np.n
 
 
 def scatter_bytes(n_genes: int) -> int:
-    return 8 * (n_genes + LANES) ** 2
+    return 8 * (n_genes + ROW_STEP) ** 2
 
 
 def scatter(matrix: Matrix) -> Scatter:
