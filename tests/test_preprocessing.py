@@ -177,7 +177,8 @@ def test_squares_do_not_overflow(dtype, high, variance, make):
 @pytest.mark.parametrize(("level", "dtype"), [(10_000, "f4"), (1e9 + 0.3, "f8")])
 def test_a_large_mean_does_not_cancel_the_variance(level, dtype, make):
     values = (level + np.tile([0, 1], 500))[:, None].astype(dtype)
-    assert variance_of_first_gene(adata := make(values)) == pytest.approx(0.25025025, rel=1e-6)
+    adata = make(values)
+    assert variance_of_first_gene(adata) == pytest.approx(0.25025025, rel=1e-6)
     np.testing.assert_allclose(abs(dense(adata.X)), 0.5 / np.sqrt(0.25025025), rtol=1e-6)
     sd.pp.pca(adata := make(values), n_comps=1)
     assert adata.uns["pca"]["variance"] == pytest.approx([0.25025025], rel=1e-6)
