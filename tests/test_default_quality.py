@@ -44,3 +44,13 @@ def test_default_clusters_beat_scanpys_on_labelled_data():
         assert len(obs) >= 0.9 * index[name]["cells"]
         gains.append(sd.metrics.adjusted_rand_index(obs["cell_type"], obs["leiden"]) - index[name]["scanpy"]["ari"])
     assert np.mean(gains) >= 0.1 and min(gains) >= -0.05
+
+
+def test_empty_droplets_are_dropped_by_default(tmp_path):
+    rng = np.random.default_rng(0)
+    profiles = rng.gamma(0.5, 2, (3, 1000))
+    cells, ambient = rng.poisson(profiles[rng.integers(3, size=300)]), rng.poisson(0.02, (5000, 1000))
+    AnnData(sp.csr_matrix(np.vstack([cells, ambient]), dtype="f4")).write_h5ad(tmp_path / "raw.h5ad")
+    result = sd.run({"input": tmp_path / "raw.h5ad", "output": tmp_path / "out"})
+    assert result.obs_names.tolist() == [str(cell) for cell in range(300)]
+    assert result.obs["leiden"].nunique() == 3

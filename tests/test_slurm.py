@@ -18,7 +18,7 @@ import scdimred as sd
 from scdimred.adapter.lazy import matrix_in
 from scdimred.matrix.scan import scan
 from scdimred.pipeline.compute import Compute
-from scdimred.stats.gram import _plan, _products
+from scdimred.stats.gram import _products, plan_layout
 
 pytestmark = needs_slurm
 
@@ -105,7 +105,7 @@ def test_a_users_own_dask_jobqueue_cluster_gives_the_bits_of_threads(home, tmp_p
 
 def test_workers_cancelled_in_mid_pass_are_replaced(home, tmp_path):
     matrix = matrix_in(sd.read(home / "counts.h5ad").X)
-    layout, n_partitions = _plan(matrix), len(matrix.partitions())
+    layout, n_partitions = plan_layout(matrix), len(matrix.partitions())
     expected = scan(matrix, lambda part: _products(layout, part), label="")
 
     def products(part):

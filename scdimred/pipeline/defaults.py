@@ -3,9 +3,11 @@
 from functools import partial
 from typing import Any
 
+import numpy as np
 from anndata import AnnData
 
 from ..adapter.matrices import matrix_of
+from ..engine.progress import log
 from ..stats.values import values_in
 from .steps import Step
 
@@ -14,6 +16,7 @@ N_NEIGHBORS = 15
 MIN_GENES = 200
 SHALLOW = 0.25  # a cell with this share of the median cell's genes is kept, however few they are
 MOST_DROPPED = 0.05  # of the cells: past that, few genes are the mark of a type or a sample, not of damage
+EMPTY = 0.1  # the median barcode is no cell if it has this share of the genes of those that hold most counts
 CELLS_PER_PC, FEWEST_PCS = 100, 30  # for the graph: the later components of a small data set are mostly noise
 SMALLEST_BATCH = 20  # that votes on variable genes
 MARKERS = {"method": "wilcoxon", "pts": True, "use_raw": False}
@@ -60,7 +63,12 @@ def _gene_limit(adata: AnnData) -> Arguments:
 def _cell_limit(adata: AnnData) -> Arguments:
     if _holds(adata) != "counts" or "n_genes_by_counts" not in adata.obs:
         return None
-    low, median = adata.obs["n_genes_by_counts"].quantile([MOST_DROPPED, 0.5], interpolation="lower")
+    detected = adata.obs["n_genes_by_counts"].to_numpy()
+    low, median = np.quantile(detected, [MOST_DROPPED, 0.5], method="lower")
+    counts_up_to = np.bincount(detected, adata.obs["total_counts"].to_numpy()).cumsum()
+    if median < EMPTY * (typical := np.searchsorted(counts_up_to, counts_up_to[-1] / 2)) and median < MIN_GENES:
+        log.warning("Most barcodes are nearly empty, as in an unfiltered droplet matrix, so those are dropped.")
+        low = median = typical
     return {"min_genes": int(max(min(MIN_GENES, SHALLOW * median, low), 1))}
 
 
@@ -74,7 +82,8 @@ def _variable_genes(batch: str | None, adata: AnnData) -> Arguments:
 def _neighbors(batch: str | None, adata: AnnData) -> Arguments:
     corrected = batch and _if_several(batch, adata) is not None and "X_pca_harmony" in adata.obsm
     n_neighbors = min(N_NEIGHBORS, max(adata.n_obs // 4, 2))
-    use_rep, n_pcs = "X_pca_harmony" if corrected else "X_pca", max(adata.n_obs // CELLS_PER_PC, FEWEST_PCS)
+    use_rep, n_pcs = "X_pca_harmony" if corrected else "X_pca", max(adata.n_obs // EMPTY = 0.1  # the median barcode is no cell if it has this share of the genes of those that hold most counts
+CELLS_PER_PC, FEWEST_PCS)
     fewer = use_rep in adata.obsm and n_pcs < adata.obsm[use_rep].shape[1]
     return {"n_neighbors": n_neighbors, "use_rep": use_rep} | ({"n_pcs": n_pcs} if fewer else {})
 
