@@ -82,8 +82,7 @@ def _variable_genes(batch: str | None, adata: AnnData) -> Arguments:
 def _neighbors(batch: str | None, adata: AnnData) -> Arguments:
     corrected = batch and _if_several(batch, adata) is not None and "X_pca_harmony" in adata.obsm
     n_neighbors = min(N_NEIGHBORS, max(adata.n_obs // 4, 2))
-    use_rep, n_pcs = "X_pca_harmony" if corrected else "X_pca", max(adata.n_obs // EMPTY = 0.1  # the median barcode is no cell if it has this share of the genes of those that hold most counts
-CELLS_PER_PC, FEWEST_PCS)
+    use_rep, n_pcs = "X_pca_harmony" if corrected else "X_pca", max(adata.n_obs // CELLS_PER_PC, FEWEST_PCS)
     fewer = use_rep in adata.obsm and n_pcs < adata.obsm[use_rep].shape[1]
     return {"n_neighbors": n_neighbors, "use_rep": use_rep} | ({"n_pcs": n_pcs} if fewer else {})
 
