@@ -26,7 +26,7 @@ function dot(context, x, y, radius, color) {
 function drawNames(context, side, categories) {
   const taken = [];
   Object.assign(context, { font: "600 12px system-ui, sans-serif", textAlign: "center", textBaseline: "middle" });
-  Object.assign(context, { lineWidth: 3, lineJoin: "round", strokeStyle: "#fff", fillStyle: "#1b2330" });
+  Object.assign(context, { lineWidth: 5, lineJoin: "round", strokeStyle: "#fff", fillStyle: "#1b2330" });
   for (const { name, place } of categories.filter((each) => each.place.length).sort((a, b) => b.cells - a.cells)) {
     const half = context.measureText(name).width / 2 + 2;
     const x = Math.min(Math.max(place[0] * side, half), side - half);

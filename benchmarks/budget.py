@@ -1,0 +1,67 @@
+"""Run the public steps under a memory budget, and measure the process's peak from outside.
+
+    python benchmarks/budget.py atlas.zarr 4GB [STEP...]
+
+The data needs the columns `cell_type` and `batch`, as simulated atlases have.
+"""
+
+import resource
+import sys
+import tempfile
+import time
+
+from run import measure
+
+
+def steps(sd, adata, data, folder):
+    """Those before `pca` always run, and `pca` with them."""
+
+    def ingest():
+        sd.run({"input": data, "output": folder, "labels": "cell_type", "steps": reference_steps})
+        sd.tl.ingest(sd.read(data), f"{folder}/result.zarr", obs="cell_type")
+
+    reference_steps = [{"subset": {"obs": {"batch": "donor00"}}}, {"defaults": {"rank_genes_groups": False}}]
+    return {
+        "filter_cells": lambda: sd.pp.filter_cells(adata, min_genes=200),
+        "filter_genes": lambda: sd.pp.filter_genes(adata, min_cells=3),
+        "normalize_total": lambda: sd.pp.normalize_total(adata, target_sum=1e4),
+        "log1p": lambda: sd.pp.log1p(adata),
+        "highly_variable_genes": lambda: sd.pp.highly_variable_genes(adata, n_top_genes=2000),
+        "pca": lambda: sd.pp.pca(adata, n_comps=50, scale=True, max_value=10),
+        "kmeans": lambda: sd.tl.kmeans(adata, 32),
+        "harmony_integrate": lambda: sd.pp.harmony_integrate(adata, "batch"),
+        "neighbors": lambda: sd.pp.neighbors(adata),
+        "leiden": lambda: sd.tl.leiden(adata, "auto"),
+        "umap": lambda: sd.tl.umap(adata),
+        "rank_genes_groups": lambda: sd.tl.rank_genes_groups(adata, "cell_type", method="wilcoxon"),
+        "aggregate": lambda: sd.get.aggregate(adata, ["cell_type", "batch"], "sum"),
+        "select_features": lambda: sd.tl.select_features(adata, "cell_type", "forward", n_features=20),
+        "scrublet": lambda: sd.pp.scrublet(adata, batch_key="batch"),
+        "ingest": ingest,
+    }
+
+
+def inside(data, memory, *wanted):
+    import scdimred as sd
+
+    sd.settings.memory = memory
+    adata = sd.read(data)
+    with tempfile.TemporaryDirectory() as folder:
+        for name, step in steps(sd, adata, data, folder).items():
+            if not wanted or name in wanted or "X_pca" not in adata.obsm:
+                started = time.perf_counter()
+                step()
+                peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+                print(f"{name}: {time.perf_counter() - started:.1f} s, peak so far {peak:.2f} GB", flush=True)
+    for key in {"kmeans", "leiden"} & set(adata.obs):
+        print(f"{key}: ARI {sd.metrics.adjusted_rand_index(adata.obs['cell_type'], adata.obs[key]):.3f}")
+    print(f"route: {adata.uns.get('neighbors', {}).get('route')}")
+
+
+if __name__ == "__main__":
+    if sys.argv[1] == "--inside":
+        inside(*sys.argv[2:])
+    else:
+        status, seconds, peak = measure([sys.executable, __file__, "--inside", *sys.argv[1:]])
+        print(f"{seconds:.0f} s, peak {peak / 1e9:.2f} GB of {sys.argv[2]}")
+        sys.exit(status)
