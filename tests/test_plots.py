@@ -81,7 +81,7 @@ def test_a_hundred_colours_differ():
     assert len(set(palette(100))) == 100
 
 
-@pytest.mark.parametrize("options", [{}, {"standard_scale": "var", "swap_axes": True}, {"mean_only_expressed": True}])
+@pytest.mark.parametrize("options", [{}, {"standard_scale": "var"}, {"swap_axes": True}, {"mean_only_expressed": True}])
 def test_dotplot_of_lazy_scaled_data_equals_scanpys_of_logged(options, adata, tmp_path):
     genes = ["$g150$", "$g60$", "$g99$"]
     plain = pd.DataFrame({"type": pd.Categorical(np.repeat(list("abc"), 100))}, index=adata.obs_names)
