@@ -11,7 +11,7 @@ import numpy as np
 from ..engine.cluster.remote import worker_cache
 from .block import Block, Buffers
 
-SLAB_BYTES = 2**24  # large enough for huge pages
+SLAB_BYTES = 2**25  # large enough for huge pages, and for malloc to give it back when freed
 
 
 class BlockCache:

@@ -5,7 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from ..engine import budget
 from .transforms import Index
+
+PER_CELL_SHARE = 0.1  # of the budget; larger facts are found again, with the same bits, and not copied
 
 
 @dataclass
@@ -28,8 +31,9 @@ class Facts:
         if rows is not None:
             was_foreseen = self.foreseen and isinstance(rows, np.ndarray) and np.array_equal(rows, self.foreseen[0])
             per_gene = self.foreseen[1] if self.foreseen and was_foreseen else {}
+        affordable = budget.fits(sum(each.nbytes for each in self.per_cell.values()), PER_CELL_SHARE)
         return Facts(
-            per_cell={key: each[rows] for key, each in self.per_cell.items()} if genes is None else {},
+            per_cell={key: each[rows] for key, each in self.per_cell.items()} if genes is None and affordable else {},
             per_gene={key: each if genes is None else each[..., genes] for key, each in per_gene.items()},
             lasting=dict(self.lasting),
         )
