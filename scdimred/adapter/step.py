@@ -7,6 +7,7 @@ from typing import Any, TypeVar, cast
 
 from anndata import AnnData
 
+from ..engine import budget
 from ..engine.blas import one_blas_thread
 from ..errors import InputError
 
@@ -14,7 +15,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def step(function: Function) -> Function:
-    """Checks the AnnData that comes first, parts a view from its parent, and holds BLAS to one thread."""
+    """Checks the AnnData that comes first, parts a view from its parent, makes room, and holds BLAS to one thread."""
     first = next(iter(signature(function).parameters))
 
     @wraps(function)
@@ -29,6 +30,7 @@ def step(function: Function) -> Function:
             raise InputError(f"This AnnData is in backed mode. Open it with sd.read({str(adata.filename)!r}) instead.")
         if adata.is_view:
             adata._init_as_actual(adata.copy())
+        budget.give_back()
         with one_blas_thread():
             return function(*args, **kwargs)
 

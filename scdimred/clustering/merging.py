@@ -48,9 +48,8 @@ def merge_alike(touching: np.ndarray, embedding: Moments, genes: Moments | None)
         near = others[touching[cluster, others]]
         gaps[cluster, near] = gaps[near, cluster] = _gaps(embedding, cluster, near)
         if genes is not None:
-            marker, effect = _best_genes(genes.sizes, genes.means, genes.spreads, cluster, others)
-            markers[cluster, others] = markers[others, cluster] = marker
-            effects[cluster, others] = effects[others, cluster] = effect
+            markers[cluster, others] = markers[others, cluster] = _best_markers(genes.means, cluster, others)
+            effects[cluster, near] = effects[near, cluster] = _largest_effects(genes, cluster, near)
 
     for cluster in range(n_communities):
         compare(cluster, np.arange(cluster))
@@ -81,25 +80,27 @@ def _gaps(embedding: Moments, cluster: int, others: np.ndarray) -> np.ndarray:
     return np.square(steps).sum(axis=1) / np.sqrt(np.maximum(spread, np.finfo(float).tiny))
 
 
-@kernel
-def _best_genes(
-    sizes: np.ndarray, means: np.ndarray, variances: np.ndarray, cluster: int, others: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Against each other cluster, the strength of the best marker, and the largest Cohen's d of any gene.
+def _largest_effects(genes: Moments, cluster: int, others: np.ndarray) -> np.ndarray:
+    """Against each other cluster, the largest Cohen's d of any gene."""
+    ours, theirs = genes.spreads[cluster], genes.spreads[others]
+    error = np.sqrt(ours / genes.sizes[cluster] + theirs / genes.sizes[others, None])
+    sure = np.abs(genes.means[cluster] - genes.means[others]) - STANDARD_ERRORS * error
+    with np.errstate(divide="ignore"):
+        return np.divide(sure, np.sqrt((ours + theirs) / 2), out=np.zeros_like(sure), where=sure > 0).max(axis=1)
 
-    A marker's strength is its difference of means beyond the largest that a shift of all genes would give by chance.
-    Depth, donor and protocol move many genes a little; a type moves a few genes far.
+
+@kernel(fast=True)
+def _best_markers(means: np.ndarray, cluster: int, others: np.ndarray) -> np.ndarray:
+    """Against each other cluster, the strength of the best marker.
+
+    That is its difference of means beyond the largest that a shift of all genes would give by chance. Depth, donor and
+    protocol move many genes a little; a type moves a few genes far.
     """
-    n_genes = means.shape[1]
-    markers, effects = np.zeros(len(others)), np.zeros(len(others))
+    n_genes, markers = means.shape[1], np.zeros(len(others))
     for place, other in enumerate(others):
         largest = squares = 0.0
         for gene in range(n_genes):
             step = abs(means[cluster, gene] - means[other, gene])
             largest, squares = max(largest, step), squares + step**2
-            ours, theirs = variances[cluster, gene], variances[other, gene]
-            sure = step - STANDARD_ERRORS * np.sqrt(ours / sizes[cluster] + theirs / sizes[other])
-            if sure > 0:
-                effects[place] = max(effects[place], sure / np.sqrt((ours + theirs) / 2))
         markers[place] = max(largest - np.sqrt(2 * np.log(n_genes) * squares / n_genes), LEAST_KEPT * largest)
-    return markers, effects
+    return markers

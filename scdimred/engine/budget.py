@@ -4,6 +4,9 @@ Whatever can change a result (a refusal, another route) is decided from sizes al
 Only concurrency and caching look at what the process holds right now, with `free`.
 """
 
+import ctypes
+import gc
+
 import psutil
 
 from ..errors import InputError
@@ -39,6 +42,14 @@ def require(n_bytes: float, purpose: str) -> None:
 def free() -> int:
     """Bytes of the budget that the process is not using now."""
     return max(settings.memory - psutil.Process().memory_info().rss, 0)
+
+
+def give_back() -> None:
+    """When the budget is filling, return freed memory: glibc keeps it for each thread, where no large array fits."""
+    if free() < 0.7 * usable() and usable() > RUNTIME:
+        gc.collect()
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+            trim(0)
 
 
 def workers_for(task_bytes: float) -> int:

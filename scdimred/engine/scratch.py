@@ -16,6 +16,7 @@ from . import budget
 from .settings import settings
 
 IN_MEMORY_SHARE = 0.25  # of the budget, for any one result
+SMALL = 2**26  # bytes; a larger result must also fit well within what is free
 
 
 def scratch_folder(n_bytes: float, owner: object) -> Path:
@@ -79,7 +80,8 @@ class ScratchArray:
 
 def allocate(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray | ScratchArray:
     """Room for a per-cell result. Columns of one value a cell always stay in memory."""
-    if len(shape) == 1 or budget.fits(prod(shape) * np.dtype(dtype).itemsize, IN_MEMORY_SHARE):
+    n_bytes = prod(shape) * np.dtype(dtype).itemsize
+    if len(shape) == 1 or (budget.fits(n_bytes, IN_MEMORY_SHARE) and n_bytes <= max(budget.free() / 3, SMALL)):
         return np.empty(shape, dtype)
     return ScratchArray(shape, dtype)
 
