@@ -16,6 +16,11 @@ def recall(points, neighbors_of):
     return {"recall": found / 14_000}
 
 
+def graph_recall(adata):
+    rows = adata.obsp["distances"].tocsr()
+    return recall(adata.obsm["X_pca"], lambda cell: rows.indices[rows.indptr[cell] : rows.indptr[cell + 1]])
+
+
 def stages(tool, adata, clock, **leiden):
     with clock("neighbours"):
         tool.pp.neighbors(adata, n_neighbors=15)
@@ -34,7 +39,7 @@ def ours(data, clock):
     stages(sd, adata, clock)
     with clock("auto resolution"):
         sd.tl.leiden(adata, resolution="auto", key_added="auto")
-    return recall(adata.obsm["X_pca"], lambda cell: adata.obsp["distances"][cell].indices)
+    return graph_recall(adata)
 
 
 @contender("brisc", BRISC)
@@ -70,4 +75,4 @@ def scanpy(data, clock):
     with clock("file to PCs"):
         adata = scanpy_pcs(sc.read_h5ad(data))
     stages(sc, adata, clock, flavor="igraph", n_iterations=2, directed=False)
-    return recall(adata.obsm["X_pca"], lambda cell: adata.obsp["distances"][cell].indices)
+    return graph_recall(adata)

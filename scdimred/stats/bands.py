@@ -5,7 +5,7 @@ import numpy as np
 from ..engine import budget
 from ..matrix.matrix import Matrix
 
-SHARE = 0.6  # of the budget, for the tables of one pass
+SHARE = 0.6  # of what is left of the budget, for the tables of one pass
 
 
 def cut_by_weight(weights: np.ndarray, limit: float) -> list[slice]:
@@ -15,8 +15,9 @@ def cut_by_weight(weights: np.ndarray, limit: float) -> list[slice]:
 
 
 def gene_bands(gene_bytes: np.ndarray) -> list[slice]:
-    """Usually one band of all genes."""
-    return cut_by_weight(gene_bytes, max(SHARE * budget.usable(), 1))
+    """Usually one band of all genes. Bands change no result, so they may follow what is free."""
+    room = max(min(budget.free(), budget.usable()), budget.usable() / 3)
+    return cut_by_weight(gene_bytes, max(SHARE * room, 1))
 
 
 def scan_bands(matrix: Matrix, partial_bytes_per_gene: float) -> list[slice]:
