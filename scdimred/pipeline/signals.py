@@ -37,6 +37,8 @@ def stoppable() -> Iterator[None]:
         with os.fdopen(reading, "rb", 0) as numbers:
             while number := numbers.read(1):
                 if number[0] in heeded and not finished.wait(GRACE):
+                    name = signal.Signals(number[0]).name
+                    os.write(2, f"scdimred: stopped by {name}, in mid-step. The same command continues.\n".encode())
                     os._exit(128 + number[0])
 
     reading, writing = os.pipe()
