@@ -54,7 +54,8 @@ def inside(data, memory, *wanted):
                 peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
                 print(f"{name}: {time.perf_counter() - started:.1f} s, peak so far {peak:.2f} GB", flush=True)
     for key in {"kmeans", "leiden"} & set(adata.obs):
-        print(f"{key}: ARI {sd.metrics.adjusted_rand_index(adata.obs['cell_type'], adata.obs[key]):.3f}")
+        pair = adata.obs["cell_type"], adata.obs[key]
+        print(f"{key}: Rand index {sd.metrics.rand_index(*pair):.3f}, ARI {sd.metrics.adjusted_rand_index(*pair):.3f}")
     print(f"route: {adata.uns.get('neighbors', {}).get('route')}")
 
 

@@ -14,19 +14,29 @@ SCANPY = ("scanpy[dask,leiden,skmisc]", "scikit-image")
 
 
 class Clock:
-    """`with clock("stage"):` times a stage. Stages of one name add up. An alarm ends the process at the `limit`."""
+    """`with clock("stage"):` times a stage. An alarm ends the process when a stage reaches its limit in `limits`.
 
-    def __init__(self, limit: float = 0) -> None:
-        self.limit = limit
+    The times are saved as they come, and a stage that has not ended stands as minus its limit.
+    """
+
+    def __init__(self, limits: dict[str, float] | None = None, file: Path | None = None) -> None:
+        self._limits, self._file = limits or {}, file
         self.seconds: dict[str, float] = {}
+
+    def save(self, figures: dict[str, Any] | None = None) -> None:
+        if self._file:
+            self._file.write_text(json.dumps({"seconds": self.seconds, "figures": figures or {}}, default=float))
 
     @contextmanager
     def __call__(self, stage: str) -> Iterator[None]:
+        earlier, limit = self.seconds.get(stage, 0), self._limits.get(stage, self._limits.get("", 0))
+        self.seconds[stage] = -limit
+        self.save()
         start = time.perf_counter()
-        signal.setitimer(signal.ITIMER_REAL, self.limit and max(self.limit - sum(self.seconds.values()), 0.01))
+        signal.setitimer(signal.ITIMER_REAL, limit and max(limit - earlier, 0.01))
         yield
         signal.setitimer(signal.ITIMER_REAL, 0)
-        self.seconds[stage] = self.seconds.get(stage, 0) + time.perf_counter() - start
+        self.seconds[stage] = earlier + time.perf_counter() - start
 
 
 class Contender(NamedTuple):
@@ -54,16 +64,19 @@ def contender(name: str, packages: Sequence[str] = (), *, python: str | None = N
 
 
 def load_case(name: str) -> Any:
+    """Its contenders take the place of any others."""
+    CONTENDERS.clear()
+    for module in [module for module in sys.modules if module.startswith("cases")]:
+        del sys.modules[module]
     return import_module(f"cases.{name}")
 
 
 if __name__ == "__main__":
     import harness  # the cases register with the importable module, not with __main__
 
-    case, name, data, small, out, limit = sys.argv[1:]
+    case, name, data, small, out, limits = sys.argv[1:]
     load_case(case)
-    chosen, clock = harness.CONTENDERS[name], Clock(float(limit))
+    chosen, clock = harness.CONTENDERS[name], Clock(json.loads(limits), Path(out))
     if chosen.warm_up:
         chosen.function(Path(small), Clock())
-    figures = chosen.function(Path(data), clock)
-    Path(out).write_text(json.dumps({"seconds": clock.seconds, "figures": figures or {}}, default=float))
+    clock.save(chosen.function(Path(data), clock))

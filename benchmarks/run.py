@@ -17,15 +17,32 @@ import psutil
 from harness import CONTENDERS, Contender, load_case
 
 HERE = Path(__file__).parent
+WORK = Path(tempfile.gettempdir()) / "scdimred-benchmarks"
 WARM_UP_CELLS = 10_000
+SHAPES: dict[str, dict[str, Any]] = {  # arguments of simulate_atlas.py
+    "atlas": {"cells": 250_000},
+    "300-genes": {"cells": 250_000, "genes": 300, "depth": 300},
+    "60000-genes": {"cells": 50_000, "genes": 60_000},
+    "deep": {"cells": 30_000, "depth": 36_000},
+    "dense": {"cells": 20_000, "layout": "dense"},
+    "500-labels": {"cells": 50_000, "labels": 500},
+    "2000-batches": {"cells": 100_000, "batches": 2000},
+}
 
 
-def simulated(work: Path, cells: int, genes: int, seed: int, suffix: str) -> Path:
-    path = work / f"atlas-{cells}x{genes}-seed{seed}.{suffix}"
-    if not path.exists():
-        options = [f"--cells={cells}", f"--genes={genes}", f"--seed={seed}"]
-        subprocess.run([sys.executable, HERE / "simulate_atlas.py", path, *options], check=True)
+def simulated(work: Path, shape: str, cells: int | None, seed: int, suffix: str) -> Path:
+    options = SHAPES[shape] | {"cells": cells or SHAPES[shape]["cells"], "seed": seed}
+    if not (path := work / f"{shape}-{options['cells']}-seed{seed}.{suffix}").exists():
+        words = [f"--{name}={value}" for name, value in options.items()]
+        work.mkdir(parents=True, exist_ok=True)
+        subprocess.run([sys.executable, HERE / "simulate_atlas.py", path, *words], check=True)
     return path
+
+
+def inputs_for(case: Any, data: Path, work: Path) -> list[Path]:
+    """What the contenders are timed on, and what they warm up on."""
+    inputs = [data.absolute(), simulated(work, "atlas", WARM_UP_CELLS, 0, "zarr" if data.is_dir() else "h5ad")]
+    return [case.prepare(path, work) for path in inputs] if hasattr(case, "prepare") else inputs
 
 
 def interpreter(work: Path, contender: Contender) -> str | Path:
@@ -57,68 +74,74 @@ def measure(command: list[Any]) -> tuple[int, float, int]:
     return os.waitstatus_to_exitcode(status), time.perf_counter() - start, max(alone, together)
 
 
-def warm(path: Path) -> None:
-    """Bring the input into the page cache, so that no contender pays for the disk and spares the next."""
+def set_cache(path: Path, cold: bool) -> None:
+    """Every contender finds the input all in the page cache, or with `cold` none of it."""
     for file in filter(Path.is_file, (path, *path.rglob("*"))):
         with file.open("rb") as opened:
-            while opened.read(2**22):
+            if cold:
+                os.fsync(opened.fileno())
+                os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            while not cold and opened.read(2**22):
                 pass
 
 
-def race(case: str, name: str, inputs: list[Path], options: argparse.Namespace) -> dict[str, Any]:
-    """The best of the repeats for each stage, and the highest peak."""
-    python, best = interpreter(options.work, CONTENDERS[name]), {}
+def race(
+    case: str, name: str, inputs: list[Path], work: Path, limits: dict[str, float], repeats: int, cold: bool = False
+) -> dict[str, Any]:
+    """The best of the repeats for each stage, and the highest peak. A stage that was stopped has minus its limit."""
+    chosen, best = CONTENDERS[name], {}
     with tempfile.NamedTemporaryFile() as out:
-        for _ in range(options.repeats):
-            warm(inputs[0])
-            command = [python, HERE / "harness.py", case, name, *inputs, out.name, str(options.limit)]
+        command = [interpreter(work, chosen), HERE / "harness.py", case, name, *inputs, out.name, json.dumps(limits)]
+        for _ in range(repeats):
+            set_cache(inputs[0], cold)
             status, wall, peak = measure(command)
-            if status:
-                return {"notes": f"over {options.limit:g} s" if status == -signal.SIGALRM else f"failed ({status})"}
+            if status not in (0, -signal.SIGALRM):
+                return {"notes": f"failed ({status})"}
             result = json.loads(Path(out.name).read_text())
-            seconds = result["seconds"] if CONTENDERS[name].warm_up else result["seconds"] | {"whole process": wall}
-            best |= {stage: min(value, best.get(stage, value)) for stage, value in seconds.items()}
+            seconds = result["seconds"] if chosen.warm_up or status else result["seconds"] | {"whole process": wall}
+            best |= {stage: min(value, best.get(stage, value), key=abs) for stage, value in seconds.items()}
             best["peak GB"] = max(peak / 1e9, best.get("peak GB", 0))
-            if wall > 30:
+            if status or wall > 30:
                 break  # long runs vary little
     return best | {"notes": ", ".join(f"{key} {show(value)}" for key, value in result["figures"].items())}
 
 
 def show(value: Any) -> str:
-    return f"{value:.4g}" if isinstance(value, float) else str(value)
+    return f"{'over ' * (value < 0)}{abs(value):.3g}" if isinstance(value, float) else str(value)
+
+
+def markdown(header: list[str], rows: list[list[str]]) -> str:
+    return "\n".join("| " + " | ".join(row) + " |" for row in (header, ["---"] * len(header), *rows))
 
 
 def table(results: dict[str, dict[str, Any]]) -> str:
     last = ["peak GB", "notes"]
     columns = [*dict.fromkeys(key for row in results.values() for key in row if key not in last), *last]
     rows = [[name, *(show(row.get(column, "")) for column in columns)] for name, row in results.items()]
-    return "\n".join("| " + " | ".join(row) + " |" for row in (["", *columns], ["---"] * (len(columns) + 1), *rows))
+    return markdown(["", *columns], rows)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("case", choices=sorted(path.stem for path in (HERE / "cases").glob("[!_]*.py")))
     parser.add_argument("--data", type=Path, help="an input of your own, in place of a simulated one")
-    parser.add_argument("--cells", type=int, help="default: the case's own, or 250,000")
-    parser.add_argument("--genes", type=int, default=25_000)
+    parser.add_argument("--cells", type=int, help="default: the case's own, or the shape's")
+    parser.add_argument("--shape", choices=SHAPES, default="atlas")
+    parser.add_argument("--cold", action="store_true", help="drop the input from the page cache first")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--format", choices=("h5ad", "zarr"), help="default: the case's own, or h5ad")
     parser.add_argument("--only", nargs="+", metavar="CONTENDER")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--limit", type=float, default=1800, help="timed seconds after which a contender is stopped")
-    parser.add_argument("--work", type=Path, default=Path(tempfile.gettempdir()) / "scdimred-benchmarks")
+    parser.add_argument("--limit", type=float, default=1800.0, help="seconds after which a stage is stopped")
+    parser.add_argument("--work", type=Path, default=WORK)
     options = parser.parse_args()
 
-    case = load_case(options.case)
-    options.work.mkdir(parents=True, exist_ok=True)
-    shape = options.genes, options.seed, options.format or getattr(case, "FORMAT", "h5ad")
-    data = options.data or simulated(options.work, options.cells or getattr(case, "CELLS", 250_000), *shape)
-    inputs = [data.absolute(), simulated(options.work, WARM_UP_CELLS, *shape)]
-    if hasattr(case, "prepare"):
-        inputs = [case.prepare(path, options.work) for path in inputs]
-    results = {}
+    case, work, results = load_case(options.case), options.work, {}
+    cells, suffix = options.cells or getattr(case, "CELLS", None), options.format or getattr(case, "FORMAT", "h5ad")
+    data = options.data or simulated(work, options.shape, cells, options.seed, suffix)
+    inputs, limits = inputs_for(case, data, work), {"": options.limit}
     for name in options.only or CONTENDERS:
-        results[name] = race(options.case, name, inputs, options)
+        results[name] = race(options.case, name, inputs, work, limits, options.repeats, options.cold)
         print(f"{name}: { ({key: show(value) for key, value in results[name].items()}) }", file=sys.stderr)
     print(f"\n{options.case} on {data.name}, in seconds\n\n{table(results)}")
 

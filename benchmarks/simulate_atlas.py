@@ -18,7 +18,7 @@ from scdimred.engine.jit import kernel
 from scdimred.engine.threads import spans
 from scdimred.matrix.block import Block
 from scdimred.matrix.matrix import Matrix
-from scdimred.matrix.scan import load_sparse
+from scdimred.matrix.scan import load_dense, load_sparse
 from scdimred.matrix.source import PARTITION_ROWS, Source
 
 LINEAGES, TYPES_PER_LINEAGE, PROGRAMS, BATCHES = 8, 4, 40, 12
@@ -107,10 +107,14 @@ class Simulation(Source):
             indptr, indices, data = draw_block(self.urns, sources, umis, self.shape[1], rng.integers(2**31))
             yield start, Block(indptr, indices.view(np.uint32), data.astype(dtype))
 
-    def annotations(self):
+    def annotations(self, labels, batches):
+        """More labels or batches than were simulated are parts of those, which nothing tells apart."""
+        places = np.arange(n := self.shape[0])
+        label = self.cell_type if labels == TYPES else np.argsort(np.argsort(self.cell_type)) * labels // n
+        batch = self.batch if batches == BATCHES else places * batches // n
         obs = {
-            "cell_type": pd.Categorical.from_codes(self.cell_type, [f"type{i:02}" for i in range(TYPES)]),
-            "batch": pd.Categorical.from_codes(self.batch, [f"donor{i:02}" for i in range(BATCHES)]),
+            "cell_type": pd.Categorical.from_codes(label, [f"type{i:02}" for i in range(labels)]),
+            "batch": pd.Categorical.from_codes(batch, [f"donor{i:02}" for i in range(batches)]),
         }
         return ad.AnnData(
             obs=pd.DataFrame(obs, index=[f"cell{i}" for i in range(self.shape[0])]),
@@ -145,13 +149,18 @@ def main():
     parser.add_argument("--genes", type=int, default=25_000)
     parser.add_argument("--depth", type=float, default=3300, help="median UMIs a cell")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--gzip", action="store_true")
+    parser.add_argument("--labels", type=int, default=TYPES)
+    parser.add_argument("--batches", type=int, default=BATCHES)
+    parser.add_argument("--layout", choices=("sparse", "gzip", "dense"), default="sparse", help="of an h5ad file")
     args = parser.parse_args()
 
     simulation = Simulation(args.cells, args.genes, args.depth, args.seed)
-    adata, matrix = simulation.annotations(), Matrix.of(simulation)
-    if args.out.suffix == ".h5ad":
-        write_h5ad(adata, matrix, args.out, "gzip" if args.gzip else None)
+    adata, matrix = simulation.annotations(args.labels, args.batches), Matrix.of(simulation)
+    if args.layout == "dense":
+        adata.X = load_dense(matrix)
+        adata.write_h5ad(args.out)
+    elif args.out.suffix == ".h5ad":
+        write_h5ad(adata, matrix, args.out, "gzip" if args.layout == "gzip" else None)
     else:
         adata.X = lazy_array(matrix)
         sd.write(adata, args.out)

@@ -198,8 +198,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"scdimred: {error}", file=sys.stderr)
         return BAD_INPUT
     except Stopped as stopped:
-        again = " The same command continues the run." if arguments.command is _run else ""
-        print(f"scdimred: stopped by {stopped.signal.name}.{again}", file=sys.stderr)
+        print(stopped, file=sys.stderr)
         return 128 + stopped.signal
     except (OSError, MemoryError) as error:
         print(f"scdimred: failed: {error or 'out of memory'}", file=sys.stderr)

@@ -3,7 +3,10 @@
 from collections.abc import Collection, Iterable
 from difflib import get_close_matches
 from importlib import import_module
+from math import inf
+from numbers import Integral, Real
 from types import ModuleType
+from typing import Any
 
 
 class InputError(ValueError):
@@ -22,6 +25,20 @@ def suggest(name: object, known: Iterable[object]) -> str:
 def check_choice(argument: str, value: object, choices: Collection[object]) -> None:
     if value not in choices:
         raise InputError(f"{argument}={value!r} is not supported. {suggest(value, choices)}")
+
+
+def check_numbers(least: float, *, whole: bool = False, **arguments: Any) -> None:
+    """Each argument must be finite, and `least` or more."""
+    for name, value in arguments.items():
+        is_number = isinstance(value, Integral if whole else Real) and not isinstance(value, bool)
+        if not (is_number and least <= float(value) < inf):
+            raise InputError(f"{name}={value!r} must be a {'whole ' * whole}number, {least:g} or more.")
+
+
+def check_count(name: str, value: Any) -> None:
+    """None, or a whole number from 1."""
+    if value is not None:
+        check_numbers(1, whole=True, **{name: value})
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

@@ -192,6 +192,25 @@ def test_what_exceeds_the_budget_stays_on_disk(tmp_path):
     np.testing.assert_array_equal(both.obsm["X_pca"].compute(), np.vstack([embedding] * 2))
 
 
+@pytest.mark.parametrize("suffix", ["h5ad", "zarr"])
+def test_large_text_is_not_loaded_and_not_lost(tmp_path, suffix):
+    n = 100_002
+    columns = {"barcode": [f"b{i}" for i in range(n)], "kind": ["b", "a"] * (n // 2)}
+    obs = pd.DataFrame(columns, [f"c{i}" for i in range(n)], dtype=object)
+    sd.write(ad.AnnData(sp.csr_matrix((n, 3)), obs), path := tmp_path / f"a.{suffix}")
+    sd.write(ad.AnnData(sp.csr_matrix((1, 3)), pd.DataFrame(index=["last"])), other := tmp_path / "b.h5ad")
+    with sd.settings.override(memory=budget.RUNTIME + 3 * 10**6):
+        adata, both = sd.read(sd.read(path)), sd.read([path, other])
+    assert list(adata.obs) == ["kind"] and adata.obs["kind"].dtype == "category"
+    with pytest.raises(sd.InputError, match="too large to load"):
+        sd.pp.subset(adata, obs={"barcode": "b1"})
+    sd.pp.subset(adata, obs={"kind": "a"})
+    sd.write(adata[::-3], tmp_path / "some.zarr")
+    saved = ad.read_zarr(tmp_path / "some.zarr").obs
+    assert saved[list(obs)].reset_index().values.tolist() == obs[1::2][::-3].reset_index().values.tolist()
+    assert sd.read(both).obs["barcode"].tolist() == [*columns["barcode"], ""]
+
+
 def test_matrix_market_in_pieces(tmp_path, monkeypatch):
     monkeypatch.setattr(matrix_market, "PIECE_BYTES", 20_000)
     path = write_mtx(tmp_path, counts())

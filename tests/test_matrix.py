@@ -154,7 +154,7 @@ def test_a_file_rewritten_after_opening_is_refused(tmp_path):
 
 def test_names_left_on_disk_follow_filters_slices_and_copies():
     names = np.array([f"cell{number}" for number in range(300)], object)
-    obs = frame_without_names({"n": np.arange(300)}, 300, lambda start, stop: names[start:stop])
+    obs = frame_without_names({"n": np.arange(300)}, 300, lambda start, stop: names[start:stop], {})
     adata = ad.AnnData(counts(), obs=obs)
     sd.pp.filter_cells(adata, min_counts=430)
     view = adata[[9, 2, 5]]

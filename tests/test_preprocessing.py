@@ -212,6 +212,29 @@ def test_a_tiny_batch_is_refused_or_left_out(tiny, make):
     assert adata.var["highly_variable"].tolist() == alone["highly_variable"].tolist()
 
 
+@pytest.mark.parametrize("flavor", ["seurat", "cell_ranger", "seurat_v3"])
+def test_batches_vote_alike_in_waves(flavor, monkeypatch):
+    adata = ad.AnnData(
+        sp.csr_matrix(counts() if "v3" in flavor else logged(counts())),
+        batched(90, 100, 110).sample(frac=1, random_state=0),
+    )
+    options = {"flavor": flavor, "n_top_genes": 40, "batch_key": "batch", "inplace": False}
+    together = sd.pp.highly_variable_genes(adata, **options)
+    monkeypatch.setattr("scdimred.selection.variable_genes.WAVE_VALUES", 2 * adata.n_vars)
+    pd.testing.assert_frame_equal(sd.pp.highly_variable_genes(adata, **options), together)
+
+
+def test_the_usual_filters_need_no_pass_after_qc(monkeypatch, tmp_path):
+    values = np.tile(counts(), 2)
+    adata, kept = as_form(values, "csr file", tmp_path), np.count_nonzero(values, axis=1) >= 200
+    sd.pp.calculate_qc_metrics(adata, inplace=True)
+    monkeypatch.delattr("scdimred.stats.totals.scan")
+    sd.pp.filter_cells(adata, min_genes=200)
+    sd.pp.filter_genes(adata, min_cells=0)
+    assert 0 < adata.n_obs == kept.sum() < len(kept)
+    assert adata.var["n_cells"].tolist() == np.count_nonzero(values[kept], axis=0).tolist()
+
+
 def test_missing_batches_are_refused():
     with pytest.raises(sd.InputError, match="missing for 100 cells"):
         adata = ad.AnnData(logged(counts()), obs=batched(200, 100).replace("b", None))

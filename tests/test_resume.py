@@ -125,7 +125,7 @@ def test_an_input_that_is_converted_in_scratch_resumes(config, tmp_path):
 
 
 def test_names_that_stay_on_disk_survive_a_resume(config, monkeypatch):
-    monkeypatch.setattr(names, "NAMES_SHARE", 0)
+    monkeypatch.setattr("scdimred.io.dataset.NAMES_SHARE", 0)
     write_cells(config["input"], 100_002, 12)
     steps = [{"subset": {"obs": {"sample": "s2"}}}, {"filter_cells": {"min_genes": 0}}, *STEPS[1:4]]
     assert names.names_on_disk(sd.run(config | {"steps": steps[:4]}).obs)

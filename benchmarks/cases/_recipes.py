@@ -73,3 +73,31 @@ def crest_pcs(data: Path) -> Any:
     crest.pp.scale(frame, max_value=10)
     crest.tl.pca(frame, n_comps=50)
     return frame
+
+
+def pcs_file(data: Path, work: Path) -> Path:
+    """An h5ad file of the cells' annotations and 50 PCs, so that every tool starts from the same points."""
+    import anndata as ad
+    import numpy as np
+    import scipy.sparse as sp
+
+    if not (path := work / f"{data.stem}-pcs.h5ad").exists():
+        adata = scdimred_pcs(data)
+        one_gene = sp.csr_matrix(np.ones((adata.n_obs, 1), "f4"))
+        obs = adata.obs.select_dtypes("category")
+        ad.AnnData(one_gene, obs, obsm={"X_pca": np.asarray(adata.obsm["X_pca"])}).write_h5ad(path)
+    return path
+
+
+def brisc_points(pcs: Path) -> Any:
+    from brisc import SingleCell
+
+    return SingleCell(pcs).skip_qc().rename_obsm({"X_pca": "pca"})
+
+
+def crest_points(pcs: Path) -> Any:
+    import crest
+    import h5py
+
+    (frame := crest.read_h5ad(pcs)).obsm["X_pca"] = h5py.File(pcs)["obsm/X_pca"][:]
+    return frame

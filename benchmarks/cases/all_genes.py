@@ -2,7 +2,7 @@
 
 from harness import contender
 
-from ._recipes import BRISC, logged
+from ._recipes import BRISC, CREST, logged
 
 
 def ends(eigenvalues):
@@ -31,3 +31,16 @@ def brisc(data, clock):
         cells = SingleCell(data).qc(max_mito_fraction=None, min_genes=200, nonzero_MALAT1=False, allow_float=True)
         cells = cells.normalize(method="logCP10k", inplace=True).pca(hvg_column=None, tolerance=1e-2)
     return ends(cells.obsm["pca"][cells.obs["passed_QC"].to_numpy()].var(axis=0, ddof=1, dtype=float))
+
+
+@contender("crest-sc", CREST)
+def crest(data, clock):
+    import crest
+
+    with clock("file to PCs"):
+        frame = crest.pp.filter_genes(crest.pp.filter_cells(crest.read_h5ad(data), min_genes=200), min_cells=3)
+        crest.pp.normalize_total(frame, target_sum=1e4)
+        crest.pp.log1p(frame)
+        crest.pp.scale(frame, max_value=None)
+        crest.tl.pca(frame, n_comps=50)
+    return ends(frame.obsm["X_pca"].var(axis=0, ddof=1, dtype=float))

@@ -1,8 +1,10 @@
-"""From counts on disk to Leiden clusters at resolution 1, then UMAP. 15 neighbours, with their measured recall."""
+"""From 50 PCs to Leiden clusters at resolution 1, then UMAP. 15 neighbours, with their measured recall."""
 
 from harness import SCANPY, contender
 
-from ._recipes import BRISC, CREST, brisc_pcs, crest_pcs, scanpy_pcs, scdimred_pcs
+from ._recipes import BRISC, CREST, brisc_points, crest_points, pcs_file
+
+prepare = pcs_file
 
 
 def recall(points, neighbors_of):
@@ -34,9 +36,7 @@ def stages(tool, adata, clock, **leiden):
 def ours(data, clock):
     import scdimred as sd
 
-    with clock("file to PCs"):
-        adata = scdimred_pcs(data)
-    stages(sd, adata, clock)
+    stages(sd, adata := sd.read(data), clock)
     with clock("auto resolution"):
         sd.tl.leiden(adata, resolution="auto", key_added="auto")
     return graph_recall(adata)
@@ -45,26 +45,21 @@ def ours(data, clock):
 @contender("brisc", BRISC)
 def brisc(data, clock):
     """Its UMAP is the lock-free one, which is its fastest and is not reproducible."""
-    with clock("file to PCs"):
-        cells = brisc_pcs(data)
+    cells = brisc_points(data)
     with clock("neighbours"):
         cells = cells.neighbors(num_neighbors=14).shared_neighbors()
     with clock("Leiden"):
         cells = cells.cluster(resolution=1)
     with clock("UMAP"):
         cells = cells.umap(hogwild=True)
-    kept = cells.obs["passed_QC"].to_numpy()
-    neighbors = cells.obsm["neighbors"][kept]
-    return recall(cells.obsm["pca"][kept], neighbors.__getitem__)
+    return recall(cells.obsm["pca"], cells.obsm["neighbors"].__getitem__)
 
 
 @contender("crest-sc", CREST)
 def crest(data, clock):
     import crest
 
-    with clock("file to PCs"):
-        frame = crest_pcs(data)
-    stages(crest, frame, clock)
+    stages(crest, frame := crest_points(data), clock)
     return recall(frame.obsm["X_pca"], frame.uns["neighbors"]["indices"].__getitem__)
 
 
@@ -72,7 +67,5 @@ def crest(data, clock):
 def scanpy(data, clock):
     import scanpy as sc
 
-    with clock("file to PCs"):
-        adata = scanpy_pcs(sc.read_h5ad(data))
-    stages(sc, adata, clock, flavor="igraph", n_iterations=2, directed=False)
+    stages(sc, adata := sc.read_h5ad(data), clock, flavor="igraph", n_iterations=2, directed=False)
     return graph_recall(adata)

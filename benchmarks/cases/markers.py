@@ -2,7 +2,7 @@
 
 from harness import SCANPY, contender
 
-from ._recipes import BRISC, CORES
+from ._recipes import CORES, CREST
 
 STAGE = "file to markers"
 
@@ -33,13 +33,13 @@ def illico(data, clock):
         asymptotic_wilcoxon(adata, True, "cell_type", n_threads=CORES, use_continuity=False)
 
 
-@contender("brisc-detection-rates", BRISC)
-def brisc(data, clock):
-    """brisc has no rank test. Its markers compare detection rates, which need only one sum of the counts."""
-    from brisc import SingleCell
+@contender("crest-sc", CREST)
+def crest(data, clock):
+    import crest
 
     with clock(STAGE):
-        SingleCell(data).skip_qc().find_markers("cell_type")
+        frame = normalized(crest, crest.read_h5ad(data))
+        crest.tl.rank_genes_groups(frame, "cell_type", method="wilcoxon", tie_correct=True, n_genes=None)
 
 
 @contender("scanpy", SCANPY)

@@ -2,6 +2,8 @@
 
 from harness import SCANPY, contender
 
+from ._recipes import CREST
+
 STAGE = "file to doublets"
 
 
@@ -19,3 +21,11 @@ def scanpy(data, clock):
 
     with clock(STAGE):
         sc.pp.scrublet(sc.read_h5ad(data), batch_key="batch")
+
+
+@contender("crest-sc", CREST)
+def crest(data, clock):
+    import crest
+
+    with clock(STAGE):
+        crest.pp.scrublet(crest.read_h5ad(data), batch_key="batch")

@@ -9,6 +9,7 @@ from anndata import AnnData
 from ..errors import InputError, suggest
 from ..io.gene_alignment import ID_COLUMNS, SYMBOL_COLUMNS
 from ..stats.moments import Groups
+from .names import columns_on_disk
 
 _MADE_BY = {
     "pp.calculate_qc_metrics": ("total_counts", "n_genes_by_counts", "n_cells_by_counts", "pct_counts_", "log1p_"),
@@ -20,6 +21,8 @@ _MADE_BY = {
 
 def column_of(frame: pd.DataFrame, key: str, where: str = "obs") -> pd.Series:
     """`frame[key]`, or an error that names the step that makes it, or the nearest column."""
+    if key in columns_on_disk(frame):
+        raise InputError(f"{where}[{key!r}] was too large to load. Raise sd.settings.memory, or --memory.")
     if key not in frame.columns:
         makers = [name for name, starts in _MADE_BY.items() if str(key).startswith(starts)]
         remedy = f"Run {makers[0]} first." if makers else suggest(key, frame.columns)

@@ -9,12 +9,13 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
+from ..engine.progress import log
 from ..errors import InputError
 from ..io.anndata_layout import ALIGNED
-from ..io.dataset import Dataset, Names
+from ..io.dataset import Dataset, Names, names_fit
 from ..matrix.matrix import Matrix
 from .lazy import lazy_array, matrix_in
-from .names import cell_names, frame_without_names, names_fit, names_on_disk
+from .names import ReadNames, cell_names, columns_on_disk, frame_without_names, names_on_disk
 
 
 def _some(names: Names, start: int, stop: int) -> np.ndarray:
@@ -27,10 +28,16 @@ def _lazy(element: Any) -> Any:
 
 def assemble(dataset: Dataset) -> AnnData:
     if names_fit(len(dataset.cells)):
-        obs = dataset.obs.set_axis(pd.Index(dataset.cells[:], dtype=str, name=dataset.obs.index.name))
+        obs = dataset.obs.assign(
+            **{name: column[:] for name, column in dataset.text.items() if name not in dataset.obs}
+        )
+        obs = obs.set_axis(pd.Index(dataset.cells[:], dtype=str, name=dataset.obs.index.name))
     else:
         columns = {name: column.array for name, column in dataset.obs.items()}
-        obs = frame_without_names(columns, len(dataset.cells), partial(_some, dataset.cells))
+        text: dict[str, ReadNames] = {name: partial(_some, column) for name, column in dataset.text.items()}
+        obs = frame_without_names(columns, len(dataset.cells), partial(_some, dataset.cells), text)
+        if stored := columns_on_disk(obs):
+            log.info(f"The text of {', '.join(stored)} is too large for obs. It stays on disk, and outputs have it.")
     aligned = {part: {key: _lazy(each) for key, each in held.items()} for part, held in dataset.aligned.items()}
     for part, index in (("obsm", obs.index), ("varm", dataset.var.index)):
         for key, element in aligned.get(part, {}).items():
@@ -44,12 +51,13 @@ def assemble(dataset: Dataset) -> AnnData:
 @dataclass(frozen=True)
 class _NamesOf:
     adata: AnnData
+    column: str | None = None
 
     def __len__(self) -> int:
         return self.adata.n_obs
 
     def __getitem__(self, rows: slice) -> np.ndarray:
-        return cell_names(self.adata, rows)
+        return cell_names(self.adata, rows, self.column)
 
 
 def dismantle(adata: AnnData) -> Dataset:
@@ -66,4 +74,5 @@ def dismantle(adata: AnnData) -> Dataset:
     layers = {key: matrix_in(each) or each for key, each in adata.layers.items() if key is not None}
     aligned = {part: dict(getattr(adata, part)) for part in ALIGNED}
     x, uns = matrix_in(adata.X) or adata.X, deepcopy(dict(adata.uns))
-    return Dataset(name, x, cells, obs, adata.var.copy(), layers, raw, aligned, uns)
+    text: dict[str, Names] = {column: _NamesOf(cells.adata, column) for column in columns_on_disk(adata.obs)}
+    return Dataset(name, x, cells, obs, adata.var.copy(), layers, raw, aligned, uns, text)

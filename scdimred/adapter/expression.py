@@ -11,7 +11,6 @@ from ..errors import InputError
 from ..matrix.matrix import Matrix
 from ..matrix.source import array_source
 from ..matrix.transforms import Normalize, Scale
-from ..stats.binned_ranks import pilot_of
 from ..stats.scaling_undone import unscaled_values
 from ..stats.totals import numbers_in
 from ..stats.values import values_in
@@ -52,7 +51,7 @@ def _undo_scaling(adata: AnnData, matrix: Matrix) -> Matrix:
 
 def log_base(adata: AnnData, matrix: Matrix) -> float | None:
     """The base of the logarithm that these unscaled values are in, if any. Undeclared ones are judged by a pilot."""
-    sample = matrix if matrix.transforms else pilot_of(matrix)
+    sample = matrix if matrix.transforms else matrix.pilot()
     values = values_in(sample)
     if values == "unknown" and numbers_in(sample).negative:
         raise InputError(
@@ -75,7 +74,7 @@ def find_counts(adata: AnnData) -> Matrix | None:
             candidates.append(matrix_of(adata, use_raw=True).take(genes=genes))
     for matrix in candidates:
         was_normalized = any(isinstance(each, Normalize) for each in matrix.transforms)  # as only counts can be
-        if was_normalized or values_in(pilot_of(matrix.before())) == "counts":
+        if was_normalized or values_in(matrix.before().pilot()) == "counts":
             return replace(matrix.before(), values="counts")
     return None
 

@@ -18,7 +18,6 @@ _SYMBOL = r"(?i)(?:\w+_)?mt[-.:]"  # after an optional genome prefix; R writes M
 def mitochondrial_genes(var: pd.DataFrame) -> np.ndarray:
     found = np.zeros(len(var), bool)
     for names in gene_aliases(var):
-        found |= np.asarray(names.str.match(_SYMBOL, na=False)) | names.str.replace(r"\.\d+$", "", regex=True).isin(
-            _IDS
-        )
+        unversioned = names.str.replace(r"\.\d+$", "", regex=True)
+        found |= np.asarray(names.str.match(_SYMBOL, na=False)) | unversioned.isin(_IDS)
     return found

@@ -1,11 +1,11 @@
-"""Cell names that stay on disk.
+"""Cell names, and columns of text that are as large, that stay on disk.
 
 Any kind of string index costs over 100 bytes a cell. Where that is too much for the budget, `obs` gets a RangeIndex,
 and its `attrs` say how to fetch the names. They follow slices and copies, and every output streams them.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -14,13 +14,10 @@ from anndata import AnnData
 from anndata._core import views
 from anndata._core.aligned_df import _gen_dataframe
 
-from ..engine import budget
 from ..errors import InputError
 from ..matrix.matrix import take_rows
 from ..matrix.source import runs
 
-BYTES_A_NAME = 120
-NAMES_SHARE = 0.2  # of the budget
 INDEX_NAME = "position (names are on disk)"
 _READ_ROWS = 2**20
 
@@ -31,13 +28,10 @@ ReadNames = Callable[[int, int], np.ndarray]
 class _StoredNames:
     read: ReadNames
     rows: range | np.ndarray  # of the input, for each label of the RangeIndex
+    text: dict[str, ReadNames]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self  # pandas copies `attrs` at every turn
-
-
-def names_fit(n_cells: int) -> bool:
-    return n_cells <= 100_000 or budget.fits(BYTES_A_NAME * n_cells, NAMES_SHARE)
 
 
 def _numbered(columns: Any, names: _StoredNames) -> pd.DataFrame:
@@ -46,9 +40,11 @@ def _numbered(columns: Any, names: _StoredNames) -> pd.DataFrame:
     return frame
 
 
-def frame_without_names(columns: dict[str, Any], n_cells: int, read: ReadNames) -> pd.DataFrame:
-    """An `obs` for the AnnData constructor. `read(start, stop)` gives those names; it must pickle."""
-    return _numbered(columns, _StoredNames(read, range(n_cells)))
+def frame_without_names(
+    columns: dict[str, Any], n_cells: int, read: ReadNames, text: dict[str, ReadNames]
+) -> pd.DataFrame:
+    """An `obs` for the AnnData constructor. `read(start, stop)` gives those names, as `text` does its columns."""
+    return _numbered(columns, _StoredNames(read, range(n_cells), text))
 
 
 def names_on_disk(obs: pd.DataFrame) -> bool:
@@ -64,19 +60,24 @@ def _stored(obs: pd.DataFrame) -> _StoredNames:
         )
     names, index = obs.attrs[INDEX_NAME], obs.index
     forward = isinstance(index, pd.RangeIndex) and index.step == 1
-    return _StoredNames(names.read, take_rows(names.rows, slice(index.start, index.stop) if forward else index.values))
+    return replace(names, rows=take_rows(names.rows, slice(index.start, index.stop) if forward else index.values))
 
 
-def cell_names(adata: AnnData, rows: slice | np.ndarray = slice(None)) -> np.ndarray:
-    """The names of these cells, as an array of objects, wherever they are kept."""
+def columns_on_disk(obs: pd.DataFrame) -> list[str]:
+    stored = obs.attrs[INDEX_NAME].text if names_on_disk(obs) and INDEX_NAME in obs.attrs else ()
+    return [column for column in stored if column not in obs]
+
+
+def cell_names(adata: AnnData, rows: slice | np.ndarray = slice(None), column: str | None = None) -> np.ndarray:
+    """The names of these cells, as an array of objects, wherever they are kept; or one of `columns_on_disk`."""
     if not names_on_disk(adata.obs):
         return adata.obs_names[rows].to_numpy(object)
     names = _stored(adata.obs)
     wanted, places = np.unique(np.asarray(take_rows(names.rows, rows)), return_inverse=True)
-    pieces = [np.empty(0, object)]
+    read, pieces = names.read if column is None else names.text[column], [np.empty(0, object)]
     for start, stop in runs(wanted, lambda row: (row // _READ_ROWS + 1) * _READ_ROWS):
         inside = wanted[np.searchsorted(wanted, start) : np.searchsorted(wanted, stop)]
-        pieces.append(np.asarray(names.read(start, stop))[inside - start].astype(object))
+        pieces.append(np.asarray(read(start, stop))[inside - start].astype(object))
     return np.concatenate(pieces)[places]
 
 
@@ -84,7 +85,7 @@ def frame_maker(frame: pd.DataFrame, mask: np.ndarray) -> Callable[[dict[str, An
     """Makes a frame, from columns, for the rows of `frame` under `mask`. It does not keep `frame` alive."""
     if names_on_disk(frame):
         names = _stored(frame)
-        kept = _StoredNames(names.read, take_rows(names.rows, mask))
+        kept = replace(names, rows=take_rows(names.rows, mask))
         return lambda columns: _numbered(columns, kept)
     index = frame.index[mask]
     return lambda columns: pd.DataFrame(

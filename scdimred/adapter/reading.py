@@ -9,9 +9,9 @@ from typing import Any
 import pandas as pd
 from anndata import AnnData
 
-from ..engine.progress import log
+from ..engine.progress import log, narrator
 from ..errors import InputError, check_choice
-from ..io.dataset import Dataset, Options
+from ..io.dataset import Dataset, Options, names_fit
 from ..io.formats import read_samples
 from ..io.joined import JOINS, join
 from ..io.labels import with_labels
@@ -20,7 +20,6 @@ from ..stats.values import DECLARABLE
 from .assembling import assemble, dismantle
 from .counts import element_name, find_counts, with_layer
 from .matrices import declare_values, declared_values
-from .names import names_fit
 from .origin import Origin, record_origin, table_paths
 from .provenance import remember_sources
 from .results import is_result, reattach
@@ -114,7 +113,8 @@ def _read(
         _declare_jointly(dataset, datasets)
     if seek:
         held, places = declared_values(dataset) or "counts", " or ".join(sorted(set(map(element_name, layers))))
-        log.info(f"Using the counts in {places}." if held == "counts" else f"Using the {held} values in {places}.")
+        voice = narrator if (held, places) == ("counts", "X") else log
+        voice.info(f"Using the counts in {places}." if held == "counts" else f"Using the {held} values in {places}.")
     if obs is not None:
         dataset = with_labels(dataset, obs if isinstance(obs, pd.DataFrame) else Path(obs).expanduser())
     adata = assemble(dataset)

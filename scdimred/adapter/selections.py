@@ -4,14 +4,14 @@ import json
 import re
 from collections.abc import Mapping
 from fnmatch import translate
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any
 
 import numpy as np
 from anndata import AnnData
 
 from ..engine.progress import log
-from ..errors import InputError, check_choice
+from ..errors import InputError, check_choice, check_count
 from ..metrics.classification import Scoring
 from ..selection.models import RIDGE, Model, describe_estimator
 from ..selection.panels import METHODS, WRAPPERS, Recipe
@@ -20,11 +20,6 @@ from .labelled import Labelled
 
 Options = Mapping[str, Any]  # the arguments of tl.select_features
 REMEMBERED = ("labels", "labels_digest", "classes", "n_cells", "genes", "n_genes", "n_eligible", "params", "groups")
-
-
-def check_count(name: str, value: Any) -> None:
-    if value is not None and (not isinstance(value, Integral) or isinstance(value, bool) or value < 1):
-        raise InputError(f"{name}={value!r} must be a whole number, 1 or more.")
 
 
 def named_genes(adata: AnnData, genes: Any) -> np.ndarray:

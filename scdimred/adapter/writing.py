@@ -23,7 +23,7 @@ from ..matrix.source import array_source
 from ..stats.values import values_in
 from .lazy import from_element, matrix_in
 from .matrices import matrix_of
-from .names import cell_names, names_on_disk
+from .names import cell_names, columns_on_disk, names_on_disk
 from .origin import input_paths
 from .provenance import inputs_behind
 
@@ -124,13 +124,14 @@ def elements_of(adata: AnnData, sparsify: bool = False) -> dict[str, Any]:
             declared[name] = values  # so that no later step takes these for counts
         return Streamed(partial(write_matrix, matrix=matrix, finite=finite, sparsify=sparsify))
 
-    def named(frame: pd.DataFrame) -> Frame:
-        return Frame(frame, names, None if names_on_disk(adata.obs) else adata.obs.index.name)
+    def text(column: str | None = None) -> Streamed:
+        rows_at, shape = partial(cell_names, adata, column=column), (adata.n_obs,)
+        return Streamed(partial(write_rows, shape=shape, dtype=np.dtype(object), rows_at=rows_at, kind="string-array"))
 
-    rows_at = partial(cell_names, adata)
-    names = Streamed(
-        partial(write_rows, shape=(adata.n_obs,), dtype=np.dtype(object), rows_at=rows_at, kind="string-array")
-    )
+    def named(frame: pd.DataFrame, *stored: str) -> Frame:
+        index_name = None if names_on_disk(adata.obs) else adata.obs.index.name
+        return Frame(frame, text(), index_name, {column: text(column) for column in stored})
+
     matrices: dict[str, Any] = {} if adata.X is None else {"X": streamed("X", finite=True)}
     matrices["layers"] = {name: streamed(f"layer {name}", layer=name) for name in adata.layers if name is not None}
     if adata.raw is not None:
@@ -141,7 +142,7 @@ def elements_of(adata: AnnData, sparsify: bool = False) -> dict[str, Any]:
     return {
         "uns": uns,
         "var": adata.var,
-        "obs": named(adata.obs),
+        "obs": named(adata.obs, *columns_on_disk(adata.obs)),
         **aligned,
         "obsm": _aligned(adata.obsm, named),
     } | matrices

@@ -6,11 +6,10 @@ from math import sqrt
 import numpy as np
 
 from ..engine import budget
-from ..engine.jit import kernel
 from ..engine.threads import thread_map
 from ..matrix.matrix import Matrix
 from ..matrix.scan import scan
-from ..stats.lanes import add_lanes
+from ..stats.moments import add_powers
 from .leiden import Level, aggregate, leiden_each
 from .merging import Moments, merge_alike
 from .sizes import renumber_by_size
@@ -104,17 +103,5 @@ def _power_sums(counts: np.ndarray, part: Matrix, *cuts: np.ndarray) -> tuple[np
     tables = tuple(np.zeros((count, part.shape[1], 2)) for count in counts)
     for rows, block in part.blocks():
         for labels, table in zip(cuts, tables, strict=True):
-            _add_cells(*block, labels[rows], table)
+            add_powers(*block, np.where(labels[rows] < len(table), labels[rows], np.int64(-1)), table, None)
     return tables
-
-
-@kernel
-def _add_cells(
-    indptr: np.ndarray, indices: np.ndarray, data: np.ndarray, labels: np.ndarray, table: np.ndarray
-) -> None:
-    for row, label in enumerate(labels):
-        if label < len(table):
-            sums = table[label]
-            for entry in range(np.uint64(indptr[row]), np.uint64(indptr[row + 1])):
-                value = np.float64(data[entry])
-                add_lanes(sums, indices[entry], (value, value * value))

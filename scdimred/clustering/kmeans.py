@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from math import ceil, log
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ from ..engine import budget
 from ..engine.jit import kernel
 from ..engine.scratch import read_rows
 from ..engine.threads import spans, thread_map
-from ..errors import InputError
+from ..errors import InputError, check_numbers
 
 SAMPLE_ROWS = 2**16  # the starts see this many points, or SAMPLE_ROWS_PER_CLUSTER a cluster if that is more
 SAMPLE_ROWS_PER_CLUSTER = 64
@@ -42,9 +41,7 @@ def fit_kmeans(
     A cluster stays empty only if there are fewer distinct points than clusters.
     """
     n_points, n_dims = points.shape
-    for name, value in {"n_clusters": n_clusters, "n_init": n_init, "max_iter": max_iter}.items():
-        if not isinstance(value, Integral) or value < 1:
-            raise InputError(f"{name}={value!r} must be a whole number, 1 or more.")
+    check_numbers(1, whole=True, n_clusters=n_clusters, n_init=n_init, max_iter=max_iter)
     if n_clusters > n_points:
         raise InputError(f"Cannot form {n_clusters} clusters from {n_points} cells. Lower n_clusters.")
     n_sampled = min(n_points, max(SAMPLE_ROWS, SAMPLE_ROWS_PER_CLUSTER * n_clusters))

@@ -8,9 +8,9 @@ import numpy as np
 import scipy.linalg
 
 from ..engine import budget
+from ..engine.lanes import ROW_STEP
 from ..errors import InputError
 from ..matrix.matrix import Matrix
-from ..stats.lanes import ROW_STEP
 from ..stats.moments import moments
 from ..stats.products import scatter_times
 from .components import Components, fix_signs
@@ -33,9 +33,7 @@ def krylov_components(matrix: Matrix, n_comps: int, zero_center: bool, tolerance
     budget.require(2 * 8 * n_genes * width * (MOST_BLOCKS + 3), "The randomized solver")
     start = np.random.default_rng(seed).standard_normal((n_genes, width))
     if n >= 8 * WARM_UP_CELLS:  # iterations on a sample are cheap, and leave fewer to make on the whole
-        firsts = np.linspace(0, n - 256, WARM_UP_CELLS // 256).astype(int)
-        sample = matrix.take((firsts[:, None] + np.arange(256)).ravel())
-        start = _iterate(sample, center, start, n_comps, 0.1, dtype)[1]
+        start = _iterate(matrix.pilot(WARM_UP_CELLS // 256, 256), center, start, n_comps, 0.1, dtype)[1]
     eigenvalues, axes, residual, passes = _iterate(matrix, center, start, n_comps, tolerance, dtype)
     spread = (found.scatter + n * (found.mean - center) ** 2) / (n - 1)
     axes = fix_signs(axes[:, :n_comps])

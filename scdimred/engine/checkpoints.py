@@ -19,7 +19,7 @@ from dask.sizeof import sizeof
 from isal.isal_zlib import crc32
 
 from .merge_tree import MergeTree
-from .progress import log
+from .progress import narrator
 from .threads import in_task
 
 SHARE = 0.04  # of a run's time, the most that saving may take
@@ -149,7 +149,7 @@ class _Entry:
                     undelivered.remove(number)
                     deliver(number, rows)
         if self._n_saved and not self._journal.shared:
-            log.info(f"{self._label}: {self._n_saved} of {self._tree.n_leaves} parts come from a checkpoint.")
+            narrator.info(f"{self._label}: {self._n_saved} of {self._tree.n_leaves} parts come from a checkpoint.")
 
     def note(self, number: int, rows: Any) -> None:
         with self._lock:
@@ -177,7 +177,7 @@ class _Entry:
                     save(self._path("tree"), (self._tree.waiting, self._n_row_files + 1))
             except (OSError, *UNPICKLABLE) as error:
                 self._given_up = True
-                log.debug(f"{self._label} cannot be saved: {error}")
+                narrator.debug(f"{self._label} cannot be saved: {error}")
                 return
         self._n_row_files, self._rows, self._row_bytes, self._n_saved = self._n_row_files + 1, {}, 0, n_done
         self._since = time.monotonic()

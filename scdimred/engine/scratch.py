@@ -86,9 +86,9 @@ def allocate(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray | ScratchAr
     return ScratchArray(shape, dtype)
 
 
-def read_rows(array: Any, rows: slice) -> np.ndarray:
-    """A run of rows as float32, from a numpy, scratch, zarr or dask array."""
+def read_rows(array: Any, rows: slice, dtype: DTypeLike = np.float32) -> np.ndarray:
+    """A run of rows from a numpy, scratch, zarr or dask array."""
     piece = array[rows]
     if hasattr(piece, "compute"):
         piece = piece.compute(scheduler="synchronous")
-    return np.ascontiguousarray(piece, np.float32)
+    return np.ascontiguousarray(piece, dtype)

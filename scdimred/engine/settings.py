@@ -4,10 +4,9 @@ import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from numbers import Integral
 from pathlib import Path
 
-from ..errors import InputError, check_choice
+from ..errors import InputError, check_choice, check_count
 from .limits import core_limit, memory_limit
 
 DEFAULT_MEMORY_SHARE = 0.8
@@ -44,8 +43,7 @@ class Settings:
 
     @workers.setter
     def workers(self, count: int | None) -> None:
-        if count is not None and (not isinstance(count, Integral) or count < 1):
-            raise InputError(f"workers={count!r} must be a whole number, 1 or more.")
+        check_count("workers", count)
         self._workers = count
 
     @property

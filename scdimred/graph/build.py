@@ -7,11 +7,11 @@ import numpy as np
 
 from ..clustering.leiden import BYTES_PER_EDGE, BYTES_PER_NODE
 from ..engine import budget
-from ..engine.scratch import allocate
+from ..engine.scratch import allocate, read_rows
 from ..engine.threads import spans, thread_map
 from .connectivities import connectivities, connectivities_bytes, distance_matrix
 from .knn import TASK_BYTES, Index, Neighbors, nearest_neighbors, search_bytes
-from .placement import TASK_ROWS, place_points, read_neighbors, vote_labels
+from .placement import TASK_ROWS, place_points, vote_labels
 from .points import Points
 from .sketch import choose_sketch
 
@@ -51,7 +51,7 @@ class Graph:
 
         def matches(block: slice) -> bool:
             first, last = np.searchsorted(nodes, [block.start, block.stop])
-            listed = read_neighbors(self.anchors, block)[nodes[first:last] - block.start]
+            listed = read_rows(self.anchors, block, np.int32)[nodes[first:last] - block.start]
             return bool((listed == np.arange(first, last)[:, None]).all())
 
         return all(thread_map(matches, spans(self.anchors.shape[0], TASK_ROWS)))

@@ -10,9 +10,9 @@ import numpy as np
 
 from ..clustering.kmeans import fit_kmeans, nearest_centers
 from ..engine import budget
+from ..engine.lanes import WIDTH
 from ..engine.threads import spans, thread_map
 from ..errors import InputError
-from .lanes import WIDTH
 from .points import Points
 from .scan import empty_panels, fill_panels, search_lists
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from ..engine.jit import kernel
-from ..engine.scratch import allocate
+from ..engine.scratch import allocate, read_rows
 from ..engine.threads import spans, thread_map
 
 TASK_ROWS = 2**16
@@ -20,7 +20,7 @@ def vote_labels(labels: np.ndarray, neighbors: Any) -> np.ndarray:
     labels, weights = labels.astype(np.int32, copy=False), _rank_weights(neighbors)
 
     def task(rows: slice) -> None:
-        _vote(labels[read_neighbors(neighbors, rows)], weights, voted[rows])
+        _vote(labels[read_rows(neighbors, rows, np.int32)], weights, voted[rows])
 
     thread_map(task, spans(len(voted), TASK_ROWS), label="Labelling cells")
     return voted
@@ -36,15 +36,10 @@ def place_points(layout: np.ndarray, neighbors: Any) -> Any:
     placed = allocate((neighbors.shape[0], layout.shape[1]), np.float32)
 
     def task(rows: slice) -> None:
-        placed[rows] = _place(layout.take(read_neighbors(neighbors, rows), axis=0), weights)
+        placed[rows] = _place(layout.take(read_rows(neighbors, rows, np.int32), axis=0), weights)
 
     thread_map(task, spans(len(placed), TASK_ROWS), label="Placing cells")
     return placed
-
-
-def read_neighbors(neighbors: Any, rows: slice) -> np.ndarray:
-    piece = neighbors[rows]
-    return piece.compute(scheduler="synchronous") if hasattr(piece, "compute") else piece
 
 
 def _rank_weights(neighbors: Any) -> np.ndarray:

@@ -8,17 +8,15 @@ import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
 
 from ..engine.jit import kernel
-from .lanes import WIDTH, add_squared_gap, less_bits, load, shift_in, splat, store, where_less
+from ..engine.lanes import WIDTH, add_squared_gap, aligned_zeros, less_bits, load, shift_in, splat, store, where_less
 
 ROWS = 6  # compared with a panel at once: their sums fill the registers
 
 
 def empty_panels(n_panels: int, n_dims: int) -> np.ndarray:
-    """Panels that start on a cache line. A slot left at infinity is nobody's neighbour."""
-    size = n_panels * n_dims * WIDTH
-    room = np.full(size + 16, np.inf, np.float32)
-    start = -room.ctypes.data % 64 // 4
-    return room[start : start + size].reshape(n_panels, n_dims, WIDTH)
+    """A slot left at infinity is nobody's neighbour."""
+    (panels := aligned_zeros((n_panels, n_dims, WIDTH), np.float32)).fill(np.inf)
+    return panels
 
 
 @kernel

@@ -11,8 +11,9 @@ import scipy.sparse as sp
 
 from ..clustering.kmeans import fit_kmeans
 from ..decomposition.krylov import krylov_components
+from ..engine.scratch import read_rows
 from ..engine.threads import spans
-from ..graph.placement import TASK_ROWS, read_neighbors
+from ..graph.placement import TASK_ROWS
 from ..graph.points import Points
 from ..matrix.matrix import Matrix
 from ..matrix.scan import load_sparse
@@ -55,7 +56,7 @@ def _like_cells(matrix: Matrix, seed: int) -> Groups:
 def _neighbor_means(reference: np.ndarray, neighbors: Any, groups: Groups) -> np.ndarray:
     sums, k = np.zeros((groups.count, reference.shape[1])), neighbors.shape[1]
     for rows in spans(len(groups.codes), TASK_ROWS):
-        pairs = np.repeat(groups.codes[rows], k), read_neighbors(neighbors, rows).ravel()
+        pairs = np.repeat(groups.codes[rows], k), read_rows(neighbors, rows, np.int32).ravel()
         sums += sp.coo_array((np.ones(len(pairs[0]), np.float32), pairs), (groups.count, len(reference))) @ reference
     return sums / (k * np.maximum(groups.sizes(), 1))[:, None]
 

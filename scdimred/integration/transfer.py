@@ -8,7 +8,7 @@ from ..engine import budget
 from ..engine.scratch import allocate, read_rows
 from ..engine.threads import spans, thread_map
 from ..graph.knn import TASK_BYTES, Index
-from ..graph.placement import TASK_ROWS, read_neighbors, vote_labels
+from ..graph.placement import TASK_ROWS, vote_labels
 from ..graph.points import Points
 from ..graph.sketch import choose_sketch
 from ..stats.moments import Groups
@@ -59,5 +59,5 @@ def transferred(labels: np.ndarray, neighbors: Any) -> tuple[np.ndarray, np.ndar
     """Each cell's label by a vote of its neighbours, and the share of them that have it."""
     voted, shares = vote_labels(labels, neighbors), np.empty(neighbors.shape[0], np.float32)
     for rows in spans(len(voted), TASK_ROWS):
-        shares[rows] = (labels[read_neighbors(neighbors, rows)] == voted[rows, None]).mean(axis=1)
+        shares[rows] = (labels[read_rows(neighbors, rows, np.int32)] == voted[rows, None]).mean(axis=1)
     return voted, shares

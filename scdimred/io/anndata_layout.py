@@ -14,13 +14,15 @@ from anndata.io import read_elem
 from ..engine import budget
 from ..engine.progress import log
 from ..engine.scratch import IN_MEMORY_SHARE
+from ..engine.threads import spans
 from ..errors import InputError
 from ..matrix.matrix import Matrix
 from .containers import Container, StoredNames, is_array
-from .dataset import Dataset, Names, as_text, frame_of
+from .dataset import Dataset, Names, as_text, frame_of, names_fit
 from .hdf5_strings import read_text
 
 ALIGNED = ("obsm", "obsp", "varm", "varp")
+TEXT_ROWS = 2**16
 _TOO_NEW = r"No Zarr data type found|No read method registered"
 _NEEDED_IN_UNS = r"^log1p$|^scdimred|_categories$"
 
@@ -76,8 +78,26 @@ def _column(node: Any) -> Any:
     return read_text(node) if kind == "string-array" else read_elem(node)
 
 
-def _frame(container: Container, node: Any, uns: dict[str, Any]) -> tuple[Names, pd.DataFrame]:
-    """The names of the rows, unread where the layout allows, and the columns."""
+def _large_text(container: Container, node: Any) -> Any:
+    """Text that repeats, or has gaps, as categories. Any other stays on disk."""
+    values, mask = (node, None) if is_array(node) else (node["values"], node["mask"][:])
+    n, first = values.shape[0], read_text(values, slice(TEXT_ROWS))
+    if 16 * len(pd.unique(first)) > len(first) and not np.any(mask):
+        return StoredNames(container, values.name, n)
+    codes, numbers = np.empty(n, np.int32), dict[str, int]()
+    for rows in spans(n, TEXT_ROWS):
+        places, distinct = pd.factorize(read_text(values, rows))
+        codes[rows] = np.array([numbers.setdefault(each, len(numbers)) for each in distinct])[places]
+    if mask is not None:
+        codes[mask] = -1
+    return pd.Categorical.from_codes(codes, list(numbers)).remove_unused_categories()
+
+
+def _frame(
+    container: Container, node: Any, uns: dict[str, Any], n_samples: int = 0
+) -> tuple[Names, pd.DataFrame, dict[str, Names]]:
+    """The names of the rows, unread where the layout allows; the columns; and the text that is left on disk."""
+    text: dict[str, Names] = {}
     if is_array(node):
         columns = _records(node)
         names: Names = as_text(columns.pop(key := next(iter(columns))))
@@ -95,13 +115,18 @@ def _frame(container: Container, node: Any, uns: dict[str, Any]) -> tuple[Names,
         else:
             names = StoredNames(container, index.name, index.shape[0])
             order = map(text_of, np.atleast_1d(attrs.get("column-order", [])))
-            frame = frame_of({name: _column(node[name]) for name in order}, len(names))
+            columns, large = {}, not names_fit(n_samples * len(names))
+            for name in order:
+                is_text = text_of(node[name].attrs.get("encoding-type")).endswith("string-array") if large else False
+                column = _large_text(container, node[name]) if is_text else _column(node[name])
+                (text if isinstance(column, StoredNames) else columns)[name] = column
+            frame = frame_of(columns, len(names))
     frame.index.name = None if key in ("_index", "index") else key
-    return names, frame
+    return names, frame, text
 
 
 def _var(container: Container, node: Any, uns: dict[str, Any]) -> pd.DataFrame:
-    names, frame = _frame(container, node, uns)
+    names, frame, _ = _frame(container, node, uns)
     return frame.set_axis(pd.Index(names[:], dtype=object, name=frame.index.name))
 
 
@@ -152,7 +177,7 @@ def _dataset(container: Container, root: Any, n_samples: int) -> Dataset:
     if "obs" not in root or "var" not in root:
         raise InputError(f"{name} is not AnnData: it lacks obs or var. Name the store itself, not a part of it.")
     uns = _uns(name, root.get("uns", ()), everything=n_samples == 1)
-    (cells, obs), var = _frame(container, root["obs"], uns), _var(container, root["var"], uns)
+    (cells, obs, text), var = _frame(container, root["obs"], uns, n_samples), _var(container, root["var"], uns)
     aligned, allowance = {}, IN_MEMORY_SHARE * budget.usable() / n_samples
     for part in ALIGNED if n_samples == 1 else ["obsm"]:
         aligned[part], allowance = _aligned(container, root.get(part), allowance)
@@ -163,4 +188,5 @@ def _dataset(container: Container, root: Any, n_samples: int) -> Dataset:
     if is_array(root["obs"]):
         uns = {key: value for key, value in uns.items() if key.removesuffix("_categories") not in (*obs, *var)}
     layers = {key: matrix for key in root.get("layers", ()) if (matrix := _matrix(container, root["layers"][key]))}
-    return Dataset(name, _matrix(container, root.get("X"), now=True), cells, obs, var, layers, raw, aligned, uns)
+    x = _matrix(container, root.get("X"), now=True)
+    return Dataset(name, x, cells, obs, var, layers, raw, aligned, uns, text)

@@ -7,11 +7,14 @@ from typing import Any, Protocol
 import numpy as np
 import pandas as pd
 
+from ..engine import budget
 from ..engine.progress import log
 from ..errors import InputError, check_choice, suggest
 
 ORIENTATIONS = ("cells_by_genes", "genes_by_cells")
 WHOLE, FRACTIONAL, NEGATIVE = "whole numbers", "fractional values", "negative values"
+BYTES_A_NAME = 120
+NAMES_SHARE = 0.2  # of the budget
 
 
 class Names(Protocol):
@@ -20,6 +23,10 @@ class Names(Protocol):
     def __len__(self) -> int: ...
 
     def __getitem__(self, rows: slice, /) -> np.ndarray: ...
+
+
+def names_fit(n_cells: int) -> bool:
+    return n_cells <= 100_000 or budget.fits(BYTES_A_NAME * n_cells, NAMES_SHARE)
 
 
 @dataclass(frozen=True)
@@ -53,6 +60,7 @@ class Dataset:
     raw: "Dataset | None" = None
     aligned: dict[str, dict[str, Any]] = field(default_factory=dict)  # obsm, varm, obsp, varp; a large one is a Matrix
     uns: dict[str, Any] = field(default_factory=dict)
+    text: dict[str, Names] = field(default_factory=dict)  # more columns of obs, which are as large as the names
 
     def __post_init__(self) -> None:
         for matrix in (self.X, *self.layers.values()):

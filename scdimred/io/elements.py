@@ -1,7 +1,7 @@
 """The elements of an AnnData, in its on-disk encodings."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import prod
 from typing import Any
 
@@ -38,6 +38,7 @@ class Frame:
     columns: pd.DataFrame
     index: Any
     index_name: Any = None
+    streamed: Mapping[str, Streamed] = field(default_factory=dict)  # more columns
 
 
 def write_rows(
@@ -112,7 +113,7 @@ def _check_name(key: str, name: Any, parts: list[Any]) -> None:
 
 
 def _write_frame(sink: Sink, key: str, frame: Frame) -> None:
-    names = list(frame.columns.columns)
+    names = [*frame.columns.columns, *frame.streamed]
     index = frame.index_name if isinstance(frame.index_name, str) and frame.index_name not in names else "_index"
     folders: dict[str, None] = {}
     for name in (*names, index):
@@ -125,7 +126,7 @@ def _write_frame(sink: Sink, key: str, frame: Frame) -> None:
         sink.group(f"{key}/{folder}", {})
     write_element(sink, f"{key}/{index}", frame.index)
     for name in names:
-        _write_column(sink, f"{key}/{name}", frame.columns[name].array)
+        write_element(sink, f"{key}/{name}", frame.streamed.get(name) or frame.columns[name])
 
 
 def _write_members(sink: Sink, key: str, members: Mapping[Any, Any]) -> None:

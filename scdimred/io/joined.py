@@ -14,7 +14,7 @@ from ..errors import InputError
 from ..matrix.block import Block, Buffers, take
 from ..matrix.matrix import Matrix
 from ..matrix.source import Source, array_source
-from .dataset import Dataset, Names, add_columns
+from .dataset import Dataset, Names, add_columns, as_text
 from .deferred import DeferredSource
 from .gene_alignment import align_genes
 from .locating import Sample
@@ -119,6 +119,18 @@ def _obs(datasets: Sequence[Dataset]) -> pd.DataFrame:
     return pd.DataFrame(columns, index=pd.RangeIndex(sum(sizes)), copy=False)
 
 
+def _text(datasets: Sequence[Dataset]) -> dict[str, Names]:
+    """The columns that any sample has left on disk. They are empty where a sample lacks them."""
+
+    def part(dataset: Dataset, key: str) -> Any:
+        if key in dataset.obs:
+            return as_text(dataset.obs[key].astype(object).fillna("").to_numpy(str))
+        return dataset.text.get(key, np.broadcast_to(np.array("", object), len(dataset.cells)))
+
+    keys = dict.fromkeys(key for dataset in datasets for key in dataset.text)
+    return {key: JoinedNames([part(dataset, key) for dataset in datasets]) for key in keys}
+
+
 def _sample_columns(datasets: Sequence[Dataset], samples: Sequence[Sample]) -> dict[str, Any]:
     numbers = np.repeat(np.arange(len(samples), dtype=np.int32), [len(dataset.cells) for dataset in datasets])
     sheet = pd.DataFrame([sample.columns for sample in samples])
@@ -172,5 +184,6 @@ def join(datasets: Sequence[Dataset], samples: Sequence[Sample], how: str, load_
         else:
             obsm[key] = np.concatenate(arrays)
     log.info(f"Joined {len(samples)} samples: {x.shape[0]:,} cells and {len(var):,} genes.")
-    obs = add_columns(_obs(datasets), columns)
-    return Dataset(name, x, _names(datasets, samples, load_names), obs, var, layers, aligned={"obsm": obsm})
+    text, names = _text(datasets), _names(datasets, samples, load_names)
+    obs = add_columns(_obs(datasets).drop(columns=list(text), errors="ignore"), columns)
+    return Dataset(name, x, names, obs, var, layers, aligned={"obsm": obsm}, text=text)

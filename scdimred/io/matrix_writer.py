@@ -55,23 +55,7 @@ class RowOffsets:
         return first + int(np.searchsorted(self[first : first + MARK_ROWS], entry, side="right")) - 1
 
 
-class _Unchecked(Source):
-    """Hides that the values are floats, so that a Matrix lets NaN and infinity through."""
-
-    def __init__(self, source: Source) -> None:
-        self.inner, self.dtype = source, np.dtype(np.uint8)
-        self.name, self.shape, self.sparse = source.name, source.shape, source.sparse
-        self.reader_bytes = source.reader_bytes
-
-    def partition_bounds(self) -> np.ndarray:
-        return self.inner.partition_bounds()
-
-    def blocks(self, rows: np.ndarray, dtype: np.dtype) -> Iterator[tuple[int, Block]]:
-        return self.inner.blocks(rows, dtype)
-
-
 def _csr_behind(source: Source) -> CsrSource | None:
-    source = source.inner if isinstance(source, _Unchecked) else source
     source = source.made() if isinstance(source, DeferredSource) else source
     return source if isinstance(source, CsrSource) else None
 
@@ -206,8 +190,7 @@ def write_matrix(
 ) -> None:
     """Without loss: as CSR where it is sparse, or where `sparsify` finds mostly zeros. `finite` refuses NaN."""
     types, offsets = _types(matrix, keep_type), None
-    if not finite and not matrix.transforms and matrix.source.dtype.kind == "f":
-        matrix = replace(matrix, source=_Unchecked(matrix.source))
+    matrix = replace(matrix, finite=finite or bool(matrix.transforms))
     if stays_sparse(matrix) or (sparsify and matrix.offset is None):
         offsets = _row_offsets(matrix, count=False)
         if not matrix.source.sparse and offsets.total >= SPARSE_BELOW * matrix.shape[0] * matrix.shape[1]:

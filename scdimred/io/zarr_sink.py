@@ -39,10 +39,15 @@ def _typesize(dtype: np.dtype) -> int:
     return dtype.itemsize if dtype.kind in "biufc" else 1
 
 
-def _compress(values: np.ndarray) -> bytes:
+def _shuffle(dtype: np.dtype, ndim: int) -> str:
+    """Counts stored as floats differ in a few bits of two bytes: by bits they are smaller, and faster both ways."""
+    return "bitshuffle" if dtype.kind == "f" and ndim == 1 else "shuffle"
+
+
+def _compress(values: np.ndarray, shuffle: str) -> bytes:
     flat = values.reshape(-1)
     content = VLenUTF8().encode(flat) if flat.dtype == object else flat.view(np.uint8)
-    return blosc.compress(content, b"lz4", _LEVEL, blosc.SHUFFLE, typesize=_typesize(values.dtype))
+    return blosc.compress(content, b"lz4", _LEVEL, getattr(blosc, shuffle.upper()), typesize=_typesize(values.dtype))
 
 
 def _data_type(dtype: np.dtype) -> Any:
@@ -65,6 +70,7 @@ class _ZarrArray(OutputArray):
 
     def __init__(self, folder: Path, shape: tuple[int, ...], dtype: np.dtype, like: "_ZarrArray | None") -> None:
         self._folder, self._shape, self._dtype = folder, shape, dtype.newbyteorder("<")
+        self._shuffle = _shuffle(dtype, len(shape))
         self.length = (shape[0] if shape else 1) if prod(shape) else 0
         fitting = (TEXT_CHUNK_ROWS if dtype.kind == "O" else CHUNK_BYTES // dtype.itemsize) // max(prod(shape[1:]), 1)
         self._chunk_rows: int = like._chunk_rows if like else max(min(fitting, self.length), 1)
@@ -76,7 +82,7 @@ class _ZarrArray(OutputArray):
         def shape_with(rows: int) -> list[int]:
             return [rows, *(max(length, 1) for length in self._shape[1:])] if self._shape else []
 
-        settings = {"typesize": _typesize(self._dtype), "cname": "lz4", "clevel": _LEVEL, "shuffle": "shuffle"}
+        settings = {"typesize": _typesize(self._dtype), "cname": "lz4", "clevel": _LEVEL, "shuffle": self._shuffle}
         serializer: dict[str, Any] = _BYTES if self._dtype.itemsize > 1 else {"name": "bytes"}
         codecs = [
             {"name": "vlen-utf8", "configuration": {}} if self._dtype.kind == "O" else serializer,
@@ -107,7 +113,7 @@ class _ZarrArray(OutputArray):
         index, checksums = np.full((self._n_chunks, 2), ABSENT, "<u8"), list[bytes]()
 
         def put(values: np.ndarray) -> None:
-            packed = _compress(values)
+            packed = _compress(values, self._shuffle)
             index[len(checksums)] = file.tell(), len(packed) + 4
             checksums.append(checksum(packed))
             file.writelines((packed, checksums[-1]))
@@ -165,7 +171,7 @@ class ZarrSink(Sink):
         return array
 
     def size_of(self, values: np.ndarray) -> int:
-        return len(_compress(np.ascontiguousarray(values)))
+        return len(_compress(np.ascontiguousarray(values), _shuffle(values.dtype, values.ndim)))
 
     def finish(self, attributes: Attributes, kind: str) -> None:
         # zarr takes the children of a group to be next to each other in this list.

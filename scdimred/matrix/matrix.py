@@ -34,6 +34,7 @@ class Matrix:
     dtype: np.dtype
     transforms: tuple[Transform, ...] = ()
     values: str | None = None  # what the source was declared to hold
+    finite: bool = True  # whether NaN and infinity are refused
     facts: Facts = field(default_factory=Facts, repr=False)
     cache: BlockCache | None = field(default=None, repr=False)
     describe: Callable[[int, int], str] | None = field(default=None, repr=False)  # names an entry of the source
@@ -87,6 +88,11 @@ class Matrix:
             cache=None,
         )
 
+    def pilot(self, n_runs: int = 32, run_rows: int = 16) -> Self:
+        """A sample that is cheap to read: a few runs of rows, evenly spread."""
+        starts = np.linspace(0, max(self.shape[0] - run_rows, 0), n_runs).astype(int)
+        return self.take(np.unique(starts[:, None] + np.arange(min(run_rows, self.shape[0]))))
+
     def gene_numbers(self) -> np.ndarray:
         return np.arange(self.source.shape[1]) if self.genes is None else self.genes
 
@@ -127,7 +133,7 @@ class Matrix:
             here = slice(done, done := int(np.searchsorted(rows, first + block.n_rows)))
             if self.genes is not None or repeats or here.stop - here.start != block.n_rows:
                 block = take(block, rows[here] - first, new_index, buffers)
-            if self.source.dtype.kind == "f" and not all_finite(block.data):
+            if self.finite and self.source.dtype.kind == "f" and not all_finite(block.data):
                 entry = int(np.isfinite(block.data).argmin())
                 row, gene = block.locate(entry)
                 raise NotFiniteError(float(block.data[entry]), int(rows[here][row]), int(self.gene_numbers()[gene]))

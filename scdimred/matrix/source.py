@@ -184,7 +184,8 @@ class DenseSource(Source):
         self._block_rows = int(np.clip(BLOCK_ENTRIES // max(shape[1], 1), 1, BLOCK_ROWS))
         self._chunks = chunks if chunks and chunks[0] > self._block_rows else None
         if self._chunks:
-            self.reader_bytes = Source.reader_bytes + 16 * self._chunks[0] * self._chunks[1]
+            band = 2 * min(self._chunks[0], PARTITION_ROWS) * self.shape[1]  # twice over, at a tenth non-zeros or so
+            self.reader_bytes = Source.reader_bytes + 16 * self._chunks[0] * self._chunks[1] + band
 
     def blocks(self, rows: np.ndarray, dtype: np.dtype) -> Iterator[tuple[int, Block]]:
         buffers = Buffers()

@@ -8,12 +8,12 @@ from anndata import AnnData
 
 from ..adapter.matrices import matrix_of
 from ..engine.progress import log
+from ..stats.totals import MIN_GENES
 from ..stats.values import values_in
 from .steps import Step
 
 N_TOP_GENES = 2000
 N_NEIGHBORS = 15
-MIN_GENES = 200
 SHALLOW = 0.25  # a cell with this share of the median cell's genes is kept, however few they are
 MOST_DROPPED = 0.05  # of the cells: past that, few genes are the mark of a type or a sample, not of damage
 EMPTY = 0.1  # the median barcode is no cell if it has this share of the genes of those that hold most counts
@@ -28,8 +28,8 @@ def default_steps(batch: str | None, clusters: str = "leiden") -> list[Step]:
     """They never see the labels. UMAP comes before Leiden so that another resolution does not repeat it."""
     return [
         Step("calculate_qc_metrics", {"percent_top": None}, partial(_if_holding, {"counts"})),
-        Step("filter_genes", adapt=_gene_limit),  # free here: the gene totals are known until cells are dropped
         Step("filter_cells", adapt=_cell_limit),
+        Step("filter_genes", adapt=_gene_limit),
         Step("normalize_total", {"target_sum": 1e4}, partial(_if_holding, {"counts"})),
         Step("log1p", adapt=partial(_if_holding, {"counts", "normalized"})),
         Step("highly_variable_genes", {"n_top_genes": N_TOP_GENES}, partial(_variable_genes, batch)),

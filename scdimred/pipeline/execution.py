@@ -11,11 +11,12 @@ import pandas as pd
 from anndata import AnnData
 
 from ..adapter.reading import read_counts
+from ..engine.progress import narrator
 from ..errors import InputError
 from .config import Config
 from .fingerprints import stamp_of
 from .folder import RunFolder
-from .provenance import measured, narrator, noting, plain, seed_of
+from .provenance import measured, noting, plain, seed_of
 from .requirements import CLUSTERING, check_against, result_key
 from .snapshots import Snapshots
 from .state import State, input_handles

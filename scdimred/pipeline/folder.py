@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from ..engine.checkpoints import replacing
+from ..engine.progress import narrator
 from ..engine.settings import settings
 from ..errors import InputError
 from ..io.atomic import check_output, locked
-from .provenance import narrator
 
 CONTROL = ".scdimred"  # marks the folder as ours, and holds its lock and checkpoints
 METRICS = "metrics.json"

@@ -23,8 +23,6 @@ from .steps import SEEDS, step_parameters
 
 SAMPLING_INTERVAL = 0.05  # seconds
 
-narrator = log.getChild("run")  # tells the course of a run, which is not among its notices
-
 
 class _Notices(logging.Handler):
     def __init__(self, notices: list[str]) -> None:
@@ -32,8 +30,7 @@ class _Notices(logging.Handler):
         self._notices = notices
 
     def emit(self, record: logging.LogRecord) -> None:
-        about_data = record.name == log.name and record.module not in ("progress", "checkpoints")
-        if about_data and record.getMessage() not in self._notices:
+        if record.name == log.name and record.getMessage() not in self._notices:
             self._notices.append(record.getMessage())
 
 

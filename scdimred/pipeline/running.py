@@ -10,13 +10,14 @@ from typing import Any
 from anndata import AnnData
 
 from ..adapter.reading import read
+from ..engine.progress import narrator
 from ..errors import InputError
 from .config import Config
 from .execution import Executor
 from .fingerprints import Stamps, chain, digest, files_read_by, input_stamps, paths_in
 from .folder import RESULT, RunFolder, check_folder, read_metrics
 from .products import write_products
-from .provenance import narrator, provenance
+from .provenance import provenance
 from .requirements import check_order
 from .scores import metrics_of
 from .snapshots import Snapshots

@@ -17,6 +17,9 @@ class Stopped(BaseException):
     def __init__(self, number: int) -> None:
         self.signal = signal.Signals(number)
 
+    def __str__(self) -> str:
+        return f"scdimred: stopped by {self.signal.name}. The same command continues a run."
+
 
 @contextmanager
 def stoppable() -> Iterator[None]:
@@ -37,8 +40,7 @@ def stoppable() -> Iterator[None]:
         with os.fdopen(reading, "rb", 0) as numbers:
             while number := numbers.read(1):
                 if number[0] in heeded and not finished.wait(GRACE):
-                    name = signal.Signals(number[0]).name
-                    os.write(2, f"scdimred: stopped by {name}, in mid-step. The same command continues.\n".encode())
+                    os.write(2, f"{Stopped(number[0])}\n".encode())
                     os._exit(128 + number[0])
 
     reading, writing = os.pipe()

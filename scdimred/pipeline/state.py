@@ -25,4 +25,5 @@ def input_handles(adata: AnnData) -> list[Any]:
     for part in (adata.layers, adata.obsm, adata.varm, adata.obsp, adata.varp):
         arrays += [part[key] for key in sorted(part, key=str)]
     sources = [matrix.source for array in arrays if (matrix := matrix_in(array)) is not None]
-    return sources + ([adata.obs.attrs[INDEX_NAME].read] if INDEX_NAME in adata.obs.attrs else [])
+    names = adata.obs.attrs.get(INDEX_NAME)
+    return sources + ([names.read, *names.text.values()] if names else [])

@@ -9,11 +9,11 @@ from typing import Any
 
 import pandas as pd
 
+from ..engine.progress import narrator
 from ..errors import InputError
 from ..io.tables import write_csv
 from .config import Config
 from .fingerprints import Stamps, digest
-from .provenance import narrator
 from .requirements import check_order
 from .resolutions import sharing_leiden
 from .running import Run, Workplace, prepare, workplace

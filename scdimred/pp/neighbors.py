@@ -4,12 +4,11 @@ from numbers import Integral
 
 from anndata import AnnData
 
-from ..adapter.arguments import check_numbers
 from ..adapter.graph import store_graph
 from ..adapter.matrices import embedding_of
 from ..adapter.step import step
 from ..engine.progress import log
-from ..errors import InputError, check_choice
+from ..errors import InputError, check_choice, check_numbers
 from ..graph.build import SMALLEST_SKETCH, sketch_graph, sketch_size_for, whole_graph
 
 

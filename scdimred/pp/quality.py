@@ -12,7 +12,7 @@ from ..adapter.mitochondrial import mitochondrial_genes
 from ..adapter.step import step
 from ..errors import InputError
 from ..stats.composition import Composition
-from ..stats.totals import cell_totals, gene_totals, survey
+from ..stats.totals import MIN_GENES, Limits, cell_totals, gene_totals, survey
 from ..stats.values import refuse_negative
 
 USUAL_TOPS = (50, 100, 200, 500)
@@ -77,7 +77,7 @@ def calculate_qc_metrics(
     tops = sorted(top for top in percent_top or () if percent_top is not USUAL_TOPS or top <= matrix.shape[1])
     if tops and not 0 < tops[0] <= tops[-1] <= matrix.shape[1]:
         raise InputError(f"percent_top={percent_top} must lie between 1 and the {matrix.shape[1]} genes.")
-    parts = survey(matrix, composition=Composition(list(sets.values()), tops))
+    parts = survey(matrix, Limits("detected", MIN_GENES), Composition(list(sets.values()), tops))  # the likely filter
     refuse_negative(matrix, "calculate_qc_metrics")
     cells, genes = cell_totals(matrix), gene_totals(matrix)
     obs, var = (adata.obs, adata.var) if inplace else (adata.obs[[]].copy(), genes_of.var[[]].copy())

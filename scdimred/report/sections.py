@@ -40,7 +40,7 @@ def chart(draw: Callable[..., None], *arguments: Any, size: tuple[float, float] 
 
 
 def notices(adata: AnnData, metrics: Mapping[str, Any]) -> list[str]:
-    said = [each for each in metrics["notices"] if each != "Using the counts in X."]  # nothing to flag
+    said = list(metrics["notices"])
     if (dropped := 1 - metrics["n_cells"] / metrics["n_cells_read"]) > MANY_DROPPED:
         said.append(f"{dropped:.0%} of the cells were dropped. See the filters under Quality.")
     if adata.uns.get("neighbors", {}).get("route") == "sketch":

@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from ..errors import InputError
+from ..errors import InputError, check_numbers
 from ..matrix.long_tasks import with_long_tasks
 from ..matrix.matrix import Matrix
 from ..stats.grouped import grouped_moments
@@ -96,8 +96,7 @@ def require_trainable(sizes: np.ndarray) -> None:
 
 def split(cells: Cells, cv: Any, seed: int) -> Folds:
     """`cv` is a number of stratified folds, "loo", a scikit-learn splitter, its splits, or each cell's fold."""
-    if not isinstance(seed, Integral) or not 0 <= int(seed) < 2**32:
-        raise InputError(f"random_state={seed!r} must be a whole number, 0 or more.")
+    check_numbers(0, whole=True, random_state=seed)
     if isinstance(cv, str) and cv == "loo":
         folds = Folds.whole(len(cells), single=True) if cells.donors is None else _numbered(cells.donors.codes)
     elif isinstance(cv, Integral) and int(cv) >= 2:
@@ -125,7 +124,7 @@ def _by_cell(cells: Cells, count: int, seed: int) -> Folds:
     """The folds of scikit-learn's StratifiedKFold(count, shuffle=True, random_state=seed)."""
     if cells.sizes.max() < count:
         return Folds.whole(len(cells), single=True)
-    codes, rng, dealt = np.empty(len(cells), np.min_scalar_type(-count)), np.random.RandomState(seed), 0
+    codes, rng, dealt = np.empty(len(cells), np.min_scalar_type(-count)), np.random.RandomState(seed % 2**32), 0
     for label in pd.unique(cells.classes.codes):
         own = np.sort(((dealt + np.arange(cells.sizes[label])) % count).astype(codes.dtype), kind="stable")
         rng.shuffle(own)
@@ -179,9 +178,8 @@ def stratified_sample(cells: Cells, folds: Folds, size: int, seed: int) -> np.nd
         labels = cells.classes.codes[rows]
         sizes = np.bincount(labels)
         room, left = size / folds.count, np.count_nonzero(sizes)
-        for label in np.argsort(sizes, kind="stable")[
-            len(sizes) - left :
-        ]:  # what a small class leaves goes to the rest
+        smallest_first = np.argsort(sizes, kind="stable")[len(sizes) - left :]  # what one leaves goes to the rest
+        for label in smallest_first:
             quota = min(sizes[label], max(int(room / left), 1))
             chosen.append(rng.choice(rows[labels == label], quota, replace=False))
             room, left = room - quota, left - 1

@@ -1,16 +1,21 @@
 """Highly variable genes, in the flavours of Seurat and Cell Ranger. Each returns scanpy's columns."""
 
+from collections.abc import Iterator
+from itertools import starmap
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from ..engine.threads import spans
 from ..errors import InputError
 from ..matrix.matrix import Matrix
 from ..matrix.transforms import Expm1, Log1p
+from ..stats.grouped import grouped_moments
 from ..stats.moments import Groups, clipped_sums, moments
 
 NORMAL_MAD = 0.6744897501960817
+WAVE_VALUES = 2**22  # batches × genes
 
 
 class Cutoffs(NamedTuple):
@@ -31,15 +36,24 @@ def _best(count: int, varies: np.ndarray, *keys: np.ndarray) -> np.ndarray:
     return chosen & varies
 
 
+def _mean_and_std_of_bin(mean: np.ndarray, dispersion: np.ndarray, n_bins: int) -> tuple[np.ndarray, np.ndarray]:
+    """In bins of equal width. A gene that is alone in one gets the score 1, as in Seurat."""
+    bins, known = np.searchsorted(np.linspace(mean.min(), mean.max(), n_bins + 1)[1:-1], mean), ~np.isnan(dispersion)
+    own, values = bins[known], dispersion[known]
+    sizes = np.bincount(own, minlength=n_bins)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        center = np.bincount(own, values, n_bins) / sizes
+        spread = np.sqrt(np.bincount(own, (values - center[own]) ** 2, n_bins) / (sizes - 1))
+    return np.where(sizes > 1, center, 0)[bins], np.where(sizes > 1, spread, center)[bins]
+
+
 def binned_dispersions(mean: np.ndarray, variance: np.ndarray, flavor: str, n_bins: int) -> tuple[np.ndarray, ...]:
     """Means, dispersions, and dispersions standardised among genes of like mean."""
     mean = np.where(mean == 0, 1e-12, mean)
     dispersion = variance / mean
     if flavor == "seurat":
         mean, dispersion = np.log1p(mean), np.log(np.where(dispersion == 0, np.nan, dispersion))
-        in_bin = pd.Series(dispersion).groupby(pd.cut(mean, n_bins, labels=False))
-        center, spread = in_bin.transform("mean").to_numpy(), in_bin.transform("std").to_numpy()
-        center, spread = np.where(np.isnan(spread), 0, center), np.where(np.isnan(spread), center, spread)
+        center, spread = _mean_and_std_of_bin(mean, dispersion, n_bins)
     else:
         bins = np.searchsorted(np.percentile(mean, np.arange(10, 105, 5)), mean)
         center = pd.Series(dispersion).groupby(bins).transform("median").to_numpy()
@@ -53,6 +67,13 @@ def _unlogged(matrix: Matrix, base: float | None) -> Matrix:
     return matrix.before(Log1p) if logged_here else matrix.then(Expm1(base))
 
 
+def _waves(matrix: Matrix, batches: Groups) -> Iterator[tuple[Matrix, Groups]]:
+    """The cells of some batches at a time, so that no table grows with the number of batches."""
+    for some in spans(batches.count, max(WAVE_VALUES // matrix.shape[1], 1)):
+        inside = (batches.codes >= some.start) & (batches.codes < some.stop)
+        yield matrix.take(inside), Groups(batches.codes[inside] - some.start, some.stop - some.start)
+
+
 def by_dispersion(
     matrix: Matrix,
     flavor: str,
@@ -63,21 +84,26 @@ def by_dispersion(
     log_base: float | None,
 ) -> pd.DataFrame:
     """The flavours seurat and cell_ranger, of logged values."""
-    found = moments(_unlogged(matrix, log_base) if flavor == "seurat" else matrix, batches)
-    variance = found.variance()
+    matrix, n_genes = _unlogged(matrix, log_base) if flavor == "seurat" else matrix, matrix.shape[1]
     if batches is None:
-        means, dispersions, scores = binned_dispersions(found.mean, variance, flavor, n_bins)
-        varies, keys, extra = variance > 0, [-scores], {}
+        found = moments(matrix)
+        means, dispersions, scores = binned_dispersions(found.mean, found.variance(), flavor, n_bins)
+        varies, keys, extra = found.scatter > 0, [-scores], {}
     else:
-        table, votes = np.zeros((3, *variance.shape)), np.zeros(matrix.shape[1], np.int64)
-        for batch, expressed in enumerate(found.mean > 0):
-            if expressed.any():
-                own = binned_dispersions(found.mean[batch, expressed], variance[batch, expressed], flavor, n_bins)
-                table[:, batch, expressed] = own
-                ranked = np.sort(own[2][~np.isnan(own[2])])[::-1][:n_top]
-                votes[expressed] += own[2] >= ranked.min(initial=np.inf) if n_top else cutoffs.passed(own[0], own[2])
-        means, dispersions, scores = (pd.DataFrame(each).mean().to_numpy() for each in table)  # NaN has no say
-        varies, keys = (variance > 0).any(axis=0), [-votes, -scores]
+        sums, silent = np.zeros((2, 3, n_genes))  # NaN has no say; a gene that a batch lacks counts as 0
+        votes, varies = np.zeros(n_genes, np.int64), np.zeros(n_genes, bool)
+        for found in starmap(grouped_moments, _waves(matrix, batches)):
+            varies |= (found.scatter > 0).any(axis=0)
+            for mean, scatter, n in zip(found.mean, found.scatter, found.n, strict=True):
+                if len(expressed := np.flatnonzero(mean > 0)):
+                    own = binned_dispersions(mean[expressed], scatter[expressed] / (n - 1), flavor, n_bins)
+                    for total, missing, values in zip(sums, silent, own, strict=True):
+                        total[expressed] += np.where(unknown := np.isnan(values), 0, values)
+                        missing[expressed[unknown]] += 1
+                    least = np.sort(own[2][~np.isnan(own[2])])[::-1][:n_top].min(initial=np.inf)
+                    votes[expressed] += own[2] >= least if n_top else cutoffs.passed(own[0], own[2])
+        means, dispersions, scores = sums / np.where(silent < batches.count, batches.count - silent, np.nan)
+        keys = [-votes, -scores]
         extra = {"highly_variable_nbatches": votes, "highly_variable_intersection": votes == batches.count}
     chosen = _best(n_top, varies, *keys) if n_top else cutoffs.passed(means, scores) & varies
     columns = {"means": means, "dispersions": dispersions, "dispersions_norm": scores.astype(np.float32)}
@@ -107,19 +133,26 @@ def by_standardized_variance(
 ) -> pd.DataFrame:
     """The flavour seurat_v3, or with `votes_first` seurat_v3_paper, of counts."""
     overall = moments(matrix)
-    found = overall if batches is None else moments(matrix, batches)
-    n, mean, variance = (np.atleast_2d(each) for each in (found.n, found.mean, found.variance()))
-    std = np.array([_expected_std(*each, span) for each in zip(mean, variance, strict=True)])
-    total, squares = clipped_sums(matrix, batches, mean + std * np.sqrt(n))
-    scores = (n * mean**2 + squares - 2 * total * mean) / ((n - 1) * std**2)
-    ranks = np.argsort(np.argsort(-scores, axis=1, kind="stable"), axis=1)
-    ranks = np.where((ranks < n_top) & (variance > 0), ranks, np.nan)
-    votes, rank = (~np.isnan(ranks)).sum(axis=0), pd.DataFrame(ranks).median().to_numpy(np.float32)
+    waves = [(matrix, None)] if batches is None else _waves(matrix, batches)
+    score_sums, leaders = np.zeros(matrix.shape[1]), list[pd.Series]()
+    for cells, groups in waves:
+        found = overall if groups is None else grouped_moments(cells, groups)
+        n, mean, variance = (np.atleast_2d(each) for each in (found.n, found.mean, found.variance()))
+        std = np.array([_expected_std(*each, span) for each in zip(mean, variance, strict=True)])
+        total, squares = clipped_sums(cells, groups, mean + std * np.sqrt(n))
+        by_batch = (n * mean**2 + squares - 2 * total * mean) / ((n - 1) * std**2)
+        for scores, varies in zip(by_batch, variance > 0, strict=True):
+            score_sums += scores
+            best = np.argsort(-scores, kind="stable")[:n_top]
+            leaders.append(pd.Series(np.arange(len(best), dtype=np.float32), best)[varies[best]])
+    ranks = pd.concat(leaders)
+    votes = np.bincount(ranks.index, minlength=matrix.shape[1])
+    rank = ranks.groupby(level=0).median().reindex(range(matrix.shape[1])).to_numpy(np.float32)
     columns = {
         "highly_variable": _best(n_top, overall.scatter > 0, *((-votes, rank) if votes_first else (rank, -votes))),
         "highly_variable_rank": rank,
         "means": overall.mean,
         "variances": overall.variance(),
-        "variances_norm": scores.mean(axis=0),
+        "variances_norm": score_sums / len(leaders),
     }
     return pd.DataFrame(columns if batches is None else columns | {"highly_variable_nbatches": votes})

@@ -9,30 +9,22 @@ from functools import partial
 import numpy as np
 
 from ..engine.jit import kernel
+from ..engine.lanes import add_lanes
 from ..matrix.block import Block, Buffers
 from ..matrix.matrix import Matrix
 from ..matrix.scan import load_sparse, scan
 from .bands import scan_bands
-from .lanes import add_lanes
 from .moments import Groups
 from .ranks import ALL_CELLS, RankSums, tie_term
 
 N_BINS = 256
 KEY_SHIFT = 15  # a value's key is the top of its float32: the sign, the exponent and 8 bits
-PILOT_RUNS, PILOT_RUN_ROWS = 32, 16
-
-
-def pilot_of(matrix: Matrix) -> Matrix:
-    """A few runs of rows spread over the matrix."""
-    n = matrix.shape[0]
-    starts = np.linspace(0, max(n - PILOT_RUN_ROWS, 0), PILOT_RUNS).astype(int)
-    return matrix.take(np.unique(starts[:, None] + np.arange(min(PILOT_RUN_ROWS, n))))
 
 
 def _choose_bins(matrix: Matrix) -> np.ndarray:
     """The bin of every key. Bins are narrowest where some gene of a pilot has its values closest together."""
     key_values = (np.arange(2 ** (32 - KEY_SHIFT), dtype=np.uint32) << KEY_SHIFT).view(np.float32)
-    pilot, crowding = load_sparse(pilot_of(matrix)), np.zeros(len(key_values), np.int64)
+    pilot, crowding = load_sparse(matrix.pilot()), np.zeros(len(key_values), np.int64)
     keys = (pilot.data.astype(np.float32).view(np.uint32) >> KEY_SHIFT).astype(np.int64)
     pairs, counts = np.unique(keys * matrix.shape[1] + pilot.indices, return_counts=True)
     np.maximum.at(crowding, pairs // matrix.shape[1], counts)

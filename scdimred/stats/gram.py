@@ -10,10 +10,10 @@ from functools import partial
 import numpy as np
 
 from ..engine.jit import kernel
+from ..engine.lanes import ROW_STEP, add_scaled_rows, aligned_zeros
 from ..engine.threads import spans
 from ..matrix.matrix import Matrix
 from ..matrix.scan import load_sparse, scan
-from .lanes import ROW_STEP, add_scaled_rows, aligned_zeros
 
 TILE_ROWS = 4096
 TILE_ENTRIES = 2**23
@@ -55,11 +55,9 @@ def _round_means(columns: np.ndarray) -> np.ndarray:
 
 def plan_layout(matrix: Matrix) -> Layout:
     """From a few runs of rows spread over the matrix. It affects speed and rounding, nothing else."""
-    n, n_genes = matrix.shape
-    run = int(np.clip(2**18 // n_genes, 16, 128))
-    rows = np.unique((np.linspace(0, max(n - run, 0), 8).astype(int)[:, None] + np.arange(min(run, n))).ravel())
-    pilot = load_sparse(matrix.take(rows))
-    density = np.bincount(pilot.indices, minlength=n_genes) / len(rows)
+    n_genes = matrix.shape[1]
+    pilot = load_sparse(matrix.pilot(8, int(np.clip(2**18 // n_genes, 16, 128))))
+    density = np.bincount(pilot.indices, minlength=n_genes) / pilot.shape[0]
     order = np.argsort(-density, kind="stable")
     widths = np.arange(ROW_STEP, n_genes + ROW_STEP + 1, ROW_STEP)
     left = np.append(np.cumsum(density[order][::-1])[::-1], 0)[np.minimum(widths - 1, n_genes)]

@@ -15,7 +15,6 @@ from ..matrix.scan import load_sparse, scan
 from .bands import scan_bands
 from .moments import Groups
 
-PILOT_RUNS, PILOT_RUN_ROWS = 32, 32
 EDGES_AT_ONCE = 8  # compared in one vector operation
 
 
@@ -24,11 +23,7 @@ def quantile_edges(matrix: Matrix, n_bins: int) -> np.ndarray:
 
     A value equal to an edge goes below it. A gene that the pilot never shows has one bin for all its non-zeros.
     """
-    n = matrix.shape[0]
-    if n > PILOT_RUNS * PILOT_RUN_ROWS:
-        starts = np.linspace(0, n - PILOT_RUN_ROWS, PILOT_RUNS).astype(np.int64)
-        matrix = matrix.take((starts[:, None] + np.arange(PILOT_RUN_ROWS)).ravel())
-    pilot = load_sparse(matrix).tocsc()
+    pilot = load_sparse(matrix.pilot(run_rows=32)).tocsc()
     pilot.eliminate_zeros()
     counts, edges = np.diff(pilot.indptr), np.full((matrix.shape[1], n_bins - 1), np.inf)
     sizes = np.ceil(np.log2(np.maximum(counts, 1)))

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from ..engine.jit import kernel
+from ..engine.lanes import add_lanes
 from ..matrix.block import Block, Buffers
 from ..matrix.matrix import Matrix
 from ..matrix.scan import scan
 from ..matrix.transforms import Log1p, Normalize, log1p
-from .lanes import add_lanes
 
 # Raw sums lose a variance that is this small beside the squared mean. Those genes are summed again about the mean.
 ILL_CONDITIONED = 1e-6
@@ -49,13 +49,23 @@ class Moments:
 
 
 @kernel
-def _add_powers(indptr: np.ndarray, indices: np.ndarray, x: np.ndarray, slots: np.ndarray, sums: np.ndarray) -> None:
+def add_powers(
+    indptr: np.ndarray,
+    indices: np.ndarray,
+    x: np.ndarray,
+    slots: np.ndarray,
+    sums: np.ndarray,
+    ceiling: np.ndarray | None,
+) -> None:
+    """Add each row's Σx and Σx² to the table of its slot, unless that is negative. `ceiling` is slots × genes."""
     for row in range(len(slots)):
         if slots[row] >= 0:
             start, stop = indptr[row], indptr[row + 1]
             table, genes, values = sums[slots[row]], indices[start:stop], x[start:stop]
             for entry in range(len(genes)):
                 a = np.float64(values[entry])
+                if ceiling is not None:
+                    a = min(a, ceiling[slots[row], genes[entry]])
                 add_lanes(table, genes[entry], (a, a * a))
 
 
@@ -103,26 +113,10 @@ def _entry_groups(block: Block, codes: np.ndarray | None, rows: slice) -> np.nda
 def _powers(ceiling: np.ndarray | None, part: Matrix, codes: np.ndarray | None) -> Sums:
     """Lanes: Σx, Σx²."""
     present, slots = _slots(codes, part.shape[0])
-    sums = np.zeros((len(present), part.shape[1], 2))
+    sums, ceiling = np.zeros((len(present), part.shape[1], 2)), None if ceiling is None else ceiling[present]
     for rows, block in part.blocks():
-        if ceiling is None:
-            _add_powers(*block, slots[rows], sums)
-        else:
-            _add_clipped_powers(*block, slots[rows], ceiling[present], sums)
+        add_powers(*block, slots[rows], sums, ceiling)
     return _by_group(present, sums)
-
-
-@kernel
-def _add_clipped_powers(
-    indptr: np.ndarray, indices: np.ndarray, x: np.ndarray, slots: np.ndarray, ceiling: np.ndarray, sums: np.ndarray
-) -> None:
-    for row in range(len(slots)):
-        if slots[row] >= 0:
-            start, stop = indptr[row], indptr[row + 1]
-            table, limits, genes, values = sums[slots[row]], ceiling[slots[row]], indices[start:stop], x[start:stop]
-            for entry in range(len(genes)):
-                a = min(np.float64(values[entry]), limits[genes[entry]])
-                add_lanes(table, genes[entry], (a, a * a))
 
 
 def _powers_and_detections(about: np.ndarray | None, part: Matrix, codes: np.ndarray | None) -> Sums:

@@ -5,11 +5,11 @@ from functools import partial
 import numpy as np
 
 from ..engine.jit import kernel
+from ..engine.lanes import ROW_STEP, add_scaled_rows, aligned_zeros
 from ..engine.scratch import ScratchArray, allocate
 from ..matrix.matrix import Matrix
 from ..matrix.scan import scan
 from ..matrix.source import PARTITION_ROWS
-from .lanes import ROW_STEP, add_scaled_rows, aligned_zeros
 
 PANEL_BYTES = 2**19  # of a table by gene: about what stays in a core's own cache
 

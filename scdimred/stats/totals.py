@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..engine.jit import kernel
+from ..engine.lanes import add_lanes
 from ..errors import InputError
 from ..matrix.matrix import Matrix
 from ..matrix.scan import scan
 from .composition import Composition
-from .lanes import add_lanes
 
+MIN_GENES = 200  # the customary limit for a cell
 LARGEST_LOG = 30.0  # above log2 of any count: larger values are not logarithms
 
 

@@ -8,9 +8,9 @@ import pandas as pd
 from anndata import AnnData
 
 from ..adapter.labelled import labelled, refuse_split_donors, values_for
-from ..adapter.selections import check_count, why_tainted
+from ..adapter.selections import why_tainted
 from ..adapter.step import step
-from ..errors import InputError, check_choice
+from ..errors import InputError, check_choice, check_count
 from ..metrics.labels import IGNORED, IgnoreLabels
 from ..selection.comparison import COMPARABLE, compare_methods, is_logged
 from ..selection.models import RIDGE, Model

@@ -7,9 +7,8 @@ import pandas as pd
 from anndata import AnnData
 
 from ..adapter.labelled import labelled, values_for
-from ..adapter.selections import check_count
 from ..adapter.step import step
-from ..errors import InputError, check_choice
+from ..errors import InputError, check_choice, check_count
 from ..metrics.labels import IGNORED, IgnoreLabels
 from ..selection.ranking import RANKINGS, default_edges, f_test_pvalues, from_moments, leaders, mutual_info
 from ..selection.splits import Folds

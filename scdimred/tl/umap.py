@@ -5,13 +5,12 @@ from typing import Any
 import numpy as np
 from anndata import AnnData
 
-from ..adapter.arguments import check_numbers
 from ..adapter.graph import graph_of
 from ..adapter.lazy import as_element
 from ..adapter.matrices import embedding_of
 from ..adapter.step import step
 from ..engine import budget
-from ..errors import InputError, check_choice
+from ..errors import InputError, check_choice, check_numbers
 from ..graph.build import Graph
 from ..graph.layout import curve_parameters, layout_bytes, optimize_layout
 from ..graph.spectral import spectral_start

@@ -1,0 +1,177 @@
+"""Vector operations for kernels, which numba would not make by itself.
+
+LLVM lowers them to the instructions of whatever CPU it runs on. Offsets count elements of a contiguous array, and are
+not checked. Cached kernels do not notice an edit to this file: delete `__pycache__` after one.
+"""
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.registry import cpu_target
+from numba.extending import intrinsic, models, register_model
+from numpy.typing import DTypeLike
+
+WIDTH = 32 if "+avx512f" in cpu_target.target_context.codegen().magic_tuple()[2] else 16  # two registers
+ROW_STEP = 32
+
+_VECTOR = ir.VectorType(ir.FloatType(), WIDTH)
+_INT = ir.IntType(32)
+
+
+class _Lanes(types.Type):
+    def __init__(self) -> None:
+        super().__init__("Lanes")
+
+
+@register_model(_Lanes)
+class _LanesModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, lanes: _Lanes) -> None:
+        super().__init__(manager, lanes, _VECTOR)
+
+
+_LANES = _Lanes()
+
+
+def _address(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    start = context.make_array(signature.args[0])(context, builder, arguments[0]).data
+    return builder.bitcast(builder.gep(start, [arguments[1]]), _VECTOR.as_pointer())
+
+
+def _shuffle(builder: Any, first: Any, second: Any, order: list[int]) -> Any:
+    return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(_INT, WIDTH), order))
+
+
+@intrinsic
+def load(typing: Any, array: Any, offset: Any) -> Any:
+    """The bits of WIDTH elements of a float32 or int32 array."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.load(_address(context, builder, signature, arguments), align=4)
+
+    return _LANES(array, types.intp), emit
+
+
+@intrinsic
+def store(typing: Any, array: Any, offset: Any, lanes: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        builder.store(arguments[2], _address(context, builder, signature, arguments), align=4)
+
+    return types.void(array, types.intp, _LANES), emit
+
+
+@intrinsic
+def splat(typing: Any, value: Any) -> Any:
+    """The bits of one float32 or int32 in every lane."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        first = builder.insert_element(_VECTOR(None), builder.bitcast(arguments[0], ir.FloatType()), _INT(0))
+        return _shuffle(builder, first, first, [0] * WIDTH)
+
+    return (_LANES(value), emit) if value in (types.float32, types.int32) else None
+
+
+@intrinsic
+def shift_in(typing: Any, first: Any, lanes: Any) -> Any:
+    """`[first[0], *lanes[:-1]]`."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return _shuffle(builder, *arguments, [0, *range(WIDTH, 2 * WIDTH - 1)])  # type: ignore[call-arg]
+
+    return _LANES(_LANES, _LANES), emit
+
+
+@intrinsic
+def add_squared_gap(typing: Any, total: Any, left: Any, right: Any) -> Any:
+    """`total + (left - right) ** 2`."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        kind = ir.FunctionType(_VECTOR, [_VECTOR] * 3)
+        multiply_add = cgutils.get_or_insert_function(builder.module, kind, f"llvm.fmuladd.v{WIDTH}f32")
+        gap = builder.fsub(arguments[1], arguments[2])
+        return builder.call(multiply_add, [gap, gap, arguments[0]])
+
+    return _LANES(_LANES, _LANES, _LANES), emit
+
+
+@intrinsic
+def where_less(typing: Any, left: Any, right: Any, yes: Any, no: Any) -> Any:
+    """`np.where(left < right, yes, no)`."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.select(builder.fcmp_ordered("<", *arguments[:2]), *arguments[2:])
+
+    return _LANES(_LANES, _LANES, _LANES, _LANES), emit
+
+
+@intrinsic
+def less_bits(typing: Any, left: Any, right: Any) -> Any:
+    """An integer whose bit i is `left[i] < right[i]`."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.zext(builder.bitcast(builder.fcmp_ordered("<", *arguments), ir.IntType(WIDTH)), ir.IntType(64))
+
+    return types.int64(_LANES, _LANES), emit
+
+
+@intrinsic
+def add_lanes(typing: Any, table: Any, row: Any, values: Any) -> Any:
+    """`table[row] += values`, for a contiguous 2-D table as wide as the tuple `values`, and of its type."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        vector = ir.VectorType(context.get_value_type(table.dtype), len(values))
+        start = context.make_array(table)(context, builder, arguments[0]).data
+        index = context.cast(builder, arguments[1], row, types.uintp)
+        place = builder.gep(start, [builder.mul(index, index.type(len(values)))])
+        place = builder.bitcast(place, vector.as_pointer())
+        addend = ir.Constant(vector, ir.Undefined)
+        for lane, value in enumerate(cgutils.unpack_tuple(builder, arguments[2])):
+            addend = builder.insert_element(addend, value, _INT(lane))
+        builder.store(builder.fadd(builder.load(place, align=4, typ=vector), addend), place, align=4)
+
+    fits = table.ndim == 2 and table.layout == "C" and values.dtype == table.dtype
+    return (types.void(table, row, values), emit) if fits else None
+
+
+@intrinsic
+def add_scaled_rows(typing: Any, out: Any, at: Any, table: Any, rows: Any, weights: Any) -> Any:
+    """`out[at] += sum(weight * table[row])` over two tuples, for contiguous tables of one type and one width.
+
+    The width must be a multiple of ROW_STEP. This spares each call the loop's checks for overlap and remainder.
+    """
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        vector = ir.VectorType(context.get_value_type(out.dtype), ROW_STEP)
+        sums, terms = (context.make_array(kind)(context, builder, arguments[n]) for kind, n in ((out, 0), (table, 2)))
+        width = builder.extract_value(sums.shape, 1)
+
+        def row_of(array: Any, number: Any, kind: Any) -> Any:
+            start = builder.gep(array.data, [builder.mul(context.cast(builder, number, kind, types.uintp), width)])
+            return builder.bitcast(start, vector.as_pointer())
+
+        def spread(weight: Any) -> Any:
+            weight = context.cast(builder, weight, weights.dtype, out.dtype)
+            first = builder.insert_element(vector(None), weight, _INT(0))
+            return builder.shuffle_vector(first, first, ir.VectorType(_INT, ROW_STEP)(None))
+
+        target = row_of(sums, arguments[1], at)
+        starts = [row_of(terms, number, rows.dtype) for number in cgutils.unpack_tuple(builder, arguments[3])]
+        factors = [spread(weight) for weight in cgutils.unpack_tuple(builder, arguments[4])]
+        with cgutils.for_range(builder, builder.udiv(width, width.type(ROW_STEP))) as loop:
+            total = builder.load(place := builder.gep(target, [loop.index]), align=4)
+            for start, factor in zip(starts, factors, strict=True):
+                term = builder.load(builder.gep(start, [loop.index]), align=4)
+                total = builder.fadd(total, builder.fmul(term, factor, flags=["contract"]), flags=["contract"])
+            builder.store(total, place, align=4)
+
+    fits = out.dtype == table.dtype and all(each.ndim == 2 and each.layout == "C" for each in (out, table))
+    return (types.void(out, at, table, rows, weights), emit) if fits else None
+
+
+def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+    """Starts on a cache line: a vector that straddles two costs double."""
+    n_bytes = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    room = np.zeros(n_bytes + 64, np.uint8)
+    return room[-room.ctypes.data % 64 :][:n_bytes].view(dtype).reshape(shape)
