@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -42,7 +43,10 @@ def simulated(work: Path, shape: str, cells: int | None, seed: int, suffix: str)
 def inputs_for(case: Any, data: Path, work: Path) -> list[Path]:
     """What the contenders are timed on, and what they warm up on."""
     inputs = [data.absolute(), simulated(work, "atlas", WARM_UP_CELLS, 0, "zarr" if data.is_dir() else "h5ad")]
-    return [case.prepare(path, work) for path in inputs] if hasattr(case, "prepare") else inputs
+    if not hasattr(case, "prepare"):
+        return inputs
+    with ProcessPoolExecutor(1) as pool:  # or the contenders would inherit this process's peak memory
+        return list(pool.map(case.prepare, inputs, [work] * 2))
 
 
 def interpreter(work: Path, contender: Contender) -> str | Path:

@@ -23,4 +23,4 @@ def brisc(data, clock):
     with tempfile.TemporaryDirectory() as folder, clock(STAGE):
         cells = brisc_pcs(data).neighbors(num_neighbors=14).shared_neighbors().cluster().umap(hogwild=True)
         cells.find_markers("cluster")
-        cells.drop_X().save(Path(folder, "result.h5ad"))
+        cells.drop_X().save(Path(folder, "result.h5ad"), empty_X=True)

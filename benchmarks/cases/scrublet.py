@@ -23,7 +23,7 @@ def scanpy(data, clock):
         sc.pp.scrublet(sc.read_h5ad(data), batch_key="batch")
 
 
-@contender("crest-sc", CREST)
+@contender("crest-sc", (*CREST, "scipy"))
 def crest(data, clock):
     import crest
 

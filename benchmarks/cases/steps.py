@@ -58,5 +58,3 @@ def crest(data, clock):
         crest.tl.score_genes(frame, list(frame.var_names[:50]))
     with clock("t-test markers"):
         crest.tl.rank_genes_groups(frame, "cell_type", method="t-test", n_genes=None)
-    with clock("variable genes by batch"):
-        crest.pp.highly_variable_genes(frame, n_top_genes=2000, batch_key="batch")

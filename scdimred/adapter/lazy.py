@@ -14,6 +14,7 @@ import scipy.sparse as sp
 from anndata._core import index as anndata_index
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 
+from ..engine import budget
 from ..engine.scratch import ScratchArray
 from ..engine.threads import spans, thread_map
 from ..matrix.matrix import EVERYTHING, Matrix
@@ -82,3 +83,17 @@ def _subset(array: da.Array, index: tuple[Any, ...]) -> da.Array:
             subset = matrix.take(rows, genes)
             return array if subset is matrix else lazy_array(subset)
     return _subset_other(array, index)
+
+
+_other_to_numpy = da.Array.__array__
+
+
+def _to_numpy(array: da.Array, dtype: Any = None, **options: Any) -> np.ndarray:
+    """dask wraps a sparse result as one object, on which scanpy's plots fail. What derives from ours becomes dense."""
+    if not sp.issparse(array._meta) or not any(isinstance(each, _MatrixLayer) for each in array.dask.layers.values()):
+        return _other_to_numpy(array, dtype, **options)
+    budget.require(2 * array.nbytes, f"A dense copy of {array.shape[0]:,} cells and {array.shape[1]:,} genes")
+    return np.asarray(array.compute().toarray(), dtype)
+
+
+da.Array.__array__ = _to_numpy

@@ -45,11 +45,12 @@ class Level(NamedTuple):
 
 def leiden(graph: Level, resolution: float = 1.0, *, n_iterations: int = 2, seed: int = 0) -> np.ndarray:
     """Each node's community, from 0. A negative `n_iterations` goes on while modularity rises."""
-    rng = np.random.default_rng(seed)
     n_starts = min(max(STARTS_EDGES // max(len(graph.neighbors), 1), 1), MAX_STARTS)
-    found = [_optimize(graph, resolution, n_iterations, rng) for _ in range(n_starts)]
-    best = max(found, key=lambda labels: modularity(graph, labels, resolution)) if n_starts > 1 else found[0]
-    return best.view(np.int32)
+    optimize, rng = partial(_optimize, graph, resolution, n_iterations), np.random.default_rng(seed)
+    if n_starts == 1:
+        return optimize(rng).view(np.int32)
+    found = thread_map(optimize, rng.spawn(n_starts))
+    return max(found, key=lambda labels: modularity(graph, labels, resolution)).view(np.int32)
 
 
 def leiden_each(graph: Level, resolutions: list[float], *, n_iterations: int = 2, seed: int = 0) -> list[np.ndarray]:
@@ -106,7 +107,8 @@ def _iterate(graph: Level, communities: np.ndarray, penalty: float, rng: np.rand
     while True:
         n_nodes = len(communities)
         order = _shuffled(n_nodes, rng)
-        _move_nodes(*graph, communities, order.copy(), penalty, max(VISITS_PER_NODE * n_nodes, MIN_VISITS))
+        max_visits = max(VISITS_PER_NODE * n_nodes, MIN_VISITS)
+        _move_nodes(*graph, communities, order.copy(), penalty, max_visits, np.zeros((n_nodes, 2)))
         parts = _refine(graph, communities, order, penalty)
         n_parts = int(parts.max()) + 1
         if n_parts == n_nodes:
@@ -182,6 +184,20 @@ def _tally(links: np.ndarray, linked: np.ndarray, n_linked: int, label: int, wei
     return n_linked + (before == 0)
 
 
+@kernel(inline=True)
+def _best_link(
+    links: np.ndarray, linked: np.ndarray, n_linked: int, totals: np.ndarray, cost: float, best: int, best_gain: float
+) -> tuple[int, float]:
+    """The listed label that gains most, if it beats `best`. The tally is cleared."""
+    for slot in range(n_linked):
+        label = linked[slot]
+        gain = links[label] - cost * totals[label]
+        links[label] = 0
+        if gain > best_gain:
+            best, best_gain = label, gain
+    return best, best_gain
+
+
 @kernel
 def _move_nodes(
     starts: np.ndarray,
@@ -193,10 +209,12 @@ def _move_nodes(
     queue: np.ndarray,
     penalty: float,
     max_visits: int,
+    table: np.ndarray,
 ) -> None:
     """Move each queued node to the community that gains most, and queue the neighbours that it leaves behind."""
     n_nodes = len(communities)
-    totals, sizes = np.zeros(n_nodes), np.zeros(n_nodes, np.int32)
+    # A community's three numbers share a row of zeros, and so one cache miss.
+    totals, sizes, links = table[:, 0], table.view(np.int32)[:, 2], table.view(np.float32)[:, 3]
     for node in range(n_nodes):
         totals[communities[node]] += strengths[node]
         sizes[communities[node]] += 1
@@ -205,7 +223,7 @@ def _move_nodes(
         if sizes[community] == 0:
             vacant[n_vacant] = community
             n_vacant += 1
-    links, linked = np.zeros(n_nodes, np.float32), np.empty(n_nodes + 1, np.uint32)
+    linked = np.empty(n_nodes + 1, np.uint32)
     queued = np.ones(n_nodes, np.bool_)
     head, tail, n_queued = 0, 0, n_nodes
 
@@ -220,17 +238,11 @@ def _move_nodes(
         for edge in range(starts[node], stops[node]):
             if neighbors[edge] != node:
                 n_linked = _tally(links, linked, n_linked, communities[neighbors[edge]], weights[edge])
-
         own, strength = communities[node], strengths[node]
         totals[own] -= strength
         cost = penalty * strength
-        best, best_gain = own, links[own] - cost * totals[own] + MIN_GAIN * strength
-        for place in range(n_linked):
-            community = linked[place]
-            gain = links[community] - cost * totals[community]
-            links[community] = 0
-            if gain > best_gain:
-                best, best_gain = community, gain
+        staying = links[own] - cost * totals[own] + MIN_GAIN * strength
+        best, best_gain = _best_link(links, linked, n_linked, totals, cost, own, staying)
         if best_gain < 0 and sizes[own] > 1:  # better off alone
             n_vacant -= 1
             best = vacant[n_vacant]
@@ -286,13 +298,7 @@ def _grow_parts(
                     other = min(np.uint64(places[neighbors[edge]] - first), np.uint64(size))
                     n_linked = _tally(links, linked, n_linked, part_of[other], weights[edge])
                 links[place] = -np.inf
-                best, best_gain, cost = place, 0.0, penalty * strengths[node]
-                for slot in range(n_linked):
-                    part = linked[slot]
-                    gain = links[part] - cost * totals[part]
-                    links[part] = 0
-                    if gain > best_gain:
-                        best, best_gain = part, gain
+                best, _ = _best_link(links, linked, n_linked, totals, penalty * strengths[node], np.uint32(place), 0.0)
                 links[place] = 0
                 if best != place:
                     part_of[place], alone[best] = best, False

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from anndata import AnnData
 
+from ..adapter.annotations import column_of
 from ..adapter.graph import graph_of
 from ..adapter.lazy import as_element
 from ..adapter.matrices import embedding_of
@@ -56,7 +57,7 @@ def umap(
     gamma, negative_sample_rate
         The weight of a push away from a random cell, and how many there are for each pull towards a neighbour.
     init_pos
-        "spectral", "random", or cells × `n_components` coordinates: an array or a key of `obsm`.
+        "spectral", "random", "paga" after `scanpy.pl.paga`, or coordinates: an array or a key of `obsm`.
     random_state
         Seed.
     a, b
@@ -112,7 +113,9 @@ def umap(
 
 def _start(adata: AnnData, graph: Graph, init_pos: Any, n_dims: int, seed: int) -> np.ndarray:
     if init_pos is None or isinstance(init_pos, str):
-        check_choice("init_pos", init_pos or "spectral", ("spectral", "random", *adata.obsm))
+        check_choice("init_pos", init_pos or "spectral", ("spectral", "random", "paga", *adata.obsm))
+        if init_pos == "paga":
+            return _paga_start(adata, graph, n_dims, seed)
         if init_pos == "random":
             return np.random.default_rng(seed).random((graph.connectivities.shape[0], n_dims), np.float32)
         if init_pos not in adata.obsm:
@@ -121,3 +124,12 @@ def _start(adata: AnnData, graph: Graph, init_pos: Any, n_dims: int, seed: int) 
     if np.shape(init_pos) != (adata.n_obs, n_dims):
         raise InputError(f"init_pos has shape {np.shape(init_pos)}, but the layout needs {(adata.n_obs, n_dims)}.")
     return graph.at_nodes(init_pos if hasattr(init_pos, "dtype") else np.asarray(init_pos))
+
+
+def _paga_start(adata: AnnData, graph: Graph, n_dims: int, seed: int) -> np.ndarray:
+    """Each cell near the place of its group."""
+    if "pos" not in (paga := adata.uns.get("paga", {})) or n_dims != 2:
+        raise InputError("init_pos='paga' needs two components, and scanpy's tl.paga and pl.paga to have run.")
+    codes = column_of(adata.obs, paga["groups"]).array.codes
+    places = np.asarray(paga["pos"])[codes if graph.rows is None else codes[graph.rows]]
+    return places + np.random.default_rng(seed).normal(0, 0.02 * np.ptp(paga["pos"]), places.shape)
