@@ -145,6 +145,13 @@ def test_scores_past_the_budget_go_to_scratch(tmp_path):
     assert np.array_equal(adata[5::7].copy().obsm["X_pca"].compute(), expected[5::7])
 
 
+def test_unusable_scratch_is_refused_before_any_pass(tmp_path):
+    values = sp.csr_matrix(([np.nan], ([0], [0])), (120_000, 60), "f4")  # a pass would stop at the NaN
+    (tmp_path / "file").touch()
+    with sd.settings.override(memory="380MB", scratch=tmp_path / "file"), pytest.raises(sd.InputError, match="24 MB"):
+        fitted(values, 50)
+
+
 def test_too_small_a_budget_is_refused_with_the_amount():
     with sd.settings.override(memory="100MB"), pytest.raises(sd.InputError, match=r"at least \d+ MB"):
         fitted(counts())

@@ -1,26 +1,38 @@
-"""50 PCs of all the scaled genes, where the covariance matrix is too large. Prints eigenvalues to compare accuracy."""
+"""50 PCs of all the scaled genes, where the covariance matrix is too large. With each tool's largest error."""
 
 from harness import contender
 
 from ._recipes import BRISC, CREST, logged
 
 
-def ends(eigenvalues):
-    return {"λ1": f"{eigenvalues[0]:.5f}", "λ50": f"{eigenvalues[49]:.5f}"}
+def fitted(data, tol=None):
+    import scdimred as sd
+
+    sd.pp.pca(adata := logged(sd, sd.read(data)), n_comps=50, svd_solver="randomized", scale=True, tol=tol)
+    return adata.uns["pca"]
+
+
+def prepare(data, work):
+    """A link to the data, beside eigenvalues whose residuals put them within 1e-4 of exact."""
+    import numpy as np
+
+    if not (link := work / f"{data.stem}-all-genes{data.suffix}").exists():
+        np.save(link.with_suffix(".npy"), fitted(data, tol=1e-4)["variance"])
+        link.symlink_to(data)
+    return link
+
+
+def error(data, eigenvalues):
+    import numpy as np
+
+    return {"eigenvalue error": np.abs(eigenvalues / np.load(data.with_suffix(".npy")) - 1).max()}
 
 
 @contender("scdimred")
-def ours(data, clock, tol=None):
-    import scdimred as sd
-
+def ours(data, clock):
     with clock("file to PCs"):
-        sd.pp.pca(adata := logged(sd, sd.read(data)), n_comps=50, svd_solver="randomized", scale=True, tol=tol)
-    return ends(adata.uns["pca"]["variance"]) | {"passes": adata.uns["pca"]["passes"]}
-
-
-@contender("scdimred-tight")
-def ours_to_convergence(data, clock):
-    return ours(data, clock, tol=1e-4)
+        found = fitted(data)
+    return error(data, found["variance"]) | {"passes": found["passes"]}
 
 
 @contender("brisc", BRISC)
@@ -30,7 +42,7 @@ def brisc(data, clock):
     with clock("file to PCs"):
         cells = SingleCell(data).qc(max_mito_fraction=None, min_genes=200, nonzero_MALAT1=False, allow_float=True)
         cells = cells.normalize(method="logCP10k", inplace=True).pca(hvg_column=None, tolerance=1e-2)
-    return ends(cells.obsm["pca"][cells.obs["passed_QC"].to_numpy()].var(axis=0, ddof=1, dtype=float))
+    return error(data, cells.obsm["pca"][cells.obs["passed_QC"].to_numpy()].var(axis=0, ddof=1, dtype=float))
 
 
 @contender("crest-sc", CREST)
@@ -43,4 +55,4 @@ def crest(data, clock):
         crest.pp.log1p(frame)
         crest.pp.scale(frame, max_value=None)
         crest.tl.pca(frame, n_comps=50)
-    return ends(frame.obsm["X_pca"].var(axis=0, ddof=1, dtype=float))
+    return error(data, frame.obsm["X_pca"].var(axis=0, ddof=1, dtype=float))

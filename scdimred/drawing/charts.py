@@ -11,7 +11,7 @@ from matplotlib.ticker import MaxNLocator, NullFormatter, PercentFormatter, StrM
 
 from .colors import FIRST, palette
 
-BLUE, AMBER, RED, GREY = FIRST[0], FIRST[1], FIRST[2], "#b4b9c2"
+BLUE, RED, GREY = FIRST[0], FIRST[2], "#b4b9c2"
 MOST_NAMED_GENES = 30
 MOST_ANNOTATED_SIDE = 25
 

@@ -13,6 +13,12 @@ BAR_DELAY = 2.0  # seconds
 LOG_INTERVAL = 30.0
 
 
+def format_duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.2f} s" if seconds < 10 else f"{seconds:.0f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
+
+
 class _StandardError(logging.Handler):
     """Prints our messages until the application sets up logging of its own."""
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from ..engine.jit import kernel
 
-NEWLINE, RETURN, SPACE, TAB, QUOTE, PLUS, MINUS, POINT, COMMA, ZERO, PERCENT = b'\n\r \t"+-.,0%'
+NEWLINE, RETURN, SPACE, TAB, QUOTE, PLUS, MINUS, POINT, COMMA, ZERO = b'\n\r \t"+-.,0'
 ONE = np.uint64(1)  # positions are unsigned, which spares a test for negative indices
 _POWERS = 10.0 ** np.arange(309)
 

@@ -13,6 +13,7 @@ from numba.core.event import install_recorder
 from ..clustering.leiden import BYTES_PER_EDGE, BYTES_PER_NODE
 from ..decomposition.pca import MOST_GENES_FOR_COVARIANCE
 from ..engine import budget
+from ..engine.progress import format_duration
 from ..engine.scratch import IN_MEMORY_SHARE
 from ..engine.settings import settings
 from ..graph.build import sketch_size_for
@@ -172,21 +173,11 @@ def _seconds(small: Cost, large: Cost, factor: float, node_share: float, threads
     return serial + parallel + a_cell * large.cells_before * (factor - 1)
 
 
-def _duration(seconds: float) -> str:
-    return (
-        f"{seconds:.1f} s"
-        if seconds < 120
-        else f"{seconds / 60:.0f} min"
-        if seconds < 7200
-        else f"{seconds / 3600:.1f} h"
-    )
-
-
 def in_words(planned: dict[str, Any]) -> str:
     size = budget.format_size
     total: dict[str, Any] = {"name": "in all" if planned["runs"] == 1 else f"all {planned['runs']} runs", "note": ""}
     rows = [
-        f"{each['name']:<24}{each['passes']:>7}{_duration(each['seconds']):>11}{size(each['peak_memory']):>13}"
+        f"{each['name']:<24}{each['passes']:>7}{format_duration(each['seconds']):>11}{size(each['peak_memory']):>13}"
         f"  {each['note']}".rstrip()
         for each in [*planned["steps"], planned | total]
     ]

@@ -67,7 +67,6 @@ class Cost:
     embeddings: dict[str, tuple[int, int]]  # the width and item size of each
     graph_bytes: int
     edges: int
-    groups: int  # of the newest clustering
     pca_genes: int
     entries_a_cell: float  # of the genes that the step works on; measured for pca and write
 
@@ -141,7 +140,6 @@ def _rehearse_step(step: Step, state: State, reads: list[int]) -> Cost:
         embeddings={key: (each.shape[1], each.dtype.itemsize) for key, each in adata.obsm.items() if _is_array(each)},
         graph_bytes=sum(map(sizeof, graphs)),
         edges=max((each.nnz for each in graphs), default=0),
-        groups=adata.obs[[*state.clusterings][-1]].nunique() if state.clusterings else 0,
         pca_genes=len(used),
         entries_a_cell=entries,
     )

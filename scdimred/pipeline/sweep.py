@@ -82,9 +82,7 @@ def run_sweep(config: Config) -> pd.DataFrame:
         table = table.astype({name: "Int64" for name in ("n_cells", "n_genes", "n_clusters") if name in table})
         with place.folder.publishing(config.output) as staging:
             write_csv(table, staging / TABLE, index=False)
-            if (config.output / TABLE).exists() and (config.output / TABLE).read_bytes() == (
-                staging / TABLE
-            ).read_bytes():
+            if (old := config.output / TABLE).exists() and old.read_bytes() == (staging / TABLE).read_bytes():
                 (staging / TABLE).unlink()
     return table
 

@@ -13,7 +13,8 @@ from ..adapter.matrices import matrix_of
 from ..adapter.pca_state import StateSource, pack, unpack
 from ..adapter.step import step
 from ..decomposition.incremental import standardized, updated
-from ..decomposition.pca import components_of_state, default_solver, fit_pca, scores, with_cache
+from ..decomposition.pca import DEFAULT_COMPONENTS, components_of_state, default_solver, fit_pca, scores, with_cache
+from ..engine.scratch import allocate
 from ..errors import InputError, check_choice
 from ..stats.scaling import scaled
 
@@ -95,6 +96,8 @@ def pca(
         raise InputError(f"PCA got {adata.n_obs} cells and {len(genes)} genes. Check the filters and mask_var.")
 
     matrix = matrix_of(adata, layer).take(genes=genes)
+    width = n_comps if isinstance(n_comps, int) and n_comps > 0 else DEFAULT_COMPONENTS
+    allocate((adata.n_obs, min(width, len(genes))), dtype)  # a full scratch disk is refused before the first pass
     result: dict[str, Any] = {}
     model: dict[str, Any] = {"genes": adata.var_names[genes].to_numpy(object)}
     if incremental:

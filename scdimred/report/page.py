@@ -10,22 +10,17 @@ from anndata import AnnData
 from jinja2 import Environment, PackageLoader
 
 from ..engine.budget import format_size
+from ..engine.progress import format_duration
 from . import sections
 from .views import embedding_views
 
 REPORT = "report.html"
 
 
-def _duration(seconds: float) -> str:
-    if seconds < 100:
-        return f"{seconds:.2f} s" if seconds < 10 else f"{seconds:.0f} s"
-    return f"{seconds / 60:.1f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
-
-
 def write_report(adata: AnnData, metrics: Mapping[str, Any], folder: Path) -> None:
     """`metrics` is what metrics.json holds."""
     environment = Environment(loader=PackageLoader(__package__, "assets"), autoescape=True, trim_blocks=True)
-    environment.filters |= {"size": format_size, "duration": _duration, "count": "{:,}".format}
+    environment.filters |= {"size": format_size, "duration": format_duration, "count": "{:,}".format}
     environment.filters |= {"score": "{:.3f}".format, "percent": "{:.1%}".format}
     provenance = metrics["provenance"]
     inputs = [Path(path).name for path in np.ravel(provenance["config"]["input"])]
