@@ -20,6 +20,9 @@ def steps(sd, adata, data, folder):
         sd.run({"input": data, "output": folder, "labels": "cell_type", "steps": reference_steps})
         sd.tl.ingest(sd.read(data), f"{folder}/result.zarr", obs="cell_type")
 
+    def genes():
+        return adata.var_names[adata.var["highly_variable"]][:20].tolist()
+
     reference_steps = [{"subset": {"obs": {"batch": "donor00"}}}, {"defaults": {"rank_genes_groups": False}}]
     return {
         "filter_cells": lambda: sd.pp.filter_cells(adata, min_genes=200),
@@ -38,30 +41,53 @@ def steps(sd, adata, data, folder):
         "select_features": lambda: sd.tl.select_features(adata, "cell_type", "forward", n_features=20),
         "scrublet": lambda: sd.pp.scrublet(adata, batch_key="batch"),
         "ingest": ingest,
+        "calculate_qc_metrics": lambda: sd.pp.calculate_qc_metrics(sd.read(data), inplace=True),
+        "seurat_v3": lambda: sd.pp.highly_variable_genes(sd.read(data), flavor="seurat_v3"),
+        "rank_features": lambda: sd.tl.rank_features(adata, "cell_type", "mutual_info"),
+        "cross_validate": lambda: sd.tl.cross_validate(adata, "cell_type", genes="highly_variable", reselect=False),
+        "compare": lambda: sd.tl.compare(adata, "cell_type", methods=["pca", "fisher"], n_features=10),
+        "score_genes": lambda: sd.tl.score_genes(adata, genes()),
+        "name_clusters": lambda: sd.tl.name_clusters(adata, "cell_type", markers={"one": genes()}),
+        "embedding": lambda: sd.pl.embedding(adata, "pca", color=["cell_type", genes()[0]], save=f"{folder}/a.png"),
+        "dotplot": lambda: sd.pl.dotplot(adata, genes(), "cell_type", save=f"{folder}/b.png"),
+        "randomized": lambda: sd.pp.pca(adata, svd_solver="randomized", scale=True),
+        "incremental": lambda: sd.pp.pca(adata, svd_solver="incremental", scale=True),
+        "subset": lambda: sd.pp.subset(adata, obs={"n_genes": {"mads": 5}}, by="batch"),
+        "variance_threshold": lambda: sd.pp.variance_threshold(adata, 0.001),
+        "drop_correlated": lambda: sd.pp.drop_correlated(adata),
+        "scale": lambda: sd.pp.scale(adata, max_value=10),
+        "restore_counts": lambda: sd.pp.restore_counts(adata),
+        "write": lambda: sd.write(adata, f"{folder}/copy.zarr"),
     }
 
 
 def inside(data, memory, *wanted):
     import scdimred as sd
 
-    sd.settings.memory = memory
+    sd.settings.memory, failed = memory, False
     adata = sd.read(data)
     with tempfile.TemporaryDirectory() as folder:
+        prepared = False
         for name, step in steps(sd, adata, data, folder).items():
-            if not wanted or name in wanted or "X_pca" not in adata.obsm:
+            if not wanted or name in wanted or not prepared:
                 started = time.perf_counter()
-                step()
+                try:
+                    step()
+                except sd.InputError as refusal:
+                    print(f"{name} was refused: {refusal}")
+                    failed = True
                 peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
                 print(f"{name}: {time.perf_counter() - started:.1f} s, peak so far {peak:.2f} GB", flush=True)
+            prepared |= name == "pca"
     for key in {"kmeans", "leiden"} & set(adata.obs):
         pair = adata.obs["cell_type"], adata.obs[key]
         print(f"{key}: Rand index {sd.metrics.rand_index(*pair):.3f}, ARI {sd.metrics.adjusted_rand_index(*pair):.3f}")
-    print(f"route: {adata.uns.get('neighbors', {}).get('route')}")
+    return failed
 
 
 if __name__ == "__main__":
     if sys.argv[1] == "--inside":
-        inside(*sys.argv[2:])
+        sys.exit(inside(*sys.argv[2:]))
     else:
         status, seconds, peak = measure([sys.executable, __file__, "--inside", *sys.argv[1:]])
         print(f"{seconds:.0f} s, peak {peak / 1e9:.2f} GB of {sys.argv[2]}")

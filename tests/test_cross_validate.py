@@ -72,6 +72,14 @@ def test_leave_one_donor_out(sums_bytes, monkeypatch):
     np.testing.assert_allclose(result.recall_by_donor, np.bincount(donors, right) / 25)
 
 
+def test_folds_summed_in_several_passes_give_the_same_bits(monkeypatch):
+    values, labels = np.random.default_rng(0).random((200, 8)), np.arange(200) % 3
+    together = sd.tl.cross_validate(annotated(values, labels), "label", probabilities=True)
+    monkeypatch.setattr("scdimred.stats.bands.SHARE", 0)
+    apart = sd.tl.cross_validate(annotated(values, labels), "label", probabilities=True)
+    np.testing.assert_array_equal(apart.probabilities, together.probabilities)
+
+
 def test_priors_trade_precision_for_recall():
     adata = annotated(*cell_types(1000, 4, 2))
     plain, wary = (

@@ -111,6 +111,8 @@ def test_sums_from_one_pass_equal_those_of_loaded_cells(method, monkeypatch):
     sampled = selected(adata, method=method, n_features=4)
     assert sampled["genes"].tolist() == exact["genes"].tolist()
     np.testing.assert_allclose(sampled["scores"], exact["scores"], atol=1e-3)
+    monkeypatch.setattr(candidates, "SPILL_BELOW", np.inf)
+    assert selected(adata, method=method, n_features=4)["scores"].tolist() == sampled["scores"].tolist()
 
 
 @pytest.mark.parametrize("scoring", ["balanced_accuracy", "accuracy", "f1_macro"])

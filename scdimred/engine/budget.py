@@ -44,10 +44,16 @@ def free() -> int:
     return max(settings.memory - psutil.Process().memory_info().rss, 0)
 
 
-def give_back() -> None:
+def room() -> float:
+    """Bytes to size a pass by: what is free, but not so little that the passes become countless."""
+    return max(min(free(), usable()), usable() / 3)
+
+
+def give_back(collect: bool = True) -> None:
     """When the budget is filling, return freed memory: glibc keeps it for each thread, where no large array fits."""
     if free() < 0.7 * usable() and usable() > RUNTIME:
-        gc.collect()
+        if collect:
+            gc.collect()
         if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
             trim(0)
 

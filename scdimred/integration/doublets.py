@@ -141,7 +141,7 @@ def doublet_scores(counts: Matrix, samples: Groups, options: Options) -> Iterato
     for some in spans(len(parts), PARTS_AT_ONCE):
         owners, rows = (list(each) for each in zip(*parts[some], strict=True))
         chosen, entries = _variable_genes(counts, rows, GENES_PER_COMPONENT * options.n_comps)
-        for wave in cut_by_weight(8 * entries, 0.3 * budget.usable()):
+        for wave in cut_by_weight(8 * entries, 0.3 * budget.room()):
             matrix, numbers, groups = _together(counts, rows[wave])
             own_genes = partial(_own_genes, chosen[wave])
             loaded = scan(matrix, own_genes, per_cell=[groups.codes, numbers], label="Loading samples")

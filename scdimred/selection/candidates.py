@@ -7,6 +7,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from ..engine import budget
+from ..engine.scratch import ScratchArray
 from ..matrix.scan import load_sparse
 from ..stats.gram import Scatter
 from ..stats.grouped_gram import scatters
@@ -15,6 +16,21 @@ from ..stats.pooling import pooled, pooled_without
 from .splits import Cells, Folds, stratified_sample
 
 SCORED_CELLS = 20_000  # a step costs scored cells × candidates × classes
+SPILL_BELOW = 32  # free memory, in scatter matrices
+
+
+class _ScatterRows:
+    """A Scatter of which a search reads a row a step, so that it can lie in scratch where memory is short."""
+
+    def __init__(self, found: Scatter) -> None:
+        self.n, self.mean = found.n, found.mean
+        self._rows: np.ndarray | ScratchArray = found.scatter
+        if budget.free() < SPILL_BELOW * found.scatter.nbytes:
+            self._rows = ScratchArray(found.scatter.shape, np.float64)
+            self._rows[:] = found.scatter
+
+    def __getitem__(self, genes: np.ndarray) -> np.ndarray:
+        return np.vstack([self._rows[gene : gene + 1] for gene in genes.tolist()])
 
 
 @dataclass(frozen=True)
@@ -23,7 +39,7 @@ class FoldData:
 
     values: sp.csr_matrix  # without the matrix's offset
     labels: np.ndarray
-    scatter: Scatter | None
+    scatter: _ScatterRows | None
 
 
 @dataclass(frozen=True)
@@ -38,12 +54,12 @@ class Gathered:
 def gather(cells: Cells, folds: Folds, genes: np.ndarray, seed: int, *, precise: bool) -> Gathered:
     matrix, rows = cells.matrix.take(genes=genes), stratified_sample(cells, folds, SCORED_CELLS, seed)
     budget.require((16 if precise else 10) * len(rows) * len(genes), f"A search among {len(genes):,} candidates")
-    found: dict[int, Scatter] = {}
+    found: dict[int, _ScatterRows] = {}
     if len(rows) == len(cells):
         values = load_sparse(matrix)
     else:
         matrix = matrix.astype(np.float64) if precise else matrix
-        found, values = scatters(matrix, folds, rows)
+        found, values = scatters(matrix, folds, rows, _ScatterRows)
     assert values is not None
     parts = []
     for fold in range(folds.count):
@@ -91,6 +107,6 @@ class Candidates:
                 sums[number] = (self._values[number].T @ columns).T - np.outer(columns.sum(axis=0), self._center)
             else:
                 gap = fold.scatter.mean[self._columns] - self.overall.mean
-                sums[number] = fold.scatter.scatter[np.ix_(self._columns[genes], self._columns)]
+                sums[number] = fold.scatter[self._columns[genes]][:, self._columns]
                 sums[number] += fold.scatter.n * np.outer(gap[genes], gap)
         return sums

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ..engine import budget
 from ..errors import InputError
 from ..metrics.classification import Scoring
 from ..stats.moments import Moments
@@ -138,6 +139,7 @@ class Study:
         columns, backward = np.searchsorted(self.genes, scope.genes), recipe.method == "backward"
         n_scored = int(self.moments.n[scope.folds].sum())
         search: Search
+        budget.give_back(collect=False)
         if recipe.method in RANKINGS:
             path = self._top(recipe, scope, pick(pooled(self.moments, scope.folds), genes=columns))
         elif recipe.method in WRAPPERS and recipe.model.estimator is not None:

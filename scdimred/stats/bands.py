@@ -16,11 +16,11 @@ def cut_by_weight(weights: np.ndarray, limit: float) -> list[slice]:
 
 def gene_bands(gene_bytes: np.ndarray) -> list[slice]:
     """Usually one band of all genes. Bands change no result, so they may follow what is free."""
-    room = max(min(budget.free(), budget.usable()), budget.usable() / 3)
-    return cut_by_weight(gene_bytes, max(SHARE * room, 1))
+    budget.give_back(collect=False)
+    return cut_by_weight(gene_bytes, max(SHARE * budget.room(), 1))
 
 
-def scan_bands(matrix: Matrix, partial_bytes_per_gene: float) -> list[slice]:
-    """Bands for a scan, which holds a partial at each level of its merge tree and two at work."""
+def scan_bands(matrix: Matrix, partial_bytes_each: float, count: int | None = None) -> list[slice]:
+    """Bands of the genes, or of `count` groups, for a scan, which holds a partial a level of its tree and two more."""
     n_partials = 2 + len(matrix.source.partition_bounds()).bit_length()
-    return gene_bands(np.full(matrix.shape[1], n_partials * partial_bytes_per_gene))
+    return gene_bands(np.full(count or matrix.shape[1], n_partials * partial_bytes_each))

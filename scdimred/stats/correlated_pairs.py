@@ -10,6 +10,7 @@ from ..engine.jit import kernel
 from ..engine.threads import spans, thread_map
 from ..matrix.matrix import Matrix
 from ..matrix.scan import load_dense, scan
+from .bands import scan_bands
 from .gram import scatter
 from .moments import Moments
 
@@ -114,9 +115,13 @@ def correlated_pairs(matrix: Matrix, found: Moments, threshold: float) -> Pairs:
         return _above(scatter(matrix).scatter / lengths / lengths[:, None], threshold, 0)
     mean = found.mean if matrix.offset is None else found.mean - matrix.offset
     draws = np.random.default_rng(0).integers(2 * BUCKETS, size=n, dtype=np.uint16)
-    sums, signs = scan(matrix, _sketch, per_cell=[draws], label="Sketching", partial_bytes=8 * BUCKETS * n_genes)
+    centred = np.empty((BUCKETS, n_genes), np.float32)
+    for band in scan_bands(matrix, 8 * BUCKETS):
+        some, n_bytes = matrix.take(genes=band), 2 * centred[:, band].nbytes
+        sums, signs = scan(some, _sketch, per_cell=[draws], label="Sketching", partial_bytes=n_bytes)
+        centred[:, band] = sums - np.outer(signs, mean[band])
     screen = np.tanh(np.arctanh(min(threshold, 0.9)) - SCREEN_MARGIN / np.sqrt(BUCKETS))
-    first, second, _ = _among_columns((sums - np.outer(signs, mean)).astype(np.float32), screen)
+    first, second, _ = _among_columns(centred, screen)
     function = partial(_pair_products, np.searchsorted(first, np.arange(n_genes + 1)), second)
     products = scan(matrix, function, label="Correlating", partial_bytes=8 * len(first))
     correlation = (products - n * mean[first] * mean[second]) / (lengths[first] * lengths[second])

@@ -1,15 +1,18 @@
-"""The scatter matrix of each of a few groups of cells, in one pass."""
+"""The scatter matrix of each of a few groups of cells, in one pass if the budget allows."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
 
+from ..engine import budget
 from ..matrix.block import ALL_GENES, Buffers, take
 from ..matrix.long_tasks import with_long_tasks
 from ..matrix.matrix import Matrix
 from ..matrix.scan import scan
+from .bands import scan_bands
 from .gram import TILE_ENTRIES, Accumulator, Layout, Scatter, finished, plan_layout, scatter_bytes
 from .moments import Groups
 
@@ -29,24 +32,32 @@ def _products(layout: Layout, part: Matrix, codes: np.ndarray, kept: np.ndarray 
 
 
 def scatters(
-    matrix: Matrix, groups: Groups, copy_rows: np.ndarray | None = None
-) -> tuple[dict[int, Scatter], sp.csr_matrix | None]:
-    """The Scatter of each group that has cells; and from the same pass the rows `copy_rows`, without `offset`."""
+    matrix: Matrix,
+    groups: Groups,
+    copy_rows: np.ndarray | None = None,
+    keep: Callable[[Scatter], Any] = lambda each: each,
+) -> tuple[dict[int, Any], sp.csr_matrix | None]:
+    """What `keep` makes of the Scatter of each group with cells; and the rows `copy_rows`, without `offset`."""
     layout, sizes, kept = plan_layout(matrix), groups.sizes(), None
     if copy_rows is not None:
         kept = np.full(matrix.shape[0], -1, np.int32)
         kept[copy_rows] = np.arange(len(copy_rows))
-    tile_rows = np.minimum(sizes, layout.tile_rows).sum()
-    partial_bytes = groups.count * scatter_bytes(matrix.shape[1])
-    sums, copies = scan(
-        with_long_tasks(matrix, partial_bytes),
-        partial(_products, layout),
-        per_cell=[groups.codes, kept],
-        label="Covariance by fold",
-        partial_bytes=partial_bytes,
-        work_bytes=tile_rows * (layout.width * matrix.dtype.itemsize + 2 * TILE_ENTRIES / layout.tile_rows),
-    )
-    found = {g: finished(int(sizes[g]), matrix.offset, layout, sums.pop(g)) for g in sorted(sums)}
+    group_bytes, found, copies = scatter_bytes(matrix.shape[1]), {}, []
+    matrix = with_long_tasks(matrix, groups.count * group_bytes)
+    row_bytes = layout.width * matrix.dtype.itemsize + 2 * TILE_ENTRIES / layout.tile_rows
+    for band in scan_bands(matrix, group_bytes, groups.count):
+        inside = (groups.codes >= band.start) & (groups.codes < band.stop)
+        sums, copied = scan(
+            matrix,
+            partial(_products, layout),
+            per_cell=[np.where(inside, groups.codes, -1), None if band.start else kept],
+            label="Covariance by fold",
+            partial_bytes=len(sizes[band]) * group_bytes,
+            work_bytes=np.minimum(sizes[band], layout.tile_rows).sum() * row_bytes,
+        )
+        found |= {g: keep(finished(int(sizes[g]), matrix.offset, layout, sums.pop(g))) for g in sorted(sums)}
+        copies += copied
+        budget.give_back(collect=False)
     if not copies:
         return found, None
     places, pieces = zip(*copies, strict=True)
