@@ -42,7 +42,7 @@ def scatters(
     if copy_rows is not None:
         kept = np.full(matrix.shape[0], -1, np.int32)
         kept[copy_rows] = np.arange(len(copy_rows))
-    group_bytes, found, copies = scatter_bytes(matrix.shape[1]), {}, []
+    group_bytes, found, copies = scatter_bytes(matrix.shape[1]), dict[int, Any](), []
     matrix = with_long_tasks(matrix, groups.count * group_bytes)
     row_bytes = layout.width * matrix.dtype.itemsize + 2 * TILE_ENTRIES / layout.tile_rows
     for band in scan_bands(matrix, group_bytes, groups.count):
