@@ -9,21 +9,18 @@ import resource
 import sys
 import tempfile
 import time
+from pathlib import Path
 
-from run import measure
+from cases._commands import scdimred
+from run import WORK, measure
 
 
-def steps(sd, adata, data, folder):
+def steps(sd, adata, data, reference, folder):
     """Those before `pca` always run, and `pca` with them."""
-
-    def ingest():
-        sd.run({"input": data, "output": folder, "labels": "cell_type", "steps": reference_steps})
-        sd.tl.ingest(sd.read(data), f"{folder}/result.zarr", obs="cell_type")
 
     def genes():
         return adata.var_names[adata.var["highly_variable"]][:20].tolist()
 
-    reference_steps = [{"subset": {"obs": {"batch": "donor00"}}}, {"defaults": {"rank_genes_groups": False}}]
     return {
         "filter_cells": lambda: sd.pp.filter_cells(adata, min_genes=200),
         "filter_genes": lambda: sd.pp.filter_genes(adata, min_cells=3),
@@ -40,7 +37,7 @@ def steps(sd, adata, data, folder):
         "aggregate": lambda: sd.get.aggregate(adata, ["cell_type", "batch"], "sum"),
         "select_features": lambda: sd.tl.select_features(adata, "cell_type", "forward", n_features=20),
         "scrublet": lambda: sd.pp.scrublet(adata, batch_key="batch"),
-        "ingest": ingest,
+        "ingest": lambda: sd.tl.ingest(adata, reference, obs="cell_type"),
         "calculate_qc_metrics": lambda: sd.pp.calculate_qc_metrics(sd.read(data), inplace=True),
         "seurat_v3": lambda: sd.pp.highly_variable_genes(sd.read(data), flavor="seurat_v3"),
         "rank_features": lambda: sd.tl.rank_features(adata, "cell_type", "mutual_info"),
@@ -61,14 +58,23 @@ def steps(sd, adata, data, folder):
     }
 
 
-def inside(data, memory, *wanted):
+def reference_for(data):
+    """The result of one donor, to ingest into. Another process makes it, once."""
+    result = WORK / f"{data.stem}-reference"
+    subset = "steps=[{subset: {obs: {batch: donor00}}}, {defaults: {rank_genes_groups: false}}]"
+    if not (result / "metrics.json").exists():
+        scdimred("run", data, "--out", result, "--set", subset)
+    return result / "result.zarr"
+
+
+def inside(reference, data, memory, *wanted):
     import scdimred as sd
 
     sd.settings.memory, failed = memory, False
     adata = sd.read(data)
     with tempfile.TemporaryDirectory() as folder:
         prepared = False
-        for name, step in steps(sd, adata, data, folder).items():
+        for name, step in steps(sd, adata, data, reference, folder).items():
             if not wanted or name in wanted or not prepared:
                 started = time.perf_counter()
                 try:
@@ -89,6 +95,7 @@ if __name__ == "__main__":
     if sys.argv[1] == "--inside":
         sys.exit(inside(*sys.argv[2:]))
     else:
-        status, seconds, peak = measure([sys.executable, __file__, "--inside", *sys.argv[1:]])
+        command = [sys.executable, __file__, "--inside", reference_for(Path(sys.argv[1])), *sys.argv[1:]]
+        status, seconds, peak = measure(command)
         print(f"{seconds:.0f} s, peak {peak / 1e9:.2f} GB of {sys.argv[2]}")
         sys.exit(status)

@@ -12,6 +12,7 @@ import scipy.sparse as sp
 from ..clustering.kmeans import fit_kmeans
 from ..decomposition.krylov import krylov_components
 from ..engine.scratch import read_rows
+from ..engine import budget
 from ..engine.threads import spans
 from ..graph.placement import TASK_ROWS
 from ..graph.points import Points
@@ -41,8 +42,7 @@ def _like_cells(matrix: Matrix, seed: int) -> Groups:
     """k-means on the cells' own PCs, which are fitted to the most varying genes of a sample."""
     n = matrix.shape[0]
     count = int(np.clip(n // CELLS_PER_GROUP, 1, MOST_GROUPS))
-    rows = np.sort(np.random.default_rng(seed).choice(n, min(n, SAMPLE_CELLS), replace=False))
-    sample = Matrix.of(csr_source("the sample", load_sparse(matrix.take(rows))))
+    sample = matrix.pilot(SAMPLE_CELLS // 16, 16)
     scatter = moments(sample).scatter
     genes = np.sort(np.argsort(-scatter, kind="stable")[: min(OWN_GENES, np.count_nonzero(scatter))])
     if count == 1 or not len(genes):
@@ -71,11 +71,13 @@ def misfit(
     seed: int,
 ) -> Misfit:
     """`genes` of `matrix` are those of `model`. `neighbors` lists rows of `reference`, which holds its PCs."""
+    budget.give_back(collect=False)
     groups, axes = _like_cells(matrix, seed), model.axes * model.units[:, None]
     found = grouped_moments(model.scaled(matrix.take(genes=genes)), groups)
     observed = np.nan_to_num(found.mean - model.center) * model.units
     expected = _neighbor_means(reference, neighbors, groups) @ axes.T
-    spread = reference.var(axis=0, dtype=np.float64) @ (axes**2).sum(axis=0)
+    squares = np.einsum("ij,ij->j", reference, reference, dtype=np.float64) / len(reference)  # var would copy it
+    spread = (squares - reference.mean(axis=0, dtype=np.float64) ** 2) @ (axes**2).sum(axis=0)
     noise = found.variance() @ model.units**2 / np.maximum(found.n[:, 0], 1)
     by_group = np.fmax(((observed - expected) ** 2).sum(axis=1) - noise, 0) / spread  # a lone cell shows nothing
 

@@ -45,6 +45,7 @@ def neighbors_in(reference: np.ndarray, points: Any, k: int, seed: int) -> tuple
     Nearness is by angle: cells that a PCA was not fitted to fall short of those it was, along the same directions.
     """
     budget.require(3 * reference.nbytes, "Searching the reference")
+    budget.give_back(collect=False)
     index, found = Index(reference, metric="cosine", seed=seed), allocate((points.shape[0], k), np.int32)
     effort = index.tune(points, k)
 

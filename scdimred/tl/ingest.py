@@ -13,7 +13,9 @@ from ..adapter.matrices import embedding_of
 from ..adapter.reading import read
 from ..adapter.reference import aligned_genes, prepared_like, projection_of
 from ..adapter.step import step
+from ..engine import budget
 from ..engine.progress import log
+from ..engine.settings import settings
 from ..errors import InputError, check_choice
 from ..graph.placement import place_points
 from ..graph.points import Points
@@ -24,6 +26,7 @@ from ..stats.moments import Groups
 
 UNASSIGNED = "unassigned"
 SIGMA = 0.1
+REFERENCE_BYTES = 2**25  # a budget to open it in, which leaves its graphs and large embeddings on disk
 
 
 def _listed(names: str | Sequence[str] | None) -> list[str]:
@@ -96,7 +99,10 @@ def ingest(
     inplace
         If False, return a copy with the results.
     """
-    reference = reference if isinstance(reference, AnnData) else read(reference)
+    if not isinstance(reference, AnnData):
+        with settings.override(memory=budget.RUNTIME + REFERENCE_BYTES):
+            reference = read(reference)
+        budget.give_back()
     model, var = projection_of(reference)
     methods = ["pca", "umap"][: 1 + ("X_umap" in reference.obsm)] if embedding_method is None else embedding_method
     for method in (methods := _listed(methods)):
