@@ -2,7 +2,7 @@
 
 from harness import contender
 
-from ._recipes import BRISC, CREST, logged
+from ._recipes import BRISC, logged
 
 
 def fitted(data, tol=None):
@@ -29,10 +29,15 @@ def error(data, eigenvalues):
 
 
 @contender("scdimred")
-def ours(data, clock):
+def ours(data, clock, tol=None):
     with clock("file to PCs"):
-        found = fitted(data)
+        found = fitted(data, tol)
     return error(data, found["variance"]) | {"passes": found["passes"]}
+
+
+@contender("scdimred-tol-0.05")
+def ours_loosely(data, clock):
+    return ours(data, clock, tol=0.05)
 
 
 @contender("brisc", BRISC)
@@ -41,18 +46,5 @@ def brisc(data, clock):
 
     with clock("file to PCs"):
         cells = SingleCell(data).qc(max_mito_fraction=None, min_genes=200, nonzero_MALAT1=False, allow_float=True)
-        cells = cells.normalize(method="logCP10k", inplace=True).pca(hvg_column=None, tolerance=1e-2)
+        cells = cells.normalize(method="logCP10k", inplace=True).pca(hvg_column=None, tolerance=1e-3)
     return error(data, cells.obsm["pca"][cells.obs["passed_QC"].to_numpy()].var(axis=0, ddof=1, dtype=float))
-
-
-@contender("crest-sc", CREST)
-def crest(data, clock):
-    import crest
-
-    with clock("file to PCs"):
-        frame = crest.pp.filter_genes(crest.pp.filter_cells(crest.read_h5ad(data), min_genes=200), min_cells=3)
-        crest.pp.normalize_total(frame, target_sum=1e4)
-        crest.pp.log1p(frame)
-        crest.pp.scale(frame, max_value=None)
-        crest.tl.pca(frame, n_comps=50)
-    return error(data, frame.obsm["X_pca"].var(axis=0, ddof=1, dtype=float))

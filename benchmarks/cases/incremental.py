@@ -33,11 +33,14 @@ def ours(data, clock):
         with clock(STAGE):
             sd.pp.pca(sample, 50, svd_solver="incremental", state=earlier)
         earlier = sample
+    with clock("one fit"):
+        sd.pp.pca(sd.read(data), 50, svd_solver="incremental")
     return {"λ50": f"{earlier.uns['pca']['variance'][-1]:.5f}"}
 
 
 @contender("scikit-learn", warm_up=False)
 def scikit_learn(data, clock):
+    """Its `fit` makes these very updates: by default, of 10,000 cells each."""
     from sklearn.decomposition import IncrementalPCA
 
     model = IncrementalPCA(50)

@@ -46,11 +46,10 @@ class Level(NamedTuple):
 def leiden(graph: Level, resolution: float = 1.0, *, n_iterations: int = 2, seed: int = 0) -> np.ndarray:
     """Each node's community, from 0. A negative `n_iterations` goes on while modularity rises."""
     n_starts = min(max(STARTS_EDGES // max(len(graph.neighbors), 1), 1), MAX_STARTS)
-    optimize, rng = partial(_optimize, graph, resolution, n_iterations), np.random.default_rng(seed)
-    if n_starts == 1:
-        return optimize(rng).view(np.int32)
-    found = thread_map(optimize, rng.spawn(n_starts))
-    return max(found, key=lambda labels: modularity(graph, labels, resolution)).view(np.int32)
+    rng = np.random.default_rng(seed)
+    found = [_optimize(graph, resolution, n_iterations, rng) for _ in range(n_starts)]
+    best = max(found, key=lambda labels: modularity(graph, labels, resolution)) if n_starts > 1 else found[0]
+    return best.view(np.int32)
 
 
 def leiden_each(graph: Level, resolutions: list[float], *, n_iterations: int = 2, seed: int = 0) -> list[np.ndarray]:
