@@ -11,8 +11,8 @@ import scipy.sparse as sp
 
 from ..clustering.kmeans import fit_kmeans
 from ..decomposition.krylov import krylov_components
-from ..engine.scratch import read_rows
 from ..engine import budget
+from ..engine.scratch import read_rows
 from ..engine.threads import spans
 from ..graph.placement import TASK_ROWS
 from ..graph.points import Points
