@@ -1,4 +1,4 @@
-"""From a store that is larger than memory to 32 k-means clusters, with their ARI. Run it with --cold."""
+"""From a store that is larger than the memory budget to 32 k-means clusters, with their ARI. Run it with --cold."""
 
 from harness import SCANPY, contender
 

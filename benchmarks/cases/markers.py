@@ -2,7 +2,7 @@
 
 from harness import SCANPY, contender
 
-from ._recipes import CORES, CREST
+from ._recipes import BRISC, CORES, CREST
 
 STAGE = "file to markers"
 
@@ -31,6 +31,15 @@ def illico(data, clock):
     with clock(STAGE):
         adata = normalized(sc, sc.read_h5ad(data))
         asymptotic_wilcoxon(adata, True, "cell_type", n_threads=CORES, use_continuity=False)
+
+
+@contender("brisc-detection-rates", BRISC)
+def brisc(data, clock):
+    """brisc has no rank test. Its markers compare detection rates, which need only one sum of the counts."""
+    from brisc import SingleCell
+
+    with clock(STAGE):
+        SingleCell(data).skip_qc().find_markers("cell_type")
 
 
 @contender("crest-sc", CREST)

@@ -28,10 +28,10 @@ def _lazy(element: Any) -> Any:
 
 def assemble(dataset: Dataset) -> AnnData:
     if names_fit(len(dataset.cells)):
-        obs = dataset.obs.assign(
-            **{name: column[:] for name, column in dataset.text.items() if name not in dataset.obs}
-        )
-        obs = obs.set_axis(pd.Index(dataset.cells[:], dtype=str, name=dataset.obs.index.name))
+        obs = dataset.obs.set_axis(pd.Index(dataset.cells[:], dtype=str, name=dataset.obs.index.name))
+        for name, column in dataset.text.items():
+            if name not in obs:
+                obs[name] = column[:]
     else:
         columns = {name: column.array for name, column in dataset.obs.items()}
         text: dict[str, ReadNames] = {name: partial(_some, column) for name, column in dataset.text.items()}

@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from ..errors import InputError, check_numbers
+from ..errors import InputError
 from ..matrix.long_tasks import with_long_tasks
 from ..matrix.matrix import Matrix
 from ..stats.grouped import grouped_moments
@@ -96,7 +96,8 @@ def require_trainable(sizes: np.ndarray) -> None:
 
 def split(cells: Cells, cv: Any, seed: int) -> Folds:
     """`cv` is a number of stratified folds, "loo", a scikit-learn splitter, its splits, or each cell's fold."""
-    check_numbers(0, whole=True, random_state=seed)
+    if not isinstance(seed, Integral) or not 0 <= int(seed) < 2**32:
+        raise InputError(f"random_state={seed!r} must be a whole number, 0 or more.")
     if isinstance(cv, str) and cv == "loo":
         folds = Folds.whole(len(cells), single=True) if cells.donors is None else _numbered(cells.donors.codes)
     elif isinstance(cv, Integral) and int(cv) >= 2:
@@ -124,7 +125,7 @@ def _by_cell(cells: Cells, count: int, seed: int) -> Folds:
     """The folds of scikit-learn's StratifiedKFold(count, shuffle=True, random_state=seed)."""
     if cells.sizes.max() < count:
         return Folds.whole(len(cells), single=True)
-    codes, rng, dealt = np.empty(len(cells), np.min_scalar_type(-count)), np.random.RandomState(seed % 2**32), 0
+    codes, rng, dealt = np.empty(len(cells), np.min_scalar_type(-count)), np.random.RandomState(seed), 0
     for label in pd.unique(cells.classes.codes):
         own = np.sort(((dealt + np.arange(cells.sizes[label])) % count).astype(codes.dtype), kind="stable")
         rng.shuffle(own)

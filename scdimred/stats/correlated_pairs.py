@@ -117,8 +117,10 @@ def correlated_pairs(matrix: Matrix, found: Moments, threshold: float) -> Pairs:
     draws = np.random.default_rng(0).integers(2 * BUCKETS, size=n, dtype=np.uint16)
     centred = np.empty((BUCKETS, n_genes), np.float32)
     for band in scan_bands(matrix, 8 * BUCKETS):
-        some, n_bytes = matrix.take(genes=band), 2 * centred[:, band].nbytes
-        sums, signs = scan(some, _sketch, per_cell=[draws], label="Sketching", partial_bytes=n_bytes)
+        some = matrix.take(genes=band)
+        sums, signs = scan(
+            some, _sketch, per_cell=[draws], label="Sketching", partial_bytes=8 * BUCKETS * some.shape[1]
+        )
         centred[:, band] = sums - np.outer(signs, mean[band])
     screen = np.tanh(np.arctanh(min(threshold, 0.9)) - SCREEN_MARGIN / np.sqrt(BUCKETS))
     first, second, _ = _among_columns(centred, screen)
