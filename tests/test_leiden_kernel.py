@@ -37,7 +37,7 @@ def n_connected_parts(graph, labels):
 
 @pytest.fixture(scope="module")
 def large():
-    """Large enough for one start, a capped number of visits, and several tasks."""
+    """Large enough for batches of moves, a capped number of visits, and several tasks."""
     return knn_graph(40_000, 4)
 
 
@@ -89,3 +89,12 @@ def test_ring_of_cliques():
     graph[np.arange(5, 48, 6), np.arange(6, 49, 6) % 48] = True
     labels = leiden(Level.of(sparse.csr_matrix(graph | graph.T, dtype=np.float32)))
     assert sd.metrics.rand_index(cliques, labels) == 1
+
+
+def test_a_rare_group_that_hangs_by_a_thread_stays_apart():
+    """The first iteration joins it to its neighbour, so the second must take it out again."""
+    rare = sparse.csr_matrix(1 - np.eye(8, dtype=np.float32))
+    graph = sparse.block_diag([knn_graph(150_000, 2), rare], "lil", np.float32)
+    graph[0, -1] = graph[-1, 0] = 0.05
+    labels = leiden(Level.of(graph.tocsr()))
+    assert np.flatnonzero(labels == labels[-1]).tolist() == list(range(150_000, 150_008))

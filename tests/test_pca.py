@@ -6,9 +6,11 @@ from sklearn.decomposition import PCA, TruncatedSVD
 from support import FORMS, as_form, counts, dense, logged
 
 import scdimred as sd
+from scdimred.decomposition.covariance import covariance_components
 from scdimred.matrix import source
 from scdimred.matrix.matrix import Matrix
 from scdimred.stats import gram
+from scdimred.stats.gram import Scatter
 
 SOLVERS = ("covariance_eigh", "randomized", "incremental")
 
@@ -155,3 +157,10 @@ def test_unusable_scratch_is_refused_before_any_pass(tmp_path):
 def test_too_small_a_budget_is_refused_with_the_amount():
     with sd.settings.override(memory="100MB"), pytest.raises(sd.InputError, match=r"at least \d+ MB"):
         fitted(counts())
+
+
+def test_the_quick_eigensolver_keeps_every_twin_of_a_repeated_eigenvalue():
+    for dtype in map(np.dtype, ("float32", "float64")):
+        values = np.r_[[100.0] * 12, [60.0] * 3, np.linspace(50, 1, 585)]
+        found = covariance_components(Scatter(2, np.zeros(600), np.diag(values)), 16, True, dtype)
+        np.testing.assert_allclose(found.eigenvalues, values[:16], rtol=1e-9)

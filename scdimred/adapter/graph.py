@@ -9,6 +9,7 @@ from anndata import AnnData
 
 from ..errors import InputError, suggest
 from ..graph.build import Graph
+from ..graph.edges import survey_edges
 from .lazy import as_element, from_element
 from .matrices import embedding_of
 
@@ -33,17 +34,14 @@ def graph_from(adjacency: Any, n_cells: int) -> Graph:
     if adjacency.shape != (n_cells, n_cells):
         raise InputError(f"The graph has shape {adjacency.shape}, but there are {n_cells} cells.")
     weights = sp.csr_matrix(adjacency, dtype=np.float32)
-    try:
-        weights.check_format()
-    except ValueError as error:
-        raise InputError(f"The graph is damaged: {error}. Run pp.neighbors again.") from error
-    least = weights.data.min(initial=1)
-    if not 0 <= least <= weights.data.max(initial=1) < np.inf:
+    edges = survey_edges(weights)
+    if not edges.in_range:
+        raise InputError("The graph is damaged: it lists cells that do not exist. Run pp.neighbors again.")
+    if not edges.finite:
         raise InputError("The graph has negative, NaN or infinite weights. Run pp.neighbors again.")
-    probe = 1 + np.random.default_rng(0).random(n_cells, np.float32)  # tells symmetry without a transposed copy
-    if not np.allclose(weights @ probe, probe @ weights, rtol=1e-4, atol=0):
+    if not edges.symmetric:
         weights = (weights + weights.T) / np.float32(2)
-    if least == 0:
+    if not edges.positive:
         weights = weights.copy()
         weights.eliminate_zeros()
     return Graph(weights)

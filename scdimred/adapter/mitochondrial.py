@@ -1,5 +1,7 @@
 """Recognises mitochondrial genes by symbol in any letter case, and by human or mouse Ensembl id."""
 
+import re
+
 import numpy as np
 import pandas as pd
 
@@ -12,12 +14,13 @@ _HUMAN = (
 )
 _MOUSE = (*range(64336, 64362), *range(64363, 64373), 65947)
 _IDS = {f"ENSG{number:011}" for number in _HUMAN} | {f"ENSMUSG{number:011}" for number in _MOUSE}
-_SYMBOL = r"(?i)(?:\w+_)?mt[-.:]"  # after an optional genome prefix; R writes MT-CO1 as MT.CO1
+_SYMBOL = re.compile(r"(?i)(?:\w+_)?mt[-.:]")  # after an optional genome prefix; R writes MT-CO1 as MT.CO1
 
 
 def mitochondrial_genes(var: pd.DataFrame) -> np.ndarray:
     found = np.zeros(len(var), bool)
     for names in gene_aliases(var):
-        unversioned = names.str.replace(r"\.\d+$", "", regex=True)
-        found |= np.asarray(names.str.match(_SYMBOL, na=False)) | unversioned.isin(_IDS)
+        for gene, name in enumerate(map(str, names.tolist())):
+            if ("mt" in name.lower() and _SYMBOL.match(name)) or name.partition(".")[0] in _IDS:
+                found[gene] = True
     return found

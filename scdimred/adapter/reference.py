@@ -17,16 +17,18 @@ from .annotations import gene_aliases, match_genes
 from .expression import counts_of, find_counts, log_base, unscaled
 
 
-def _numbered(names: Any) -> pd.MultiIndex:
+def _numbered(names: pd.Index) -> pd.Index:
     """So that the second gene of a name matches the second."""
-    names = pd.Series(np.asarray(names, object))
-    return pd.MultiIndex.from_arrays([names, names.groupby(names).cumcount()])
+    if names.is_unique:
+        return names
+    repeats = names.to_series().groupby(names, sort=False).cumcount()
+    return pd.Index([f"{name}\n{number}" if number else name for name, number in zip(names, repeats, strict=True)])
 
 
 def aligned_genes(var: pd.DataFrame, wanted: pd.DataFrame) -> np.ndarray:
     """Where each gene of `wanted` is in `var`, by any symbol or id of either, or −1. No gene is used twice."""
     found = _numbered(var.index).get_indexer(_numbered(wanted.index))
-    for alias in gene_aliases(wanted):
+    for alias in gene_aliases(wanted) if (found < 0).any() else ():
         matches = np.where((found < 0) & alias.notna() & ~alias.isin(["", "nan"]), match_genes(var, alias), -1)
         fresh = (matches >= 0) & ~np.isin(matches, found) & ~pd.Index(matches).duplicated()
         found[fresh] = matches[fresh]
@@ -44,7 +46,7 @@ def projection_of(reference: AnnData) -> tuple[Projection, pd.DataFrame]:
         raise InputError("The reference needs the result of sd.pp.pca on its X. Run that on it, or use a result.zarr.")
     model, axes = pca["model"], np.asarray(reference.varm["PCs"])
     candidates = np.flatnonzero(axes.any(axis=1) | ~reference.var_names.duplicated(keep=False))
-    genes = _numbered(reference.var_names[candidates]).get_indexer(_numbered(model["genes"]))
+    genes = _numbered(reference.var_names[candidates]).get_indexer(_numbered(pd.Index(model["genes"])))
     if (genes < 0).any():
         raise InputError("Genes of the reference were dropped or renamed after its PCA. Run pp.pca on it again.")
     var, scalings = reference.var.iloc[candidates[genes]], []

@@ -70,7 +70,7 @@ def choose(
 def components_of_state(state: Scatter, n_comps: float | None, zero_center: bool = True) -> Components:
     with one_blas_thread():
         return choose(
-            lambda count: covariance_components(state, count, zero_center),
+            lambda count: covariance_components(state, count, zero_center, np.dtype(np.float64)),
             (state.n, len(state.mean)),
             n_comps,
             zero_center,
@@ -96,7 +96,7 @@ def fit_pca(
         if not states:
             budget.require(3 * scatter_bytes(matrix.shape[1]), f"The covariance of {matrix.shape[1]} genes")
             states.append(scatter(matrix))
-        return covariance_components(states[0], count, zero_center, matrix.dtype == np.float32)
+        return covariance_components(states[0], count, zero_center, matrix.dtype)
 
     with one_blas_thread():
         return choose(solve, matrix.shape, n_comps, zero_center, float(np.finfo(matrix.dtype).eps))

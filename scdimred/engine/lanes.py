@@ -170,6 +170,19 @@ def add_scaled_rows(typing: Any, out: Any, at: Any, table: Any, rows: Any, weigh
     return (types.void(out, at, table, rows, weights), emit) if fits else None
 
 
+@intrinsic
+def prefetch(typing: Any, array: Any, offset: Any) -> Any:
+    """Start to bring an element into the cache. An offset past the end does no harm."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        place = builder.bitcast(_address(context, builder, signature, arguments), cgutils.voidptr_t)
+        kind = ir.FunctionType(ir.VoidType(), [place.type, _INT, _INT, _INT])
+        fetch = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(fetch, [place, _INT(0), _INT(3), _INT(1)])  # to read, into every level, as data
+
+    return types.void(array, types.intp), emit
+
+
 def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     """Starts on a cache line: a vector that straddles two costs double."""
     n_bytes = int(np.prod(shape)) * np.dtype(dtype).itemsize

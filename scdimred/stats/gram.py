@@ -11,7 +11,7 @@ import numpy as np
 
 from ..engine.jit import kernel
 from ..engine.lanes import ROW_STEP, add_scaled_rows, aligned_zeros
-from ..engine.threads import spans
+from ..engine.threads import spans, thread_map
 from ..matrix.matrix import Matrix
 from ..matrix.scan import load_sparse, scan
 
@@ -205,20 +205,41 @@ def _products(layout: Layout, part: Matrix) -> tuple[np.ndarray, ...]:
     return accumulator.sums
 
 
+@kernel
+def _in_gene_order(
+    first: int,
+    slots: np.ndarray,
+    among_dense: np.ndarray,
+    mixed: np.ndarray,
+    sparse: np.ndarray,
+    totals: np.ndarray,
+    n: int,
+    out: np.ndarray,
+) -> None:
+    """Rows of the scatter from `first` on, out of the products by slot."""
+    width = len(among_dense)
+    for row in range(len(out)):
+        for gene in range(len(slots)):
+            low, high = min(slots[first + row], slots[gene]), max(slots[first + row], slots[gene])
+            if high < width:
+                product = among_dense[low, high]
+            elif low < width:
+                product = mixed[high - width, low]
+            else:
+                product = sparse[low - width, high - width] + sparse[high - width, low - width]
+            out[row, gene] = product - totals[first + row] * totals[gene] / n
+
+
 def finished(n: int, offset: np.ndarray | None, layout: Layout, sums: tuple[np.ndarray, ...]) -> Scatter:
     """The Scatter of the `n` rows whose products are in `sums`."""
-    among_dense, mixed, sparse = sums
+    among_dense, mixed, _ = sums
     width = layout.width
     is_dense = layout.slots < width
     totals = np.concatenate([among_dense[-1], mixed[:, -1]])[layout.slots]
     scatter = np.empty((len(totals), len(totals)))
-    for rows in spans(len(totals), 64):  # a few rows at a time, so that nothing else of this size is made
-        slots, dense = layout.slots[rows].astype(np.int64), is_dense[rows]
-        lines = np.empty((len(slots), width + layout.n_sparse))
-        lines[dense] = np.hstack([among_dense[slots[dense]], mixed[:, slots[dense]].T])
-        own = slots[~dense] - width
-        lines[~dense] = np.hstack([mixed[own], sparse[own] + sparse[:, own].T])
-        np.subtract(lines[:, layout.slots], np.outer(totals[rows], totals) / n, out=scatter[rows])
+    thread_map(
+        lambda rows: _in_gene_order(rows.start, layout.slots, *sums, totals, n, scatter[rows]), spans(len(totals), 256)
+    )
     mean = totals / n + np.where(is_dense, layout.shift[np.minimum(layout.slots, width - 1)], 0)
     return Scatter(n, mean if offset is None else mean + offset, scatter)
 

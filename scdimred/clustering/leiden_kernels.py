@@ -1,0 +1,219 @@
+"""The loops of the Leiden algorithm. Each takes the arrays of a `Level` first."""
+
+import numpy as np
+
+from ..engine.jit import kernel
+from ..engine.lanes import prefetch
+
+MIN_GAIN = 1e-6  # of a node's strength: below it, a gain is rounding
+AHEAD = 6  # nodes
+
+
+@kernel(fast=True)
+def row_sums(starts: np.ndarray, stops: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    sums = np.empty(len(starts))
+    for node in range(len(sums)):
+        total = 0.0
+        for edge in range(starts[node], stops[node]):
+            total += weights[edge]
+        sums[node] = total
+    return sums
+
+
+@kernel
+def sort_by_label(
+    starts: np.ndarray, stops: np.ndarray, labels: np.ndarray, order: np.ndarray, n_labels: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    bounds, edges = np.zeros(n_labels + 2, np.int64), np.zeros(n_labels + 1, np.int64)
+    for node in range(len(labels)):
+        bounds[labels[node] + 2] += 1
+        edges[labels[node] + 1] += np.int64(stops[node] - starts[node])
+    for label in range(n_labels):
+        bounds[label + 2] += bounds[label + 1]
+        edges[label + 1] += edges[label]
+    members = np.empty(len(order), np.uint32)
+    for node in order:
+        members[bounds[labels[node] + 1]] = node
+        bounds[labels[node] + 1] += 1
+    return members, bounds[:-1], edges
+
+
+@kernel(inline=True)
+def _tally(links: np.ndarray, linked: np.ndarray, n_linked: int, label: int, weight: float) -> int:
+    """Add to a label's weight, and list the label if it is new. A branch here would mostly be mispredicted."""
+    before = links[label]
+    links[label] = before + weight
+    linked[np.uint64(n_linked)] = label
+    return n_linked + (before == 0)
+
+
+@kernel(inline=True)
+def _best_link(
+    links: np.ndarray, linked: np.ndarray, n_linked: int, totals: np.ndarray, cost: float, best: int, best_gain: float
+) -> tuple[int, float]:
+    """The listed label that gains most, if it beats `best`. The tally is cleared."""
+    for slot in range(n_linked):
+        label = linked[slot]
+        gain = links[label] - cost * totals[label]
+        links[label] = 0
+        if gain > best_gain:
+            best, best_gain = label, gain
+    return best, best_gain
+
+
+@kernel(inline=True)
+def _look_ahead(starts: np.ndarray, neighbors: np.ndarray, weights: np.ndarray, nodes: np.ndarray, place: int) -> None:
+    """Rows are met in no order that the processor could guess, and waiting for them would take most of the time."""
+    prefetch(starts, nodes[np.uint64(min(place + 2 * AHEAD, len(nodes) - 1))])
+    start = np.int64(starts[nodes[np.uint64(min(place + AHEAD, len(nodes) - 1))]])
+    for edge in (start, start + 16):
+        prefetch(neighbors, edge)
+        prefetch(weights, edge)
+
+
+@kernel
+def propose_moves(
+    starts: np.ndarray,
+    stops: np.ndarray,
+    neighbors: np.ndarray,
+    weights: np.ndarray,
+    strengths: np.ndarray,
+    communities: np.ndarray,
+    totals: np.ndarray,
+    penalty: float,
+    nodes: np.ndarray,
+    targets: np.ndarray,
+    leads: np.ndarray,
+    at_once: bool,
+    again: np.ndarray,
+    links: np.ndarray,
+    linked: np.ndarray,
+) -> None:
+    """Find each node's best community, and how much more weight links it there. `at_once` also moves it.
+
+    The neighbours that a move leaves behind are marked in `again`, unless that is empty.
+    """
+    for place in range(len(nodes)):
+        _look_ahead(starts, neighbors, weights, nodes, place)
+        node = nodes[place]
+        own, strength, inside, outside = communities[node], strengths[node], np.float32(0), np.float32(0)
+        for edge in range(starts[node], stops[node]):
+            weight = weights[edge] * np.float32((communities[neighbors[edge]] == own) & (neighbors[edge] != node))
+            inside, outside = inside + weight, outside + (weights[edge] - weight)
+        cost, targets[place] = penalty * strength, own
+        staying = inside - cost * (totals[own] - strength) + MIN_GAIN * strength
+        if staying >= outside:  # as for most nodes: no tally could show a better one
+            continue
+        n_linked = _tally(links, linked, 0, np.uint32(len(communities) + node), np.float32(0))
+        for edge in range(starts[node], stops[node]):
+            n_linked = _tally(links, linked, n_linked, communities[neighbors[edge]], weights[edge])
+        links[own] = 0
+        best, gain = _best_link(links, linked, n_linked, totals, cost, own, staying)
+        if best == own:
+            continue
+        targets[place], leads[place] = best, gain + cost * totals[best] - inside
+        if at_once:
+            _move(communities, totals, node, strength, best)
+        if len(again):
+            for edge in range(starts[node], stops[node]):
+                again[neighbors[edge] if communities[neighbors[edge]] != best else np.uint32(len(communities))] = True
+
+
+@kernel(inline=True)
+def _move(communities: np.ndarray, totals: np.ndarray, node: int, strength: float, target: int) -> None:
+    totals[communities[node]] -= strength
+    totals[target] += strength
+    communities[node] = target
+
+
+@kernel
+def accept_moves(
+    strengths: np.ndarray,
+    communities: np.ndarray,
+    totals: np.ndarray,
+    penalty: float,
+    nodes: np.ndarray,
+    targets: np.ndarray,
+    leads: np.ndarray,
+) -> None:
+    """Make the proposed moves in turn, if they still gain at the sizes that the communities then have."""
+    for place in range(len(nodes)):
+        node, target = nodes[place], targets[place]
+        own, strength = communities[node], strengths[node]
+        if target != own and leads[place] > penalty * strength * (totals[target] - totals[own] + strength):
+            _move(communities, totals, node, strength, target)
+
+
+@kernel
+def grow_parts(
+    starts: np.ndarray,
+    stops: np.ndarray,
+    neighbors: np.ndarray,
+    weights: np.ndarray,
+    strengths: np.ndarray,
+    members: np.ndarray,
+    places: np.ndarray,
+    bounds: np.ndarray,
+    penalty: float,
+    parts: np.ndarray,
+) -> None:
+    """Inside each community, let every node that is still alone join the linked part that gains most.
+
+    Nodes and parts go by their place in `members`, where a community is one run that stays in cache.
+    """
+    for community in range(len(bounds) - 1):
+        first, size = bounds[community], bounds[community + 1] - bounds[community]
+        part_of, alone, totals = np.empty(size + 1, np.uint32), np.ones(size, np.bool_), np.empty(size + 1)
+        for place in range(size):
+            part_of[place], totals[place] = place, strengths[members[first + place]]
+        part_of[size], totals[size] = size, np.inf  # stands for every node of another community
+        links, linked = np.zeros(size + 1, np.float32), np.empty(size + 2, np.uint32)
+
+        for place in range(size):
+            _look_ahead(starts, neighbors, weights, members, first + place)
+            if alone[place]:
+                node, n_linked = members[first + place], 0
+                for edge in range(starts[node], stops[node]):
+                    other = min(np.uint64(places[neighbors[edge]] - first), np.uint64(size))
+                    n_linked = _tally(links, linked, n_linked, part_of[other], weights[edge])
+                links[place] = -np.inf
+                best, _ = _best_link(links, linked, n_linked, totals, penalty * strengths[node], np.uint32(place), 0.0)
+                links[place] = 0
+                if best != place:
+                    part_of[place], alone[best] = best, False
+                    totals[best] += strengths[node]
+            parts[first + place] = first + part_of[place]
+
+
+@kernel
+def merge_rows(
+    starts: np.ndarray,
+    stops: np.ndarray,
+    neighbors: np.ndarray,
+    weights: np.ndarray,
+    labels: np.ndarray,
+    members: np.ndarray,
+    bounds: np.ndarray,
+    first_label: int,
+    last_label: int,
+    filled: int,
+    new_starts: np.ndarray,
+    new_stops: np.ndarray,
+    new_neighbors: np.ndarray,
+    new_weights: np.ndarray,
+) -> None:
+    links, linked = np.zeros(len(new_starts)), np.empty(len(new_starts) + 1, np.uint32)
+    for label in range(first_label, last_label):
+        n_linked = 0
+        for place in range(bounds[label], bounds[label + 1]):
+            _look_ahead(starts, neighbors, weights, members, place)
+            for edge in range(starts[members[place]], stops[members[place]]):
+                n_linked = _tally(links, linked, n_linked, labels[neighbors[edge]], weights[edge])
+        new_starts[label] = filled
+        for slot in range(n_linked):
+            other = linked[slot]
+            if other != label:
+                new_neighbors[np.uint64(filled)], new_weights[np.uint64(filled)] = other, links[other]
+                filled += 1
+            links[other] = 0
+        new_stops[label] = filled
