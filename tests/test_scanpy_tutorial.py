@@ -28,7 +28,10 @@ def test_the_tutorials_on_pbmc3k():
     adata.layers["counts"] = adata.X.copy()
     sd.pp.normalize_total(adata)
     sd.pp.log1p(adata)
+    adata.raw = adata
     sd.pp.highly_variable_genes(adata, layer="counts", n_top_genes=2000, flavor="seurat_v3")
+    sd.pp.regress_out(adata, ["total_counts", "pct_counts_mt"])
+    sd.pp.scale(adata, max_value=10)
     sd.tl.pca(adata, svd_solver="arpack")
     sd.pp.neighbors(adata, n_neighbors=10, n_pcs=40)
     sd.tl.leiden(adata, resolution=0.5, flavor="igraph", n_iterations=2, directed=False)

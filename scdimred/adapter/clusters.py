@@ -8,7 +8,7 @@ from anndata import AnnData
 
 from ..errors import InputError, suggest
 from ..matrix.matrix import Matrix
-from ..matrix.transforms import Log1p, Scale
+from ..matrix.transforms import CENTERING, Log1p, Scale
 from ..stats.normalization import normalized
 from ..stats.totals import numbers_in
 from ..stats.values import values_in
@@ -61,7 +61,7 @@ def log_expression(adata: AnnData) -> Matrix | None:
 
 
 def _logged(matrix: Matrix) -> Matrix | None:
-    matrix = matrix.before(Scale)
+    matrix = matrix.before(CENTERING)
     values = values_in(matrix)
     if values in ("continuous", "scaled") or (not matrix.transforms and numbers_in(matrix).negative):
         return None

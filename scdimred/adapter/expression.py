@@ -10,7 +10,7 @@ from anndata import AnnData
 from ..errors import InputError
 from ..matrix.matrix import Matrix
 from ..matrix.source import array_source
-from ..matrix.transforms import Normalize, Scale
+from ..matrix.transforms import CENTERING, Normalize
 from ..stats.scaling_undone import unscaled_values
 from ..stats.totals import numbers_in
 from ..stats.values import values_in
@@ -28,15 +28,20 @@ def is_scaled(matrix: Matrix) -> bool:
 
 
 def unscaled(adata: AnnData, layer: str | None = None, use_raw: bool | None = None) -> Expression:
-    """The values before pp.scale, usually logged. As in scanpy, raw is the default where there is one."""
+    """The values before pp.scale or pp.regress_out. As in scanpy, raw is the default where there is one."""
     from_raw = adata.raw is not None and layer is None if use_raw is None else use_raw
     matrix = matrix_of(adata, layer, from_raw)
     if is_scaled(matrix):
-        matrix = matrix.before(Scale) if matrix.transforms else _undo_scaling(adata, matrix)
+        matrix = matrix.before(CENTERING) if matrix.transforms else _undo_scaling(adata, matrix)
     return Expression(matrix, (adata.raw if from_raw else adata).var, from_raw)
 
 
 def _undo_scaling(adata: AnnData, matrix: Matrix) -> Matrix:
+    if "regress_out" in adata.uns:
+        raise InputError(
+            f"{matrix.source.name} holds the residuals of pp.regress_out, and the values from before are gone. Set "
+            "adata.raw = adata before that step, or open the file with sd.read."
+        )
     recipe, restored = adata.uns.get("scale"), None
     if recipe is not None and {"mean", "std"} <= set(adata.var):
         center, std = adata.var["mean"].to_numpy() * recipe["zero_center"], adata.var["std"].to_numpy()

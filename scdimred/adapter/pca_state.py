@@ -24,6 +24,8 @@ def recipe_of(adata: AnnData, genes: np.ndarray) -> str:
         steps.append(f"normalize_total(target_sum={float(adata.uns['normalize_total']['target_sum']):.9g})")
     if "log1p" in adata.uns or declared_values(adata) == "log":
         steps.append(f"log1p(base={float(adata.uns.get('log1p', {}).get('base') or np.e):.6g})")
+    if keys := adata.uns.get("regress_out", {}).get("X"):
+        steps.append(f"regress_out({keys})")
     if "scale" in adata.uns:
         used = np.append(adata.var[["mean", "std"]].to_numpy(np.float64)[genes], adata.uns["scale"]["max_value"])
         steps.append(f"scale(means and deviations {sha256(used.tobytes()).hexdigest()[:8]})")

@@ -44,6 +44,8 @@ def projection_of(reference: AnnData) -> tuple[Projection, pd.DataFrame]:
     pca = reference.uns.get("pca", {})
     if "model" not in pca or "PCs" not in reference.varm or "X_pca" not in reference.obsm or "layer" in pca["params"]:
         raise InputError("The reference needs the result of sd.pp.pca on its X. Run that on it, or use a result.zarr.")
+    if "X" in reference.uns.get("regress_out", ()):
+        raise InputError("The reference's PCs are of residuals, which new cells lack. Fit them without pp.regress_out.")
     model, axes = pca["model"], np.asarray(reference.varm["PCs"])
     candidates = np.flatnonzero(axes.any(axis=1) | ~reference.var_names.duplicated(keep=False))
     genes = _numbered(reference.var_names[candidates]).get_indexer(_numbered(pd.Index(model["genes"])))

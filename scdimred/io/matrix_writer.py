@@ -166,7 +166,7 @@ def _write_dense_rows(band: Matrix, part: slice, array: OutputArray) -> tuple[No
 def _write_dense(sink: Sink, key: str, matrix: Matrix, dtype: np.dtype) -> None:
     if matrix.shape[0] * matrix.shape[1] > DENSE_VALUES:
         sample = load_dense(matrix.take(slice(max(BLOCK_ENTRIES // matrix.shape[1], 1)))).astype(dtype)
-        remedy = "" if matrix.offset is None else "Scaling made it dense: write before pp.scale, or keep fewer genes."
+        remedy = "" if matrix.keeps_zeros else "Scaling made it dense: write before pp.scale, or keep fewer genes."
         require_room(sink.path.parent, sink.size_of(sample) / len(sample) * matrix.shape[0], f"Writing {key}", remedy)
     array = sink.array(key, matrix.shape, dtype, encoding("array"))
     parts = array.parts()
@@ -191,7 +191,7 @@ def write_matrix(
     """Without loss: as CSR where it is sparse, or where `sparsify` finds mostly zeros. `finite` refuses NaN."""
     types, offsets = _types(matrix, keep_type), None
     matrix = replace(matrix, finite=finite or bool(matrix.transforms))
-    if stays_sparse(matrix) or (sparsify and matrix.offset is None):
+    if stays_sparse(matrix) or (sparsify and matrix.keeps_zeros):
         offsets = _row_offsets(matrix, count=False)
         if not matrix.source.sparse and offsets.total >= SPARSE_BELOW * matrix.shape[0] * matrix.shape[1]:
             offsets = None

@@ -126,6 +126,24 @@ def take(block: Block, rows: np.ndarray, new_index: np.ndarray, buffers: Buffers
     return Block(indptr, indices[: indptr[-1]], data[: indptr[-1]])
 
 
+def filled(block: Block, rows: slice, n_genes: int, buffers: Buffers) -> Block:
+    """These rows with every gene stored, in order."""
+    n_rows = rows.stop - rows.start
+    indices = buffers.get("all indices", n_rows * n_genes, np.uint32)
+    data = buffers.get("all data", n_rows * n_genes, block.data.dtype)
+    _fill(block.indptr[rows.start :], *block[1:], indices.reshape(n_rows, n_genes), data.reshape(n_rows, n_genes))
+    return Block(np.arange(n_rows + 1) * n_genes, indices, data)
+
+
+@kernel
+def _fill(indptr: np.ndarray, indices: np.ndarray, data: np.ndarray, genes: np.ndarray, dense: np.ndarray) -> None:
+    for row in range(len(dense)):
+        for gene in range(dense.shape[1]):
+            genes[row, gene], dense[row, gene] = gene, 0
+        for entry in range(np.uint64(indptr[row]), np.uint64(indptr[row + 1])):
+            dense[row, indices[entry]] = data[entry]
+
+
 @kernel
 def _sparsify(dense: np.ndarray, indptr: np.ndarray, indices: np.ndarray, data: np.ndarray) -> None:
     filled = np.uint64(0)

@@ -7,12 +7,13 @@ from typing import Any, Self
 
 import numpy as np
 
+from ..engine.threads import spans
 from ..errors import InputError
-from .block import ALL_GENES, Block, Buffers, all_finite, take
+from .block import ALL_GENES, Block, Buffers, all_finite, filled, take
 from .cache import BlockCache
 from .facts import Facts
-from .source import Source, working_dtype
-from .transforms import Index, Scale, Transform
+from .source import BLOCK_ENTRIES, Source, working_dtype
+from .transforms import Index, Residual, Scale, Transform
 
 EVERYTHING = slice(None)
 
@@ -53,6 +54,10 @@ class Matrix:
         last = self.transforms[-1] if self.transforms else None
         return last.offset if isinstance(last, Scale) and last.offset.any() else None
 
+    @property
+    def keeps_zeros(self) -> bool:
+        return self.offset is None and not any(isinstance(each, Residual) for each in self.transforms)
+
     def key(self, statistic: str) -> tuple[object, ...]:
         """Where `facts` keeps a statistic of these very values."""
         return statistic, self.dtype, *(transform.key for transform in self.transforms)
@@ -61,7 +66,7 @@ class Matrix:
         """With one more transform. It sees the values of the blocks, without `offset`."""
         return replace(self, transforms=(*self.transforms, transform), cache=None)
 
-    def before(self, kind: type[Transform] = Transform) -> Self:
+    def before(self, kind: type[Transform] | tuple[type[Transform], ...] = Transform) -> Self:
         """As it was before its first transform of this kind."""
         kept = next((n for n, transform in enumerate(self.transforms) if isinstance(transform, kind)), None)
         return replace(self, transforms=self.transforms[:kept], cache=None)
@@ -128,7 +133,7 @@ class Matrix:
         if self.genes is not None:
             new_index = np.full(self.source.shape[1], -1, np.int32)
             new_index[self.genes] = np.arange(len(self.genes))
-        repeats = not np.diff(rows).all()
+        repeats, n_sparse = not np.diff(rows).all(), len(self.before(Residual).transforms)
         for first, block in self.source.blocks(rows, self.dtype):
             here = slice(done, done := int(np.searchsorted(rows, first + block.n_rows)))
             if self.genes is not None or repeats or here.stop - here.start != block.n_rows:
@@ -137,9 +142,17 @@ class Matrix:
                 entry = int(np.isfinite(block.data).argmin())
                 row, gene = block.locate(entry)
                 raise NotFiniteError(float(block.data[entry]), int(rows[here][row]), int(self.gene_numbers()[gene]))
-            for transform in self.transforms:
+            for transform in self.transforms[:n_sparse]:
                 transform.apply(block, here)
-            yield here, block
+            if n_sparse == len(self.transforms):
+                yield here, block
+                continue
+            for some in spans(block.n_rows, max(BLOCK_ENTRIES // max(self.shape[1], 1), 1)):
+                dense = filled(block, some, self.shape[1], buffers)
+                there = slice(here.start + some.start, here.start + some.stop)
+                for transform in self.transforms[n_sparse:]:
+                    transform.apply(dense, there)
+                yield there, dense
 
     def name_entry(self, row: int, gene: int) -> str:
         """Words for an entry, given by its place in the source."""

@@ -133,4 +133,4 @@ def load(matrix: Matrix) -> sp.csr_matrix | np.ndarray:
 
 
 def stays_sparse(matrix: Matrix) -> bool:
-    return matrix.source.sparse and matrix.offset is None
+    return matrix.source.sparse and matrix.keeps_zeros

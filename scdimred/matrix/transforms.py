@@ -1,4 +1,4 @@
-"""Deferred transforms: small records, applied to each block as it is read. All keep a block sparse."""
+"""Deferred transforms: small records, applied to each block as it is read."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
@@ -96,6 +96,26 @@ class Scale(Transform):
     def apply(self, block: Block, rows: slice) -> None:
         parameters = map(np.ascontiguousarray, (self.center, self.std, self.offset))
         _standardize(block.indices, block.data, *parameters, float(self.low), float(self.high))
+
+
+@dataclass(frozen=True, eq=False)
+class Residual(Transform):
+    """x − its group's mean − covariates · slopes. No zero stays zero, so it must be given `filled` blocks."""
+
+    per_cell = ("groups", "covariates")
+    per_gene = ("means", "slopes")
+
+    groups: np.ndarray
+    covariates: np.ndarray
+    means: np.ndarray  # genes × groups
+    slopes: np.ndarray  # genes × covariates
+
+    def apply(self, block: Block, rows: slice) -> None:
+        values = block.data.reshape(block.n_rows, len(self.means))
+        values -= self.means.T[self.groups[rows]] + self.covariates[rows] @ self.slopes.T
+
+
+CENTERING = (Scale, Residual)  # after these, the values are no longer expression
 
 
 @kernel

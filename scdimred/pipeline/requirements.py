@@ -5,7 +5,8 @@ from typing import Any
 
 from anndata import AnnData
 
-from ..adapter.annotations import batches_of
+from ..adapter.annotations import batches_of, column_of
+from ..adapter.names import columns_on_disk
 from ..errors import InputError, suggest
 from ..metrics.labels import encode_labels
 from .config import Config
@@ -26,14 +27,16 @@ _MAKES = {
     "ingest": ("",),  # whatever the reference holds
 }
 _NAMING = ("key_added", "score_name", "adjusted_basis")
-_COLUMNS = ("labels", "batch_key", "groupby", "by", "key")
+_COLUMNS = ("labels", "batch_key", "groupby", "by", "key", "keys")
 _NEEDS = {"harmony_integrate": "X_pca", "neighbors": "X_pca", "kmeans": "X_pca"}
 _NEEDS |= {"leiden": "neighbors", "umap": "neighbors"}
 _INSTEAD = ("use_rep", "basis", "neighbors_key", "obsp")
+_CENTERING = ("scale", "regress_out")
 _NEVER_AFTER = {
-    "normalize_total": ("normalize_total", "log1p", "scale"),
-    "log1p": ("log1p", "scale"),
-    **dict.fromkeys(("calculate_qc_metrics", "filter_cells", "filter_genes", "highly_variable_genes"), ("scale",)),
+    "normalize_total": ("normalize_total", "log1p", *_CENTERING),
+    "log1p": ("log1p", *_CENTERING),
+    **dict.fromkeys(("calculate_qc_metrics", "filter_cells", "filter_genes", "highly_variable_genes"), _CENTERING),
+    "regress_out": _CENTERING,
 }
 _SMALL_PANEL = 50  # genes, up to which X itself serves as the embedding
 
@@ -48,6 +51,8 @@ def check_order(config: Config) -> None:
                 remedy = "Keep one of them." if earlier == step.name else f"Move it before {earlier}."
                 raise InputError(f"The step {step.name} cannot come after {earlier}. {remedy}")
         done.add((step.name, layer))
+        if step.name == "restore_counts":
+            done = {each for each in done if each[1] is not None}
         if step.name in CLUSTERING and config.labels == result_key(step.name, step.arguments):
             raise InputError(
                 f"The step {step.name} would overwrite the labels in obs[{config.labels!r}]. "
@@ -64,6 +69,9 @@ def check_against(config: Config, adata: AnnData) -> None:
     """What is wrong on this input, from its annotations alone."""
     columns = [str(name) for name in adata.obs.columns]
     made: list[str] = []
+    named = {config.labels, config.batch, config.donor}.union(*map(_columns_used, config.steps))
+    for name in named.intersection(columns_on_disk(adata.obs)):
+        column_of(adata.obs, name)  # says that it was too large to load
     for key in ("labels", "batch", "donor"):
         if (name := getattr(config, key)) is not None and name not in columns:
             raise InputError(f"{key}: the input has no column {name!r} in obs. {suggest(name, columns)}")

@@ -6,6 +6,7 @@ from .harmony_integrate import harmony_integrate
 from .neighbors import neighbors
 from .pca import pca
 from .quality import calculate_qc_metrics
+from .regress_out import regress_out
 from .restore_counts import restore_counts
 from .scrublet import scrublet
 from .transforms import log1p, normalize_total, scale
@@ -22,6 +23,7 @@ __all__ = [
     "neighbors",
     "normalize_total",
     "pca",
+    "regress_out",
     "restore_counts",
     "scale",
     "scrublet",

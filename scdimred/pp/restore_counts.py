@@ -9,7 +9,7 @@ from ..adapter.matrices import set_matrix
 from ..adapter.step import step
 
 _STALE = {
-    "uns": ("normalize_total", "log1p", "scale", "hvg", "pca", "harmony", "umap", "ingest"),
+    "uns": ("normalize_total", "log1p", "regress_out", "scale", "hvg", "pca", "harmony", "umap", "ingest"),
     "obsm": ("X_pca", "X_pca_harmony", "X_umap"),
     "varm": ("PCs",),
 }

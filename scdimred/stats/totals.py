@@ -97,8 +97,8 @@ def survey(matrix: Matrix, limits: Limits = NO_LIMITS, composition: Composition 
 
     Gene totals are also kept for the cells within `limits`, which saves the filter that follows a pass.
     """
-    if matrix.offset is not None:
-        raise InputError("The matrix has been scaled, so it has no counts to total. Do this step before pp.scale.")
+    if not matrix.keeps_zeros:
+        raise InputError("A scaled matrix has no counts to total. Do this step before pp.scale and pp.regress_out.")
     cells = Totals(np.empty(matrix.shape[0], np.int32), np.empty(matrix.shape[0]))
     parts = np.empty((len(composition), matrix.shape[0]), matrix.dtype)
     function = partial(_partition_totals, limits, composition)

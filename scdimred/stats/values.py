@@ -5,12 +5,12 @@ import numpy as np
 from ..errors import InputError
 from ..matrix.matrix import Matrix
 from ..matrix.scan import scan
-from ..matrix.transforms import Expm1, Log1p, Normalize, Scale
+from ..matrix.transforms import CENTERING, Expm1, Log1p, Normalize
 from .totals import cell_totals, numbers_in
 
 DECLARABLE = ("counts", "normalized", "log", "continuous")
 
-_MADE_BY = {Normalize: "normalized", Log1p: "log", Expm1: "normalized", Scale: "scaled"}
+_MADE_BY = {Normalize: "normalized", Log1p: "log", Expm1: "normalized"} | dict.fromkeys(CENTERING, "scaled")
 _DESCRIPTIONS = {
     "counts": "counts (all values are whole numbers)",
     "normalized": "values that are already normalised",
@@ -47,7 +47,7 @@ def _first_negative(part: Matrix) -> list[tuple[float, int, int]]:
 def refuse_negative(matrix: Matrix, step: str) -> None:
     if matrix.transforms:
         if values_in(matrix) == "scaled":
-            raise InputError(f"{step} cannot work on scaled values. Run it before pp.scale.")
+            raise InputError(f"{step} cannot work on scaled values. Run it before pp.scale and pp.regress_out.")
     elif numbers_in(matrix).negative:
         value, row, gene = scan(matrix, _first_negative, label="Searching")[0]
         raise InputError(

@@ -1,0 +1,50 @@
+"""Removing what a few columns of `obs` explain."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from anndata import AnnData
+
+from ..adapter.annotations import batches_of, column_of
+from ..adapter.expression import is_scaled
+from ..adapter.matrices import matrix_of, set_matrix
+from ..adapter.step import step
+from ..errors import InputError
+from ..stats.moments import Groups
+from ..stats.regression import residuals
+
+
+@step
+def regress_out(
+    adata: AnnData, keys: str | Sequence[str], *, layer: str | None = None, copy: bool = False
+) -> AnnData | None:
+    """Replace each gene by its residuals from a linear fit to columns of `obs`, such as depth or cell-cycle scores.
+
+    On data from disk this is deferred, and markers still test the values from before. Residuals are dense, so mark
+    the variable genes first: `pp.pca` then computes only theirs.
+
+    Parameters
+    ----------
+    keys
+        Columns of numbers, and at most one of categories, whose groups each lose their own mean.
+    layer
+        Change this layer instead of X.
+    copy
+        Return a changed copy.
+    """
+    keys = [keys] if isinstance(keys, str) else list(keys)
+    numbers = {key: column for key in keys if (column := column_of(adata.obs, key)).dtype.kind in "biuf"}
+    if len(categorical := [key for key in keys if key not in numbers]) > 1 or not keys or not adata.n_obs:
+        raise InputError(f"There must be cells, and keys={keys} must name columns, at most one of categories.")
+    columns = [column.to_numpy(np.float64, na_value=np.nan) for column in numbers.values()]
+    for key, values in zip(numbers, columns, strict=True):
+        if missing := np.count_nonzero(~np.isfinite(values)):
+            raise InputError(f"obs[{key!r}] is missing or infinite for {missing} cells. Leave them out.")
+    groups = batches_of(adata, categorical[0])[0] if categorical else Groups(np.zeros(adata.n_obs, np.int8), 1)
+    adata = adata.copy() if copy else adata
+    if is_scaled(matrix := matrix_of(adata, layer)):
+        raise InputError("regress_out cannot work on scaled values or residuals. Run it once, before pp.scale.")
+    set_matrix(adata, residuals(matrix, columns, groups), layer)
+    element = "X" if layer is None else f"layer {layer}"
+    adata.uns["regress_out"] = {**adata.uns.get("regress_out", {}), element: ", ".join(keys)}
+    return adata if copy else None
