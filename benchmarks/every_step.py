@@ -52,6 +52,7 @@ def steps(reference, genes, folder):
         "subset": {"obs": {"n_genes": {"mads": 5}}, "by": "batch"},
         "variance_threshold": {"threshold": 0.001},
         "drop_correlated": {},
+        "regress_out": {"keys": ["total_counts", "pct_counts_mt"]},
         "scale": {"max_value": 10},
         "restore_counts": {},
         "highly_variable_genes, seurat_v3": {"flavor": "seurat_v3"},

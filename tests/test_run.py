@@ -212,3 +212,11 @@ def test_convert_info_and_verify(cells, tmp_path, capsys):
     shutil.rmtree(store / "X/data/c")
     assert command("verify", store) == 2
     assert "X/data" in capsys.readouterr().err
+
+
+def test_a_config_can_start_again_from_the_counts(tmp_path):
+    first = [*PREPROCESSING, "scale", {"subset": {"obs": {"cell_type": "a"}}}, "restore_counts"]
+    config = {"input": str(write_cells(tmp_path / "in.h5ad")), "output": str(tmp_path / "zoomed")}
+    zoomed = sd.run(config | {"steps": [*first, *PREPROCESSING]})
+    direct = sd.run(config | {"output": str(tmp_path / "direct"), "steps": [first[-2], *PREPROCESSING]})
+    np.testing.assert_allclose(zoomed.obsm["X_pca"], direct.obsm["X_pca"], atol=1e-4)

@@ -19,6 +19,7 @@ VISITS_PER_NODE = 3  # in a large level; what is left to gain is found more chea
 MIN_VISITS = 2**16
 ROUGH_NODES = 2**14  # with more, a first iteration joins nodes without moving them: the next one mends that
 ROUGH_RESOLUTION = 1.2  # joining blurs borders, and the next iteration merges far more easily than it splits
+FAVOR = 2.0  # in a level that large, for parts that have begun to grow: larger parts leave fewer levels
 ORDER_RUNS = 2**12  # nodes are shuffled in this many runs, so that a large graph is still read in sequence
 BATCHES = 8  # of a level's nodes: those of one batch choose their moves side by side
 BATCHED_NODES, BATCHED_EDGES = 2**13, 2**19  # with fewer, nodes move one by one
@@ -147,10 +148,13 @@ def _move_nodes(graph: Level, communities: np.ndarray, order: np.ndarray, penalt
 
 
 def _refine(graph: Level, communities: np.ndarray, order: np.ndarray, penalty: float) -> np.ndarray:
+    favor = FAVOR if len(order) > ROUGH_NODES else 1.0
     members, bounds, _, tasks = _groups(graph, communities, order)
     places, parts = np.empty_like(members), np.empty_like(members)
     places[members] = np.arange(len(members), dtype=np.uint32)
-    thread_map(lambda task: grow_parts(*graph, members, places, bounds[task[0] : task[1] + 1], penalty, parts), tasks)
+    thread_map(
+        lambda task: grow_parts(*graph, members, places, bounds[task[0] : task[1] + 1], penalty, favor, parts), tasks
+    )
     return _without_gaps(parts)[places]
 
 

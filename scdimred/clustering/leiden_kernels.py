@@ -48,20 +48,6 @@ def _tally(links: np.ndarray, linked: np.ndarray, n_linked: int, label: int, wei
 
 
 @kernel(inline=True)
-def _best_link(
-    links: np.ndarray, linked: np.ndarray, n_linked: int, totals: np.ndarray, cost: float, best: int, best_gain: float
-) -> tuple[int, float]:
-    """The listed label that gains most, if it beats `best`. The tally is cleared."""
-    for slot in range(n_linked):
-        label = linked[slot]
-        gain = links[label] - cost * totals[label]
-        links[label] = 0
-        if gain > best_gain:
-            best, best_gain = label, gain
-    return best, best_gain
-
-
-@kernel(inline=True)
 def _look_ahead(starts: np.ndarray, neighbors: np.ndarray, weights: np.ndarray, nodes: np.ndarray, place: int) -> None:
     """Rows are met in no order that the processor could guess, and waiting for them would take most of the time."""
     prefetch(starts, nodes[np.uint64(min(place + 2 * AHEAD, len(nodes) - 1))])
@@ -107,11 +93,15 @@ def propose_moves(
         n_linked = _tally(links, linked, 0, np.uint32(len(communities) + node), np.float32(0))
         for edge in range(starts[node], stops[node]):
             n_linked = _tally(links, linked, n_linked, communities[neighbors[edge]], weights[edge])
-        links[own] = 0
-        best, gain = _best_link(links, linked, n_linked, totals, cost, own, staying)
+        best, best_gain, links[own] = own, staying, 0
+        for slot in range(n_linked):
+            community = linked[slot]
+            gain, links[community] = links[community] - cost * totals[community], 0
+            if gain > best_gain:
+                best, best_gain = community, gain
         if best == own:
             continue
-        targets[place], leads[place] = best, gain + cost * totals[best] - inside
+        targets[place], leads[place] = best, best_gain + cost * totals[best] - inside
         if at_once:
             _move(communities, totals, node, strength, best)
         if len(again):
@@ -155,15 +145,17 @@ def grow_parts(
     places: np.ndarray,
     bounds: np.ndarray,
     penalty: float,
+    favor: float,
     parts: np.ndarray,
 ) -> None:
     """Inside each community, let every node that is still alone join the linked part that gains most.
 
-    Nodes and parts go by their place in `members`, where a community is one run that stays in cache.
+    The gain of a part that has begun to grow counts `favor` times. Nodes and parts go by their place in `members`,
+    where a community is one run that stays in cache.
     """
     for community in range(len(bounds) - 1):
         first, size = bounds[community], bounds[community + 1] - bounds[community]
-        part_of, alone, totals = np.empty(size + 1, np.uint32), np.ones(size, np.bool_), np.empty(size + 1)
+        part_of, alone, totals = np.empty(size + 1, np.uint32), np.ones(size + 1, np.bool_), np.empty(size + 1)
         for place in range(size):
             part_of[place], totals[place] = place, strengths[members[first + place]]
         part_of[size], totals[size] = size, np.inf  # stands for every node of another community
@@ -176,9 +168,14 @@ def grow_parts(
                 for edge in range(starts[node], stops[node]):
                     other = min(np.uint64(places[neighbors[edge]] - first), np.uint64(size))
                     n_linked = _tally(links, linked, n_linked, part_of[other], weights[edge])
-                links[place] = -np.inf
-                best, _ = _best_link(links, linked, n_linked, totals, penalty * strengths[node], np.uint32(place), 0.0)
-                links[place] = 0
+                links[place] = 0  # a loop is no reason to stay alone
+                best, best_gain, cost = np.uint32(place), 0.0, penalty * strengths[node]
+                for slot in range(n_linked):
+                    part = linked[slot]
+                    gain = (links[part] - cost * totals[part]) * (1.0 if alone[part] else favor)
+                    links[part] = 0
+                    if gain > best_gain:
+                        best, best_gain = part, gain
                 if best != place:
                     part_of[place], alone[best] = best, False
                     totals[best] += strengths[node]
