@@ -22,6 +22,7 @@ WORK = Path(tempfile.gettempdir()) / "scdimred-benchmarks"
 WARM_UP_CELLS = 10_000
 SHAPES: dict[str, dict[str, Any]] = {  # arguments of simulate_atlas.py
     "atlas": {"cells": 250_000},
+    "large": {"cells": 2_500_000},
     "300-genes": {"cells": 250_000, "genes": 300, "depth": 300},
     "60000-genes": {"cells": 50_000, "genes": 60_000},
     "deep": {"cells": 30_000, "depth": 36_000},

@@ -14,30 +14,36 @@ from run import SHAPES, WORK, inputs_for, markdown, race, show, simulated
 OURS = "scdimred"
 TO_CLUSTERS = ["pca", "graph"]
 EVERY_CASE = [*TO_CLUSTERS, "command", "steps", "on_pcs", "markers", "aggregate", "f_test", "harmony", "scrublet"]
-EVERY_CASE += ["ingest", "convert"]
+EVERY_CASE += ["ingest", "convert", "regress_out"]
 CASES = dict.fromkeys(SHAPES, TO_CLUSTERS) | {
-    "real": EVERY_CASE,
+    "real": [*EVERY_CASE, "logreg"],
     "atlas": EVERY_CASE,
+    "large": [*TO_CLUSTERS, "on_pcs", "harmony"],  # a store of 38 GB once loaded: other peers cannot hold it
     "500-labels": ["steps", "on_pcs", "markers", "f_test"],
     "2000-batches": ["steps", "harmony", "scrublet"],
 }
 PATIENCE, LEAST_LIMIT = 3, 2.0
-GRAPH_PATIENCE = 15  # a peer needs its neighbours before its Leiden can be timed
+EARLY_PATIENCE = 15  # a peer that is stopped misses its later stages
+STREAMING = ("scanpy-dask",)
 
 
 def rows_of(case, data, work, peers):
     inputs = inputs_for(load_case(case), data, work)
     ours = race(case, OURS, inputs, work, {}, repeats=1)
     stages = [stage for stage in ours if stage not in ("peak GB", "notes", "whole process")]
-    limits = {s: max((GRAPH_PATIENCE if s == "neighbours" else PATIENCE) * ours[s], LEAST_LIMIT) for s in stages}
+    early = stages[:-1] if case == "steps" else ("neighbours", "Leiden")
+    limits = {s: max((EARLY_PATIENCE if s in early else PATIENCE) * ours[s], LEAST_LIMIT) for s in stages}
     names = [name for name in CONTENDERS if not name.startswith(OURS) and (peers is None or name in peers)]
+    names = [name for name in names if name in STREAMING or not inputs[0].is_dir()]
     others = {name: race(case, name, inputs, work, limits, repeats=1) for name in names}
     for stage in stages:
         row = [stage, show(ours[stage]), show(ours["peak GB"])]
         if ran := {name: each for name, each in others.items() if stage in each}:
             name = min(ran, key=lambda name: abs(ran[name][stage]))
             theirs = ran[name][stage]
-            peer = ["any", show(theirs), ""] if theirs < 0 else [name, show(theirs), show(ran[name]["peak GB"])]
+            peer = (
+                [", ".join(ran), show(theirs), ""] if theirs < 0 else [name, show(theirs), show(ran[name]["peak GB"])]
+            )
             row += [*peer, show(round(theirs / ours[stage], 1))]
         yield row
 
@@ -54,7 +60,8 @@ def main():
 
     print(markdown(["Input", "Step", "Seconds", "Peak GB", "Fastest peer", "Seconds", "Peak GB", "Ratio"], []))
     for name in options.inputs or [name for name in CASES if options.real or name != "real"]:
-        data = options.real if name == "real" else simulated(options.work, name, None, options.seed, "h5ad")
+        suffix = "zarr" if name == "large" else "h5ad"
+        data = options.real if name == "real" else simulated(options.work, name, None, options.seed, suffix)
         for case in options.cases or CASES[name]:
             for row in rows_of(case, data, options.work, options.peers):
                 print("|", " | ".join([name, *row]), "|", flush=True)

@@ -6,7 +6,9 @@ import pandas as pd
 import pytest
 import scanpy as sc
 import scipy.sparse as sp
+from runs import typed_cells
 from scipy.stats import mannwhitneyu
+from sklearn.linear_model import LogisticRegression
 from support import FORMS, as_form, counts, logged
 
 import scdimred as sd
@@ -158,8 +160,19 @@ def test_small_groups_are_named_and_stop_nothing(method):
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"method": "logreg"}, "not supported"), ({"reference": "z"}, "no group 'z'"), ({"groups": "a"}, "a list")],
+    [({"method": "anova"}, "not supported"), ({"reference": "z"}, "no group 'z'"), ({"groups": "a"}, "a list")],
 )
 def test_bad_arguments_are_refused(options, message):
     with pytest.raises(sd.InputError, match=message):
         one_gene([1, 2, 3, 4], list("aabb"), **options)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_logreg_finds_scikit_learns_weights(form, tmp_path):
+    cells = typed_cells()
+    values = logged(cells.X.toarray()).astype("f4")
+    sd.tl.rank_genes_groups(adata := as_form(values, form, tmp_path, obs=cells.obs), "cell_type", method="logreg")
+    model = LogisticRegression(tol=1e-9, max_iter=10_000).fit(values.astype(float), cells.obs["cell_type"])
+    for group, weights in zip(model.classes_, model.coef_, strict=True):
+        found = sc.get.rank_genes_groups_df(adata, group)
+        np.testing.assert_allclose(found["scores"], weights[found["names"].astype(int)], atol=0.02 * weights.max())

@@ -45,5 +45,7 @@ def test_the_tutorials_on_pbmc3k():
 
     b_cells = sc.get.obs_df(adata, ["MS4A1", "leiden"]).groupby("leiden", observed=True)["MS4A1"].mean().idxmax()
     assert "CD79A" in sc.get.rank_genes_groups_df(adata, b_cells)["names"].head(5).tolist()
+    sd.tl.rank_genes_groups(adata, "leiden", method="logreg")
+    assert "CD79A" in sc.get.rank_genes_groups_df(adata, b_cells)["names"].head(5).tolist()
     inside, places = (adata.obs["leiden"] == b_cells).to_numpy(), adata.obsm["X_umap"]
     assert places[inside].var(axis=0).sum() < places.var(axis=0).sum() / 5

@@ -17,11 +17,6 @@ def alike(tool, adata, clock):
         tool.pp.highly_variable_genes(adata, n_top_genes=2000, batch_key="batch")
     with clock("t-test markers"):
         tool.tl.rank_genes_groups(adata, "cell_type", method="t-test")
-    with clock("regress_out to PCs"):
-        variable = adata[:, adata.var["highly_variable"]].copy()
-        tool.pp.regress_out(variable, ["total_counts", "n_genes_by_counts"])
-        tool.pp.scale(variable, max_value=10)
-        tool.pp.pca(variable, n_comps=50, svd_solver="covariance_eigh")
 
 
 @contender("scdimred")

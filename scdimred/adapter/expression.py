@@ -87,7 +87,7 @@ def find_counts(adata: AnnData) -> Matrix | None:
 def counts_of(adata: AnnData, purpose: str, remedy: str = "") -> Matrix:
     if (counts := find_counts(adata)) is None:
         raise InputError(
-            f"{purpose} needs the counts, and they are in neither X, layers['counts'] nor raw. Open the file with "
-            f"sd.read, which keeps them, or copy X to layers['counts'] before normalising. {remedy}".strip()
+            f"{purpose} needs the counts, and they are in neither X, layers['counts'] nor raw. Start from the input "
+            f"or a result.zarr with sd.read, or copy X to layers['counts'] before normalising. {remedy}".strip()
         )
     return counts

@@ -18,6 +18,7 @@ SAMPLE_ROWS_PER_CLUSTER = 64
 QUICK_SEEDING_ROWS_PER_CLUSTER = 16
 STREAMED_PASSES = 10  # centres from the sample are already close
 TOLERANCE = 1e-5  # a pass that lowers the inertia by less than this share is the last
+START_TOLERANCE = 1e-3  # the same, for starts that compete: only the best is taken further
 READ_ROWS = 2**14
 MAX_TASKS = 128  # each returns one sum a centre
 TILE_PRODUCTS = 2**16  # points × centres whose products stay in cache
@@ -52,14 +53,17 @@ def fit_kmeans(
     sample = _sample(points, n_sampled, sample_rng)
 
     def start(rng: np.random.Generator) -> KMeansFit:
-        return _lloyd(sample, _seed(sample, n_clusters, greedy, rng), max_iter)
+        return _lloyd(
+            sample, _seed(sample, n_clusters, greedy, rng), max_iter, START_TOLERANCE if n_init > 1 else TOLERANCE
+        )
 
     # A lone start runs outside a task, so that its passes get the threads.
     fits = thread_map(start, start_rngs, task_bytes=start_bytes) if n_init > 1 else [start(start_rngs[0])]
     best = min(fits, key=lambda fit: fit.inertia)
+    best = _lloyd(sample, best.centers, max_iter, TOLERANCE) if n_init > 1 else best
     if n_sampled == n_points:
         return best
-    return _lloyd(points, best.centers, min(max_iter, STREAMED_PASSES), label="k-means")
+    return _lloyd(points, best.centers, min(max_iter, STREAMED_PASSES), TOLERANCE, label="k-means")
 
 
 def nearest_centers(points: Any, centers: np.ndarray) -> np.ndarray:
@@ -98,7 +102,7 @@ def _seed(sample: np.ndarray, n_clusters: int, greedy: bool, rng: np.random.Gene
     return sample[_plus_plus(np.ascontiguousarray(sample.T), draws)]
 
 
-def _lloyd(points: Any, centers: np.ndarray, max_iter: int, label: str = "") -> KMeansFit:
+def _lloyd(points: Any, centers: np.ndarray, max_iter: int, tolerance: float, label: str = "") -> KMeansFit:
     labels = np.empty(points.shape[0], np.int32)
 
     def task(rows: slice) -> tuple[np.ndarray, np.ndarray, float, np.ndarray, np.ndarray]:
@@ -116,7 +120,7 @@ def _lloyd(points: Any, centers: np.ndarray, max_iter: int, label: str = "") -> 
         inertia, size = sum(inertias), np.sum(sizes, axis=0)
         if not np.isfinite(inertia):
             raise InputError("The embedding holds NaN or infinite values. Remove those cells, or compute it again.")
-        if n_updates == max_iter or inertia >= previous * (1 - TOLERANCE):
+        if n_updates == max_iter or inertia >= previous * (1 - tolerance):
             break
         previous = inertia
         centers = np.where(size[:, None] > 0, sum(sums) / np.maximum(size, 1)[:, None], centers).astype(np.float32)

@@ -12,7 +12,7 @@ from ..engine.lanes import ROW_STEP
 from ..errors import InputError
 from ..matrix.matrix import Matrix
 from ..stats.moments import moments
-from ..stats.products import scatter_times
+from ..stats.products import there_and_back
 from .components import Components, fix_signs
 
 MOST_BLOCKS = 12  # then the space restarts from its best vectors
@@ -49,7 +49,7 @@ def _iterate(
     for passes in range(1, MOST_PASSES + 1):
         block = _orthonormal(block[:, : len(basis) - size], basis[:size])
         new = slice(size, size := size + block.shape[1])
-        basis[new], images[new] = block.T, scatter_times(matrix, center, block, dtype).T / (matrix.shape[0] - 1)
+        basis[new], images[new] = block.T, there_and_back(matrix, center, block, dtype)[0].T / (matrix.shape[0] - 1)
         reduced[new, :size] = images[new] @ basis[:size].T
         values, mix = np.linalg.eigh(reduced[:size, :size])
         values, mix = values[::-1], np.ascontiguousarray(mix[:, ::-1].T)

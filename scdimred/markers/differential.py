@@ -12,6 +12,7 @@ from ..stats.binned_ranks import binned_rank_sums
 from ..stats.grouped import grouped_moments
 from ..stats.moments import Groups
 from ..stats.ranks import ALL_CELLS, exact_rank_sums
+from .logistic import logistic_weights
 
 EXACT_CELLS = 50_000  # up to here ranks are exact by default
 PSEUDOCOUNT = 1e-9
@@ -92,6 +93,12 @@ def welch(matrix: Matrix, groups: Groups, reference: int, *, overestimate: bool)
         return Contrast(scores, 2 * stdtr(freedom, -np.abs(scores)), *_per_cell(totals, detected, sizes, group))
 
     return contrast
+
+
+def logistic(matrix: Matrix, groups: Groups, reference: int) -> Test:
+    """A gene's score is its weight for the group in one model of all groups. There is no p-value."""
+    weights, described = logistic_weights(matrix, groups), welch(matrix, groups, reference, overestimate=False)
+    return lambda group: described(group)._replace(scores=weights[:, group], pvals=np.full(len(weights), np.nan))
 
 
 def benjamini_hochberg(pvals: np.ndarray) -> np.ndarray:

@@ -70,7 +70,7 @@ def check_against(config: Config, adata: AnnData) -> None:
     columns = [str(name) for name in adata.obs.columns]
     made: list[str] = []
     named = {config.labels, config.batch, config.donor}.union(*map(_columns_used, config.steps))
-    for name in named.intersection(columns_on_disk(adata.obs)):
+    for name in filter(named.__contains__, columns_on_disk(adata.obs)):
         column_of(adata.obs, name)  # says that it was too large to load
     for key in ("labels", "batch", "donor"):
         if (name := getattr(config, key)) is not None and name not in columns:

@@ -66,7 +66,9 @@ def submit(config: Config, config_file: Path | None, arguments: Sequence[str]) -
 def job_script(compute: Compute, batch: Batch, arguments: Sequence[str], folder: Path) -> str:
     """It expects to find itself in `folder`, as job.sh."""
     if compute.memory is None or (compute.workers is None and compute.cluster in ("threads", "local")):
-        raise InputError("A job must say what it needs. Set compute.workers and compute.memory.")
+        raise InputError(
+            "A job must say what it needs. Set compute.workers and compute.memory, or --workers and --memory."
+        )
     cores, memory, workers = (
         compute.driver_threads or compute.threads,
         parse_memory(compute.memory),

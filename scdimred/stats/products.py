@@ -1,5 +1,6 @@
 """Products of a Matrix with a few dense columns."""
 
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
@@ -12,6 +13,8 @@ from ..matrix.scan import scan
 from ..matrix.source import PARTITION_ROWS
 
 PANEL_BYTES = 2**19  # of a table by gene: about what stays in a core's own cache
+
+Between = Callable[..., float]
 
 
 @kernel(inline=True)
@@ -88,20 +91,35 @@ def project(
     return out
 
 
-def _there_and_back(right: np.ndarray, base: np.ndarray, part: Matrix) -> tuple[np.ndarray, np.ndarray]:
-    out, totals = aligned_zeros(right.shape, right.dtype), np.zeros(len(base))
-    for _, block in part.blocks():
+def _there_and_back(
+    right: np.ndarray, base: np.ndarray, between: Between | None, part: Matrix, *per_cell: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, float]:
+    out, totals, number = aligned_zeros(right.shape, right.dtype), np.zeros(len(base)), 0.0
+    for rows, block in part.blocks():
         projected = _tiled(base, block.n_rows)
         _times(*block, right, projected)
+        number += between(projected, *(column[rows] for column in per_cell)) if between else 0
         _transposed_times(*block, projected, out)
         totals += projected.sum(axis=0, dtype=np.float64)
-    return out.astype(np.float64), totals
+    return out.astype(np.float64), totals, number
 
 
-def scatter_times(matrix: Matrix, center: np.ndarray, right: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """(X − center)ᵀ (X − center) · right in one pass, with partitions summed in `dtype`."""
+def there_and_back(
+    matrix: Matrix,
+    center: np.ndarray,
+    right: np.ndarray,
+    dtype: np.dtype,
+    between: Between | None = None,
+    per_cell: Sequence[np.ndarray] = (),
+) -> tuple[np.ndarray, np.ndarray, float]:
+    """(X − center)ᵀ · P for P = (X − center) · right, in one pass with partitions summed in `dtype`; P's column sums.
+
+    `between(rows of P, *per_cell)` may first rewrite P, which is padded with more columns. What it returns is summed.
+    """
     padded, base = _prepared(matrix, center, right, dtype)
-    function = partial(_there_and_back, padded, base)
-    product, totals = scan(matrix, function, label="Iterating", partial_bytes=8 * padded.size, work_bytes=padded.nbytes)
+    function = partial(_there_and_back, padded, base, between)
+    product, totals, number = scan(
+        matrix, function, per_cell=per_cell, label="Iterating", partial_bytes=8 * padded.size, work_bytes=padded.nbytes
+    )
     zeros = -center if matrix.offset is None else matrix.offset - center
-    return (product + np.outer(zeros, totals))[:, : right.shape[1]]
+    return (product + np.outer(zeros, totals))[:, : right.shape[1]], totals[: right.shape[1]], number

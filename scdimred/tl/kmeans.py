@@ -37,7 +37,7 @@ def kmeans(
     n_init
         Keep the best of this many k-means++ starts.
     max_iter
-        The most Lloyd steps in a start.
+        The most Lloyd steps in a start, and again for the best one.
     random_state
         Seed of the starts.
     key_added

@@ -19,7 +19,7 @@ from ..metrics.labels import encode_labels
 from ..stats.moments import Groups
 from ..stats.ranks import ALL_CELLS
 
-METHODS = ("t-test", "t-test_overestim_var", "wilcoxon")
+METHODS = ("t-test", "t-test_overestim_var", "wilcoxon", "logreg")
 CORRECTIONS = {"benjamini-hochberg": differential.benjamini_hochberg, "bonferroni": differential.bonferroni}
 COLUMNS = {"names": "O", "scores": "f4", "pvals": "f8", "pvals_adj": "f8", "logfoldchanges": "f4"}
 BYTES_PER_RESULT = 96  # a group and gene: the sums, the five columns and the shares
@@ -94,7 +94,7 @@ def rank_genes_groups(
     copy
         Return a copy with the results.
     method
-        "t-test" (Welch's; the default), "t-test_overestim_var" or "wilcoxon".
+        "t-test" (Welch's; the default), "t-test_overestim_var", "wilcoxon", or "logreg", whose p-values are NaN.
     corr_method
         "benjamini-hochberg" or "bonferroni", over the genes of each group.
     tie_correct
@@ -152,6 +152,8 @@ def rank_genes_groups(
         logarithm = log_base(adata, matrix)
         if method == "wilcoxon":
             test = differential.wilcoxon(matrix, sides, base, tie_correct=tie_correct, exact=exact)
+        elif method == "logreg":
+            test = differential.logistic(matrix, sides, base)
         else:
             test = differential.welch(matrix, sides, base, overestimate=method != "t-test")
         errors = thread_map(report, range(len(tested)))
