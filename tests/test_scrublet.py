@@ -6,11 +6,14 @@ import pytest
 import scanpy as sc
 import scipy.sparse as sp
 from cell_types import typed_cells
+from sklearn.decomposition import PCA
 from sklearn.metrics import roc_auc_score
 from support import as_form
 
 import scdimred as sd
 from scdimred.integration import doublets
+from scdimred.matrix.matrix import Matrix
+from scdimred.matrix.source import array_source
 
 
 def with_doublets(n=900, seed=0):
@@ -69,3 +72,10 @@ def test_values_that_are_not_counts_are_refused():
     adata.X = adata.X.log1p()
     with pytest.raises(sd.InputError, match="needs the counts"):
         sd.pp.scrublet(adata)
+
+
+def test_few_cells_get_the_same_components_by_their_own_products():
+    values = np.random.default_rng(0).normal(size=(60, 40)) * np.geomspace(30, 0.1, 40)
+    values -= values.mean(axis=0)
+    scores = doublets._principal_scores(Matrix.of(array_source("X", values)), 5, 0)
+    np.testing.assert_allclose(np.abs(scores[:, ::-1]), np.abs(PCA(5).fit_transform(values)), atol=1e-8)

@@ -60,10 +60,10 @@ def fit_kmeans(
     # A lone start runs outside a task, so that its passes get the threads.
     fits = thread_map(start, start_rngs, task_bytes=start_bytes) if n_init > 1 else [start(start_rngs[0])]
     best = min(fits, key=lambda fit: fit.inertia)
-    best = _lloyd(sample, best.centers, max_iter, TOLERANCE) if n_init > 1 else best
+    best = _lloyd(sample, best.centers, max_iter) if n_init > 1 else best
     if n_sampled == n_points:
         return best
-    return _lloyd(points, best.centers, min(max_iter, STREAMED_PASSES), TOLERANCE, label="k-means")
+    return _lloyd(points, best.centers, min(max_iter, STREAMED_PASSES), label="k-means")
 
 
 def nearest_centers(points: Any, centers: np.ndarray) -> np.ndarray:
@@ -102,7 +102,7 @@ def _seed(sample: np.ndarray, n_clusters: int, greedy: bool, rng: np.random.Gene
     return sample[_plus_plus(np.ascontiguousarray(sample.T), draws)]
 
 
-def _lloyd(points: Any, centers: np.ndarray, max_iter: int, tolerance: float, label: str = "") -> KMeansFit:
+def _lloyd(points: Any, centers: np.ndarray, max_iter: int, tolerance: float = TOLERANCE, label: str = "") -> KMeansFit:
     labels = np.empty(points.shape[0], np.int32)
 
     def task(rows: slice) -> tuple[np.ndarray, np.ndarray, float, np.ndarray, np.ndarray]:

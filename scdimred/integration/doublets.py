@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
-from scipy.ndimage import uniform_filter1d
 
 from ..decomposition.krylov import krylov_components
 from ..engine import budget
+from ..engine.jit import kernel
 from ..engine.threads import spans, thread_map
 from ..graph.knn import Index
 from ..matrix.matrix import Matrix
-from ..matrix.scan import scan
+from ..matrix.scan import load_dense, scan
 from ..matrix.source import csr_source
 from ..matrix.transforms import Normalize
 from ..selection.variable_genes import Cutoffs, binned_dispersions
@@ -33,6 +33,7 @@ PARTS_AT_ONCE = 64  # whose genes are chosen in one pass
 VARIABLE = Cutoffs(0.0125, 3, 0.5, np.inf)
 GENES_PER_COMPONENT = 10  # at least, however few pass the cutoffs
 PCA_TOLERANCE = 0.03
+FEW_CELLS = 256  # whose PCs come more quickly, and exactly, from their own products
 SEARCH_ROWS = 4096
 TASK_BYTES = 150 * 10**6
 
@@ -104,6 +105,16 @@ def _own_genes(chosen: np.ndarray, part: Matrix, codes: np.ndarray, numbers: np.
     return {code: [(numbers[own], whole[own][:, chosen[code]])] for code, own in cells.items()}
 
 
+def _principal_scores(matrix: Matrix, n_comps: int, seed: int) -> np.ndarray:
+    """Of a Matrix whose genes are centred."""
+    if matrix.shape[0] <= FEW_CELLS:
+        dense = load_dense(matrix)
+        squares, directions = np.linalg.eigh(dense @ dense.T)
+        return (directions * np.sqrt(squares.clip(0)))[:, -n_comps:]
+    found = krylov_components(matrix := matrix.cached(TASK_BYTES / 2), n_comps, True, PCA_TOLERANCE, seed)
+    return project(matrix, found.center, found.axes)[:]
+
+
 def _score(options: Options, loaded: dict[int, list[tuple]], task: tuple[int, int]) -> Scored | None:
     number, sample = task
     row_pieces, pieces = zip(*loaded.pop(number), strict=True)
@@ -113,9 +124,7 @@ def _score(options: Options, loaded: dict[int, list[tuple]], task: tuple[int, in
     if n_genes < 2:
         return None
     totals = np.maximum(cell_totals(counts).total, 1e-9).astype(np.float32)
-    matrix = scaled(normalized(counts, 1e6)[0])[0].cached(TASK_BYTES / 2)
-    found = krylov_components(matrix, min(options.n_comps, n - 1, n_genes), True, PCA_TOLERANCE, options.seed)
-    cells = project(matrix, found.center, found.axes)[:]
+    cells = _principal_scores(scaled(normalized(counts, 1e6)[0])[0], min(options.n_comps, n - 1, n_genes), options.seed)
     # Normalising, scaling and projecting are linear, so a doublet lies between its parents, nearer the deeper one.
     parents = np.random.default_rng(options.seed).integers(n, size=(max(int(n * options.ratio), 1), 2))
     weights = totals[parents] / totals[parents].sum(axis=1, keepdims=True)
@@ -157,14 +166,24 @@ def doublet_scores(counts: Matrix, samples: Groups, options: Options) -> Iterato
 def valley(simulated: np.ndarray) -> float | None:
     """The score between the two modes of simulated doublets: those of one cell type, and those of two."""
     heights, edges = np.histogram(simulated, 256)
-    heights = heights.astype(np.float64)
-    while True:
-        heights = uniform_filter1d(heights, 3)
-        moving = np.flatnonzero(slopes := np.sign(np.diff(heights, prepend=-1, append=-1)))
-        peaks = moving[:-1][np.diff(slopes[moving]) < 0]
-        if len(peaks) < 3:
-            break
-    if len(peaks) < 2:
-        return None
-    lowest = peaks[0] + heights[peaks[0] : peaks[1]].argmin()
-    return float(edges[lowest : lowest + 2].mean())
+    lowest = _between_two_peaks(heights.astype(np.float64))
+    return None if lowest < 0 else float(edges[lowest : lowest + 2].mean())
+
+
+@kernel
+def _between_two_peaks(heights: np.ndarray) -> int:
+    """Smooth until under three peaks are left. Returns the lowest bin between two, or −1."""
+    last, n_peaks, lowest = len(heights) - 1, 3, 0
+    while n_peaks > 2:
+        before = heights[0]
+        for at in range(len(heights)):
+            before, heights[at] = heights[at], (before + heights[at] + heights[min(at + 1, last)]) / 3
+        n_peaks, rising = 0, True
+        for at in range(len(heights)):
+            following = heights[at + 1] if at < last else -1.0
+            if n_peaks == 1 and heights[at] < heights[lowest]:
+                lowest = at
+            if rising and following < heights[at]:
+                n_peaks, lowest = n_peaks + 1, at if n_peaks == 0 else lowest
+            rising = following > heights[at] or (rising and following == heights[at])
+    return lowest if n_peaks == 2 else -1
