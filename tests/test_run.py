@@ -220,3 +220,11 @@ def test_a_config_can_start_again_from_the_counts(tmp_path):
     zoomed = sd.run(config | {"steps": [*first, *PREPROCESSING]})
     direct = sd.run(config | {"output": str(tmp_path / "direct"), "steps": [first[-2], *PREPROCESSING]})
     np.testing.assert_allclose(zoomed.obsm["X_pca"], direct.obsm["X_pca"], atol=1e-4)
+
+
+@pytest.mark.parametrize("last", [[], PREPROCESSING])
+def test_a_run_ends_well_after_its_results_were_dropped(tmp_path, last):
+    steps = ["defaults", {"select_features": {"n_features": 3}}, "restore_counts", *last]
+    config = {"input": str(write_cells(tmp_path / "in.h5ad")), "output": str(tmp_path / "out"), "steps": steps}
+    sd.run(config | {"batch": "sample", "labels": "cell_type"})
+    assert not metrics_in(tmp_path / "out")["batch_mixing"] and (tmp_path / "out/report.html").exists()

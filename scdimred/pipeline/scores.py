@@ -56,7 +56,8 @@ def _mixing(batch: str | None, state: State) -> dict[str, float]:
         if record["name"] == "harmony_integrate" and (given := record.get("arguments")):
             defaults = step_parameters(record["name"])
             column = batch or np.ravel(given["key"])[0]
-            for key in (given.get(name, defaults[name].default) for name in ("basis", "adjusted_basis")):
+            keys = [given.get(name, defaults[name].default) for name in ("basis", "adjusted_basis")]
+            for key in keys if set(keys) <= set(state.adata.obsm) else ():  # restore_counts drops them
                 mixing[key] = batch_mixing(from_element(state.adata.obsm[key]), state.adata.obs[column].array)
     return mixing
 
