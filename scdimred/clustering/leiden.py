@@ -150,12 +150,10 @@ def _move_nodes(graph: Level, communities: np.ndarray, order: np.ndarray, penalt
 def _refine(graph: Level, communities: np.ndarray, order: np.ndarray, penalty: float) -> np.ndarray:
     favor = FAVOR if len(order) > ROUGH_NODES else 1.0
     members, bounds, _, tasks = _groups(graph, communities, order)
-    places, parts = np.empty_like(members), np.empty_like(members)
-    places[members] = np.arange(len(members), dtype=np.uint32)
-    thread_map(
-        lambda task: grow_parts(*graph, members, places, bounds[task[0] : task[1] + 1], penalty, favor, parts), tasks
-    )
-    return _without_gaps(parts)[places]
+    parts = np.empty_like(members)
+    parts[members] = np.arange(len(members), dtype=np.uint32)
+    thread_map(lambda task: grow_parts(*graph, members, bounds[task[0] : task[1] + 1], penalty, favor, parts), tasks)
+    return _without_gaps(parts)
 
 
 def _shuffled(n_nodes: int, rng: np.random.Generator) -> np.ndarray:

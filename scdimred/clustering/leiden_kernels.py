@@ -142,7 +142,6 @@ def grow_parts(
     weights: np.ndarray,
     strengths: np.ndarray,
     members: np.ndarray,
-    places: np.ndarray,
     bounds: np.ndarray,
     penalty: float,
     favor: float,
@@ -150,36 +149,35 @@ def grow_parts(
 ) -> None:
     """Inside each community, let every node that is still alone join the linked part that gains most.
 
-    The gain of a part that has begun to grow counts `favor` times. Nodes and parts go by their place in `members`,
-    where a community is one run that stays in cache.
+    The gain of a part that has begun to grow counts `favor` times. `parts` starts as each node's place in `members`,
+    where a community is one run. So whatever other tasks write to it, their nodes stay outside this one's runs.
     """
     for community in range(len(bounds) - 1):
         first, size = bounds[community], bounds[community + 1] - bounds[community]
-        part_of, alone, totals = np.empty(size + 1, np.uint32), np.ones(size + 1, np.bool_), np.empty(size + 1)
+        table, linked = np.zeros((size + 1, 2)), np.empty(size + 2, np.uint32)  # a part's numbers share a cache line
+        totals, links, grown = table[:, 0], table.view(np.float32)[:, 2], table.view(np.int32)[:, 3]
         for place in range(size):
-            part_of[place], totals[place] = place, strengths[members[first + place]]
-        part_of[size], totals[size] = size, np.inf  # stands for every node of another community
-        links, linked = np.zeros(size + 1, np.float32), np.empty(size + 2, np.uint32)
+            totals[place] = strengths[members[first + place]]
+        totals[size] = np.inf  # stands for every node of another community
 
         for place in range(size):
             _look_ahead(starts, neighbors, weights, members, first + place)
-            if alone[place]:
-                node, n_linked = members[first + place], 0
-                for edge in range(starts[node], stops[node]):
-                    other = min(np.uint64(places[neighbors[edge]] - first), np.uint64(size))
-                    n_linked = _tally(links, linked, n_linked, part_of[other], weights[edge])
-                links[place] = 0  # a loop is no reason to stay alone
-                best, best_gain, cost = np.uint32(place), 0.0, penalty * strengths[node]
-                for slot in range(n_linked):
-                    part = linked[slot]
-                    gain = (links[part] - cost * totals[part]) * (1.0 if alone[part] else favor)
-                    links[part] = 0
-                    if gain > best_gain:
-                        best, best_gain = part, gain
-                if best != place:
-                    part_of[place], alone[best] = best, False
-                    totals[best] += strengths[node]
-            parts[first + place] = first + part_of[place]
+            if grown[place]:
+                continue
+            node, n_linked = members[first + place], 0
+            for edge in range(starts[node], stops[node]):
+                part = min(np.uint64(parts[neighbors[edge]] - first), np.uint64(size))
+                n_linked = _tally(links, linked, n_linked, part, weights[edge])
+            links[place] = 0  # a loop is no reason to stay alone
+            best, best_gain, cost = np.uint32(place), 0.0, penalty * strengths[node]
+            for slot in range(n_linked):
+                other = linked[slot]
+                gain, links[other] = (links[other] - cost * totals[other]) * (favor if grown[other] else 1.0), 0
+                if gain > best_gain:
+                    best, best_gain = other, gain
+            if best != place:
+                parts[node], grown[best] = first + best, True
+                totals[best] += strengths[node]
 
 
 @kernel
