@@ -81,3 +81,10 @@ def test_refusals():
     sd.pp.scale(adata)
     with pytest.raises(sd.InputError, match="raw = adata"):
         sd.tl.rank_genes_groups(adata, "plate")
+
+
+def test_a_run_says_when_the_labels_were_regressed_out(tmp_path):
+    AnnData(counts(), OBS).write_h5ad(tmp_path / "in.h5ad")
+    steps = ["normalize_total", "log1p", {"regress_out": ["plate"]}, "pca", {"kmeans": 3}]
+    sd.run({"input": str(tmp_path / "in.h5ad"), "output": str(tmp_path / "out"), "labels": "plate", "steps": steps})
+    assert "regress_out saw the labels" in (tmp_path / "out/metrics.json").read_text()

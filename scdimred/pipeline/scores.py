@@ -45,7 +45,7 @@ def _shaped_by(labels: str | None, record: dict[str, Any]) -> bool:
     arguments = record.get("arguments", {})
     if labels is None or record["name"] in REPORTING:
         return False
-    columns = [arguments.get("labels"), arguments.get("batch_key"), arguments.get("key")]
+    columns = map(arguments.get, ("labels", "batch_key", "key", "keys"))
     return any(labels in (each if isinstance(each, list) else [each]) for each in columns)
 
 
