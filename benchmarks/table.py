@@ -23,7 +23,7 @@ CASES = dict.fromkeys(SHAPES, TO_CLUSTERS) | {
     "2000-batches": ["steps", "harmony", "scrublet"],
 }
 PATIENCE, LEAST_LIMIT = 3, 2.0
-EARLY_PATIENCE = 15  # a peer that is stopped misses its later stages
+EARLY_PATIENCE = {"graph": 15, "steps": 40}  # a peer that is stopped misses its later stages
 STREAMING = ("scanpy-dask",)
 
 
@@ -31,8 +31,8 @@ def rows_of(case, data, work, peers):
     inputs = inputs_for(load_case(case), data, work)
     ours = race(case, OURS, inputs, work, {}, repeats=1)
     stages = [stage for stage in ours if stage not in ("peak GB", "notes", "whole process")]
-    early = stages[:-1] if case == "steps" else ("neighbours", "Leiden")
-    limits = {s: max((EARLY_PATIENCE if s in early else PATIENCE) * ours[s], LEAST_LIMIT) for s in stages}
+    early = {"graph": stages[:2], "steps": stages[:-1]}.get(case, ())
+    limits = {s: max((EARLY_PATIENCE[case] if s in early else PATIENCE) * ours[s], LEAST_LIMIT) for s in stages}
     names = [name for name in CONTENDERS if not name.startswith(OURS) and (peers is None or name in peers)]
     names = [name for name in names if name in STREAMING or not inputs[0].is_dir()]
     others = {name: race(case, name, inputs, work, limits, repeats=1) for name in names}
