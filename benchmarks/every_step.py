@@ -111,25 +111,26 @@ def through_api(data, chosen, genes, folder, whole):
     return found
 
 
-def api(data, chosen, genes, folder, options):
-    job = json.dumps([options.memory, str(data), chosen, genes, str(folder), not options.steps])
-    status, seconds, peak = measure([sys.executable, __file__, "--inside", job])
+def whole_process(*words):
+    status, seconds, peak = measure([sys.executable, *words])
     if status:
         sys.exit(status)
-    return json.loads((folder / "api.json").read_text()) | {"whole process": {"seconds": seconds, "peak_memory": peak}}
+    return {"whole process": {"seconds": seconds, "peak_memory": peak}}
+
+
+def api(data, chosen, genes, folder, options):
+    job = json.dumps([options.memory, str(data), chosen, genes, str(folder), not options.steps])
+    whole = whole_process(__file__, "--inside", job)
+    return json.loads((folder / "api.json").read_text()) | whole
 
 
 def cli(data, chosen, genes, folder, options):
     config = {"input": str(data), "output": str(folder / "run"), "compute": {"memory": options.memory}}
     config["steps"] = [{title.split(",")[0]: arguments} for title, arguments in chosen.items()]
     (folder / "config.json").write_text(json.dumps(config))
-    status, seconds, peak = measure([sys.executable, "-m", "scdimred", "run", folder / "config.json"])
-    if status:
-        sys.exit(status)
+    whole = whole_process("-m", "scdimred", "run", folder / "config.json")
     records = json.loads((folder / "run/metrics.json").read_text())["provenance"]["steps"]
-    return dict(zip(["read", *chosen], records, strict=True)) | {
-        "whole process": {"seconds": seconds, "peak_memory": peak}
-    }
+    return dict(zip(["read", *chosen], records, strict=True)) | whole
 
 
 def main():

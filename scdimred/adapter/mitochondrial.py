@@ -21,6 +21,7 @@ def mitochondrial_genes(var: pd.DataFrame) -> np.ndarray:
     found = np.zeros(len(var), bool)
     for names in gene_aliases(var):
         for gene, name in enumerate(map(str, names.tolist())):
-            if ("mt" in name.lower() and _SYMBOL.match(name)) or name.partition(".")[0] in _IDS:
+            stem, dot, version = name.partition(".")
+            if ("mt" in name.lower() and _SYMBOL.match(name)) or (stem in _IDS and (not dot or version.isdecimal())):
                 found[gene] = True
     return found

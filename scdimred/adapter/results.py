@@ -76,8 +76,7 @@ def _matrix_from(recipe: dict[str, Any], arrays: Arrays, source: Source) -> Matr
         tuple(recipe["of"]) != source.shape
         or any(len(each) and not 0 <= each.min() <= each.max() < n for each, n in zip(ends, source.shape, strict=True))
         or len(np.unique(ends[1])) != len(ends[1])
-        or any(getattr(each, name).shape[:1] != matrix.shape[:1] for each in transforms for name in each.per_cell)
-        or any(getattr(each, name).shape[:1] != matrix.shape[1:] for each in transforms for name in each.per_gene)
+        or not all(each.fits(matrix.shape) for each in transforms)
     ):
         raise ValueError(f"its cells and genes do not fit {source.name}")
     return matrix

@@ -52,15 +52,14 @@ def fit_kmeans(
     sample_rng, *start_rngs = np.random.default_rng(seed).spawn(1 + n_init)
     sample = _sample(points, n_sampled, sample_rng)
 
-    def start(rng: np.random.Generator) -> KMeansFit:
-        return _lloyd(
-            sample, _seed(sample, n_clusters, greedy, rng), max_iter, START_TOLERANCE if n_init > 1 else TOLERANCE
-        )
+    def start(rng: np.random.Generator, tolerance: float = START_TOLERANCE) -> KMeansFit:
+        return _lloyd(sample, _seed(sample, n_clusters, greedy, rng), max_iter, tolerance)
 
-    # A lone start runs outside a task, so that its passes get the threads.
-    fits = thread_map(start, start_rngs, task_bytes=start_bytes) if n_init > 1 else [start(start_rngs[0])]
-    best = min(fits, key=lambda fit: fit.inertia)
-    best = _lloyd(sample, best.centers, max_iter) if n_init > 1 else best
+    if n_init == 1:  # outside a task, so that its passes get the threads
+        best = start(start_rngs[0], TOLERANCE)
+    else:
+        fits = thread_map(start, start_rngs, task_bytes=start_bytes)
+        best = _lloyd(sample, min(fits, key=lambda fit: fit.inertia).centers, max_iter)
     if n_sampled == n_points:
         return best
     return _lloyd(points, best.centers, min(max_iter, STREAMED_PASSES), label="k-means")

@@ -19,6 +19,7 @@ class Transform(ABC):
 
     per_cell: ClassVar[tuple[str, ...]] = ()  # fields that follow a subset
     per_gene: ClassVar[tuple[str, ...]] = ()
+    tables: ClassVar[tuple[str, ...]] = ()  # those of them that have columns
 
     token: str = field(default_factory=lambda: uuid4().hex, kw_only=True, repr=False)
 
@@ -30,6 +31,13 @@ class Transform(ABC):
     @abstractmethod
     def apply(self, block: Block, rows: slice) -> None:
         """Overwrite the values of `block`, which holds these rows."""
+
+    def fits(self, shape: tuple[int, int]) -> bool:
+        lengths = dict.fromkeys(self.per_cell, shape[0]) | dict.fromkeys(self.per_gene, shape[1])
+        return all(
+            getattr(self, name).ndim == 1 + (name in self.tables) and len(getattr(self, name)) == length
+            for name, length in lengths.items()
+        )
 
     def take(self, rows: Index, genes: Index) -> Self:
         changes = {name: getattr(self, name)[rows] for name in self.per_cell}
@@ -104,6 +112,7 @@ class Residual(Transform):
 
     per_cell = ("groups", "covariates")
     per_gene = ("means", "slopes")
+    tables = ("covariates", "means", "slopes")
 
     groups: np.ndarray
     covariates: np.ndarray
