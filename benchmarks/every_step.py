@@ -92,8 +92,8 @@ def plan(data, folder, wanted):
 
 def through_api(data, chosen, genes, folder, whole):
     import scdimred as sd
-    from scdimred.pipeline.provenance import measured
-    from scdimred.pipeline.steps import catalogue
+    from scdimred.pipeline.config.steps import catalogue
+    from scdimred.pipeline.runs.run_record import measured
 
     found = {}
 

@@ -17,8 +17,8 @@ from anndata import AnnData
 from labelled_sets import LabelledSet, labelled_sets, run_defaults
 from scipy.special import expit
 
-from scdimred.adapter.clusters import normalized_expression
-from scdimred.adapter.graph import embedding_behind
+from scdimred.adapter.records.clusters import normalized_expression
+from scdimred.adapter.records.graph import embedding_behind
 from scdimred.clustering.auto import Pieces
 from scdimred.clustering.leiden import Level
 from scdimred.clustering.likeness import WEIGHTS

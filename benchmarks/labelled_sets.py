@@ -9,7 +9,7 @@ import pandas as pd
 from anndata import AnnData, read_h5ad
 
 import scdimred as sd
-from scdimred.pipeline.defaults import default_steps
+from scdimred.pipeline.config.defaults import default_steps
 
 SEEDED = ("pca", "harmony_integrate", "neighbors", "leiden")
 NOT_TYPES = ("Doublet",)

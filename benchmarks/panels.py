@@ -14,7 +14,7 @@ import scanpy as sc
 
 import scdimred as sd
 from scdimred.adapter.labelled import labelled
-from scdimred.adapter.matrices import matrix_of
+from scdimred.adapter.values.matrices import matrix_of
 from scdimred.metrics.classification import Scoring, Tally
 from scdimred.selection.models import Model
 from scdimred.selection.panels import Recipe, Study

@@ -19,14 +19,14 @@ import numpy as np
 from cases._recipes import scdimred_pcs
 
 import scdimred as sd
-from scdimred.engine import budget, runner
+from scdimred.engine import budget, reduce
 from scdimred.engine.cluster.backlog import MOST_TASKS_IN_A_JOB, Backlog
 from scdimred.engine.cluster.dispatch import HEAVY_PARTIAL, active_client
 from scdimred.engine.cluster.parcel import Parcel
 from scdimred.engine.scratch import IN_MEMORY_SHARE
 from scdimred.matrix import scan
 from scdimred.matrix.source import PARTITION_ROWS
-from scdimred.pipeline.compute import Compute
+from scdimred.pipeline.config.compute import Compute
 
 WORKERS = (1, 16, 32, 64, 128, 256)
 
@@ -53,7 +53,7 @@ def measure_run(source: Any) -> tuple[float, list[tuple[str, Counter[str]]]]:
 
         parcel = Parcel(task(0), task(n_tasks - 1))
         merging, delivering = partial(clocked, "merge", merge), partial(clocked, "driver", deliver)
-        result = runner.fold(n_tasks, lambda number: partial(run, number), merging, delivering, label="", **options)
+        result = reduce.fold(n_tasks, lambda number: partial(run, number), merging, delivering, label="", **options)
         found.update(common=len(parcel.contents), heavy=options["partial_bytes"] >= HEAVY_PARTIAL)
         found["wall"] = time.perf_counter() - entered
         passes.append((label, found))
@@ -64,7 +64,7 @@ def measure_run(source: Any) -> tuple[float, list[tuple[str, Counter[str]]]]:
         with sd.settings.override(workers=1):
             scdimred_pcs(source)
     finally:
-        scan.fold = runner.fold
+        scan.fold = reduce.fold
     full = [(label, found) for label, found in passes if label != "Loading"]  # that one is a pilot of fixed size
     return time.perf_counter() - start - sum(found["wall"] for _, found in full), full
 
@@ -74,7 +74,7 @@ def measure_link() -> tuple[float, float]:
     with tempfile.TemporaryDirectory() as folder, Compute(cluster="local", workers=1).apply(Path(folder)):
         active_client().wait_for_workers(1)
         start = time.process_time()
-        runner.fold(
+        reduce.fold(
             200 * MOST_TASKS_IN_A_JOB, lambda _: partial(tuple, (0, ())), max, lambda *_: None, label="", task_bytes=0
         )
         per_job = (time.process_time() - start) / 200

@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 import scdimred as sd
-from scdimred.adapter.lazy import lazy_array
+from scdimred.adapter.lazy.array import lazy_array
 from scdimred.engine.jit import kernel
 from scdimred.engine.threads import spans
 from scdimred.matrix.block import Block

@@ -20,9 +20,9 @@ import numpy as np
 import pandas as pd
 import zarr
 
-from scdimred.io.atomic import atomic_output
-from scdimred.io.elements import Frame, Streamed, encoding, write_element, write_rows
-from scdimred.io.zarr_sink import ZarrSink
+from scdimred.io.write.atomic import atomic_output
+from scdimred.io.write.elements import Frame, Streamed, encoding, write_element, write_rows
+from scdimred.io.write.zarr_sink import ZarrSink
 
 
 def file_length(array):

@@ -5,18 +5,19 @@ from typing import TYPE_CHECKING, Any
 
 from .engine.settings import settings
 from .errors import InputError
-from .io.blosc_threads import import_zarr_keeping_blosc_setting
+from .io.storage.blosc_threads import import_zarr_keeping_blosc_setting
 
 if TYPE_CHECKING:
     from . import get, metrics, pl, pp, tl
-    from .adapter.reading import read
-    from .adapter.writing import convert, write
+    from .files.conversion import convert
+    from .files.reading import read
+    from .files.writing import write
     from .pipeline import run
 
 __version__ = "0.1.0"
 __all__ = ["InputError", "convert", "get", "metrics", "pl", "pp", "read", "run", "settings", "tl", "write"]
 
-_HOMES = {"read": "adapter.reading", "write": "adapter.writing", "convert": "adapter.writing", "run": "pipeline"}
+_HOMES = {"read": "files.reading", "write": "files.writing", "convert": "files.conversion", "run": "pipeline"}
 
 import_zarr_keeping_blosc_setting()
 

@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, Any
 from . import __version__
 from .engine.settings import settings
 from .errors import InputError
-from .pipeline.signals import Stopped, stoppable
+from .pipeline.runs.signals import Stopped, stoppable
 
 if TYPE_CHECKING:
-    from .pipeline.config import Config
+    from .pipeline.config.model import Config
 
 FAILED, BAD_INPUT, SOME_FAILED = 1, 2, 3
 EXIT_CODES = "Exit codes: 0 done; 1 failed; 2 bad input; 3 some runs of a sweep failed; 128 + N stopped by signal N."
@@ -86,8 +86,8 @@ def _data(arguments: argparse.Namespace) -> str | list[str]:
 
 
 def _config(arguments: argparse.Namespace) -> "Config":
-    from .pipeline.config import load_config
-    from .pipeline.overrides import from_command_line, parse_override
+    from .pipeline.config.model import load_config
+    from .pipeline.config.overrides import from_command_line, parse_override
 
     overrides = _given(arguments, _COLUMNS, _READING)
     overrides |= {f"compute.{name}": value for name, value in _given(arguments, _RESOURCES).items()}
@@ -104,9 +104,9 @@ def _config(arguments: argparse.Namespace) -> "Config":
 
 def _run(arguments: argparse.Namespace) -> int:
     """Run a config, or the default steps on some data. The same command continues a run that was stopped."""
-    from .pipeline.folder import METRICS
-    from .pipeline.running import run_single
-    from .pipeline.scores import summary
+    from .pipeline.runs.output_folder import METRICS
+    from .pipeline.runs.runner import run_single
+    from .pipeline.runs.scores import summary
     from .pipeline.sweep import TABLE, run_sweep, sweep_summary
 
     if not (config := _config(arguments)).sweep:
@@ -145,7 +145,7 @@ def _submit(arguments: argparse.Namespace) -> int:
 
 def _convert(arguments: argparse.Namespace) -> int:
     """Write any input, or many as one, as a store that is fast to read and checksummed."""
-    from .adapter.writing import convert
+    from .files.conversion import convert
 
     with settings.override(**_given(arguments, _RESOURCES)):
         convert(_data(arguments), arguments.store, overwrite=arguments.overwrite, **_given(arguments, _READING))
@@ -155,7 +155,7 @@ def _convert(arguments: argparse.Namespace) -> int:
 
 def _info(arguments: argparse.Namespace) -> int:
     """Show the shape, density, layout, size and label columns of some data."""
-    from .adapter.info import describe
+    from .files.info import describe
 
     print(describe(_data(arguments), **_given(arguments, _READING)))
     return 0
@@ -172,7 +172,7 @@ def _verify(arguments: argparse.Namespace) -> int:
 
 def _schema(arguments: argparse.Namespace) -> int:
     """Print the JSON schema of configs, for editors."""
-    from .pipeline.schema import schema
+    from .pipeline.config.schema import schema
 
     print(json.dumps(schema(), indent=1))
     return 0
@@ -181,7 +181,7 @@ def _schema(arguments: argparse.Namespace) -> int:
 def _start_process() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # it is held to one anyway, so spare it starting others
     gc.disable()  # imports make half a million lasting objects, which the collector would visit again and again
-    import_module(".adapter.reading", __package__)
+    import_module(".files.reading", __package__)
     gc.freeze()
     gc.set_threshold(100_000)  # the steps and the report import nearly as many again
     gc.enable()

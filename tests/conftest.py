@@ -14,7 +14,7 @@ def pytest_addoption(parser):
 
 
 def comparisons():
-    files = Path(__file__).parent.glob("test_*.py")
+    files = Path(__file__).parent.rglob("test_*.py")
     return {file.name for file in files if re.search(r"^\s*import scanpy|skip\(.scanpy", file.read_text(), re.M)}
 
 

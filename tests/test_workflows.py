@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from slurm_support import assert_same_bits, command, jobs, needs_slurm, scdimred, wait_until, write_counts
+from support.slurm import assert_same_bits, command, jobs, needs_slurm, scdimred, wait_until, write_counts
 
 SNAKEMAKE = os.environ.get("SNAKEMAKE") or shutil.which("snakemake")
 

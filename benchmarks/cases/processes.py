@@ -14,7 +14,7 @@ CELLS = 1_000_000
 def timed(cluster, data, clock):
     import numpy as np
 
-    from scdimred.pipeline.compute import Compute
+    from scdimred.pipeline.config.compute import Compute
 
     with (
         tempfile.TemporaryDirectory() as folder,

@@ -7,10 +7,10 @@ import pandas as pd
 from anndata import AnnData
 
 from ..errors import InputError, suggest
-from ..io.gene_alignment import ID_COLUMNS, SYMBOL_COLUMNS
+from ..io.combine.gene_alignment import ID_COLUMNS, SYMBOL_COLUMNS
 from ..stats.moments import Groups
-from .declaration import Key, way_to
-from .names import columns_on_disk
+from .lazy.names import columns_on_disk
+from .steps.declaration import Key, way_to
 
 
 def column_of(frame: pd.DataFrame, key: str, where: str = "obs") -> pd.Series:

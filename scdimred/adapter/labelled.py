@@ -15,8 +15,8 @@ from ..metrics.labels import IgnoreLabels, encode_labels
 from ..selection.splits import Cells
 from ..stats.moments import Groups
 from .annotations import column_of
-from .expression import unscaled
-from .matrices import matrix_of
+from .values.expression import unscaled
+from .values.matrices import matrix_of
 
 DONOR_COLUMNS = {
     stem + ending

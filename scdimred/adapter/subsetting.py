@@ -11,8 +11,8 @@ import pandas as pd
 from anndata import AnnData, Raw
 
 from ..stats.moments import Groups
-from .lazy import cut
-from .names import frame_maker
+from .lazy.array import cut
+from .lazy.names import frame_maker
 
 ALL = slice(None)
 

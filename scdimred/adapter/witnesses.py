@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from .names import names_on_disk, source_rows
+from .lazy.names import names_on_disk, source_rows
 
 
 def cell_ids(obs: pd.DataFrame) -> pd.Index:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ..engine.jit import kernel
-from ..engine.lanes import prefetch
+from ..engine.simd import prefetch
 
 MIN_GAIN = 1e-6  # of a node's strength: below it, a gain is rounding
 AHEAD = 6  # nodes

@@ -8,11 +8,11 @@ import numpy as np
 import scipy.linalg
 
 from ..engine import budget
-from ..engine.lanes import ROW_STEP
+from ..engine.simd import ROW_STEP
 from ..errors import InputError
 from ..matrix.matrix import Matrix
+from ..stats.matmul import there_and_back
 from ..stats.moments import moments
-from ..stats.products import there_and_back
 from .components import Components, fix_signs
 
 MOST_BLOCKS = 12  # then the space restarts from its best vectors

@@ -13,7 +13,7 @@ from ..engine.settings import settings
 from ..errors import InputError
 from ..matrix.matrix import Matrix
 from ..stats.gram import Scatter, scatter, scatter_bytes
-from ..stats.products import project
+from ..stats.matmul import project
 from .components import Components, too_many
 from .covariance import covariance_components
 from .krylov import krylov_components

@@ -18,7 +18,7 @@ from dask.sizeof import sizeof
 
 from .archive import expect, load, save
 from .merge_tree import MergeTree
-from .progress import narrator
+from .progress import progress_log
 from .threads import in_task
 
 SHARE = 0.04  # of a run's time, the most that saving may take
@@ -109,7 +109,7 @@ class _Entry:
             expect(not undelivered, "rows are missing")
             self._tree.waiting, self._n_row_files, self._n_saved = waiting, n_row_files, n_saved
         if self._n_saved and not self._journal.shared:
-            narrator.info(f"{self._label}: {self._n_saved} of {self._tree.n_leaves} parts come from a checkpoint.")
+            progress_log.info(f"{self._label}: {self._n_saved} of {self._tree.n_leaves} parts come from a checkpoint.")
 
     def note(self, number: int, rows: Any) -> None:
         with self._lock:
@@ -137,7 +137,7 @@ class _Entry:
                     save(self._path("tree"), (self._tree.waiting, self._n_row_files + 1))
             except (OSError, TypeError) as error:
                 self._given_up = True
-                narrator.debug(f"{self._label} cannot be saved: {error}")
+                progress_log.debug(f"{self._label} cannot be saved: {error}")
                 return
         self._n_row_files, self._rows, self._row_bytes, self._n_saved = self._n_row_files + 1, {}, 0, n_done
         self._since = time.monotonic()

@@ -7,7 +7,7 @@ import time
 from typing import Any
 
 log = logging.getLogger("scdimred")
-narrator = log.getChild("run")  # tells the course of the work, which a run does not keep among its notices
+progress_log = log.getChild("run")  # tells the course of the work, which a run does not keep among its notices
 
 BAR_DELAY = 2.0  # seconds
 LOG_INTERVAL = 30.0
@@ -53,7 +53,7 @@ class Progress:
             elif now - self._logged >= LOG_INTERVAL:
                 self._logged = now
                 left = (now - self._started) * (self._total - self._done) / self._done
-                narrator.info(f"{self._label}: {self._done / self._total:.0%}, about {left:.0f} s left")
+                progress_log.info(f"{self._label}: {self._done / self._total:.0%}, about {left:.0f} s left")
 
     def _draw(self) -> None:
         if self._bar is None:

@@ -7,11 +7,11 @@ import pandas as pd
 from anndata import AnnData
 
 from ..adapter.annotations import column_of
-from ..adapter.expression import counts_of, counts_under, expression_of, find_counts
-from ..adapter.matrices import element_of, embedding_of
-from ..adapter.notes import Element
-from ..adapter.step import step
-from ..adapter.values import held_in, refusal, require_counts
+from ..adapter.steps.decorator import step
+from ..adapter.values.expression import counts_of, counts_under, expression_of, find_counts
+from ..adapter.values.held import held_in, refusal, require_counts
+from ..adapter.values.matrices import element_of, embedding_of
+from ..adapter.values.notes import Element
 from ..engine import budget
 from ..engine.progress import log
 from ..errors import InputError

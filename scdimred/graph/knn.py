@@ -10,11 +10,11 @@ import numpy as np
 
 from ..clustering.kmeans import fit_kmeans, nearest_centers
 from ..engine import budget
-from ..engine.lanes import WIDTH
+from ..engine.simd import WIDTH
 from ..engine.threads import spans, thread_map
 from ..errors import InputError
+from .knn_kernels import empty_panels, fill_panels, search_lists
 from .points import Points
-from .scan import empty_panels, fill_panels, search_lists
 
 EXACT_POINTS = 2**14  # up to here, every pair is compared
 LISTS_PER_ROOT = 1.5  # times the square root of the number of points

@@ -17,13 +17,13 @@ from ..matrix.matrix import Matrix
 from ..matrix.scan import load_dense, scan
 from ..matrix.source import csr_source
 from ..matrix.transforms import Normalize
+from ..preprocessing.normalization import normalized
+from ..preprocessing.scaling import scaled
 from ..selection.variable_genes import Cutoffs, binned_dispersions
 from ..stats.bands import cut_by_weight
 from ..stats.grouped import grouped_moments
+from ..stats.matmul import project
 from ..stats.moments import Groups
-from ..stats.normalization import normalized
-from ..stats.products import project
-from ..stats.scaling import scaled
 from ..stats.totals import cell_totals
 
 FEWEST_GENES, FEWEST_CELLS = 3, 3  # of a cell that is scored, and of a gene that is used

@@ -20,8 +20,8 @@ from ..matrix.matrix import Matrix
 from ..matrix.scan import load_sparse
 from ..matrix.source import csr_source
 from ..stats.grouped import grouped_moments
+from ..stats.matmul import project
 from ..stats.moments import Groups, moments
-from ..stats.products import project
 from .projection import Projection
 
 SAMPLE_CELLS, OWN_GENES, OWN_COMPONENTS = 2**13, 2000, 20

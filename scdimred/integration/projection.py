@@ -7,7 +7,7 @@ import numpy as np
 
 from ..matrix.matrix import Matrix
 from ..matrix.transforms import Scale
-from ..stats.products import project
+from ..stats.matmul import project
 
 LEAST_SEEN = 0.25  # an axis whose genes are mostly missing is stretched by no more than the inverse of this
 

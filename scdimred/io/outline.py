@@ -8,18 +8,18 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from .anndata_layout import ALIGNED, layout_of, matrix_nodes
-from .anndata_members import frame_keys, keys_of
-from .containers import Container, is_array
-from .count_tables import first_fields, long_columns
 from .dataset import Options, as_text
-from .folders import companions
-from .formats import layout_in, read_sample
-from .locating import Sample, files_of
-from .matrix_market import n_usa_genes, read_header
-from .name_lists import read_genes
-from .tables import open_bytes, read_head
-from .tenx import matrix_groups
+from .delimited import open_bytes, read_head
+from .discover.folders import companions
+from .discover.samples import Sample, files_of
+from .formats.anndata_layout import ALIGNED, layout_of, matrix_nodes
+from .formats.anndata_members import frame_keys, keys_of
+from .formats.count_tables import first_fields, long_columns
+from .formats.matrix_market import n_usa_genes, read_header
+from .formats.name_lists import read_genes
+from .formats.tenx import matrix_groups
+from .readers import layout_in, read_sample
+from .storage.containers import Container, is_array
 
 GLIMPSE = 2000  # values
 MOST_FILES = 50_000

@@ -12,11 +12,11 @@ import numpy as np
 from ..engine.threads import thread_map
 from ..errors import InputError
 from ..matrix.source import Source
-from .anndata_layout import layout_of, read_anndata
-from .containers import Container, is_array
-from .locations import WHOLE, Location
-from .zarr_arrays import compressed_source, dense_source
-from .zarr_format import MARK, chunks_in_a_file, damaged, file_problem
+from .formats.anndata_layout import layout_of, read_anndata
+from .storage.containers import Container, is_array
+from .storage.locations import WHOLE, Location
+from .storage.zarr_arrays import compressed_source, dense_source
+from .storage.zarr_format import MARK, chunks_in_a_file, damaged, file_problem
 
 MOST_NAMED = 20
 TASK_BYTES = 2**27  # a shard

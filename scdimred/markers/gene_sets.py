@@ -6,8 +6,8 @@ import pandas as pd
 from ..errors import InputError
 from ..matrix.matrix import Matrix
 from ..stats.grouped import grouped_sums
+from ..stats.matmul import project
 from ..stats.moments import Groups, moments
-from ..stats.products import project
 
 CLEAR_DIFFERENCE = 1.0  # between two clusters' mean natural logarithms
 

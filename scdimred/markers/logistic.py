@@ -7,8 +7,8 @@ import numpy as np
 from ..engine import budget
 from ..engine.progress import log
 from ..matrix.matrix import Matrix
+from ..stats.matmul import there_and_back
 from ..stats.moments import Groups, moments
-from ..stats.products import there_and_back
 
 TOLERANCE = 1e-5  # of the gradient of the mean loss; at 1e-4, the order of the best genes has not settled
 MOST_PASSES = 300

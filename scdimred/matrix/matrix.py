@@ -11,8 +11,8 @@ from ..engine.threads import spans
 from ..errors import InputError
 from .block import ALL_GENES, Block, Buffers, all_finite, filled, take
 from .cache import BlockCache
-from .facts import Facts
 from .source import BLOCK_ENTRIES, Source, working_dtype
+from .stats_cache import StatsCache
 from .transforms import Expm1, Index, Log1p, Residual, Scale, Transform
 
 EVERYTHING = slice(None)
@@ -36,7 +36,7 @@ class Matrix:
     transforms: tuple[Transform, ...] = ()
     values: str | None = None  # what the source was declared to hold
     finite: bool = True  # whether NaN and infinity are refused
-    facts: Facts = field(default_factory=Facts, repr=False)
+    stats: StatsCache = field(default_factory=StatsCache, repr=False)
     cache: BlockCache | None = field(default=None, repr=False)
     describe: Callable[[int, int], str] | None = field(default=None, repr=False)  # names an entry of the source
 
@@ -59,7 +59,7 @@ class Matrix:
         return self.offset is None and not any(isinstance(each, Residual) for each in self.transforms)
 
     def key(self, statistic: str) -> tuple[object, ...]:
-        """Where `facts` keeps a statistic of these very values."""
+        """Where `stats` keeps a statistic of these very values."""
         return statistic, self.dtype, *(transform.key for transform in self.transforms)
 
     def then(self, transform: Transform) -> Self:
@@ -94,7 +94,7 @@ class Matrix:
             rows=self.rows if some_rows is None else take_rows(self.rows, some_rows),
             genes=self.genes if some_genes is None else self.gene_numbers()[some_genes],
             transforms=tuple(each.take(EVERYTHING if some_rows is None else rows, genes) for each in self.transforms),
-            facts=self.facts.take(some_rows, some_genes),
+            stats=self.stats.take(some_rows, some_genes),
             cache=None,
         )
 
@@ -126,7 +126,7 @@ class Matrix:
 
     def partition(self, positions: Index) -> Self:
         """One of `partitions`, as a Matrix that is light enough to send to a worker."""
-        bare = replace(self, facts=Facts(), describe=None)
+        bare = replace(self, stats=StatsCache(), describe=None)
         return replace(bare.take(positions), cache=self.cache)
 
     def blocks(self) -> Iterator[tuple[slice, Block]]:

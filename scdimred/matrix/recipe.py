@@ -11,7 +11,7 @@ from .transforms import Transform
 
 
 def recipe_of(matrix: Matrix, with_tokens: bool = False) -> dict[str, Any]:
-    """The transforms' tokens are needed only where the matrix's facts, which are filed under them, are kept too."""
+    """The transforms' tokens are needed only where its cached statistics, which are filed under them, are kept too."""
     transforms = [
         {"kind": type(each).__name__}
         | {field.name: getattr(each, field.name) for field in fields(each) if with_tokens or field.name != "token"}

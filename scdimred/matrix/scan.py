@@ -8,7 +8,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from ..engine import budget
-from ..engine.runner import Task, fold
+from ..engine.reduce import Task, fold
 from ..engine.scratch import ScratchArray
 from ..errors import InputError
 from .matrix import Matrix, NotFiniteError

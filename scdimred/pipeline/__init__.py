@@ -26,8 +26,8 @@ def run(config: str | os.PathLike[str] | Mapping[str, Any]) -> "AnnData | pd.Dat
     --------
     >>> adata = sd.run({"input": "atlas.h5ad", "output": "results", "labels": "cell_type"})
     """
-    from .config import load_config
-    from .running import run_single
+    from .config.model import load_config
+    from .runs.runner import run_single
     from .sweep import run_sweep
 
     loaded = load_config(config)

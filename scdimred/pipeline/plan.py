@@ -9,17 +9,17 @@ from typing import Any
 from dask.sizeof import sizeof
 from numba.core.event import install_recorder
 
-from ..adapter.declaration import Size
+from ..adapter.steps.declaration import Size
 from ..engine import budget
 from ..engine.progress import format_duration
 from ..engine.scratch import IN_MEMORY_SHARE
 from ..engine.settings import settings
-from .config import Config
-from .execution import open_input, take_step
+from .config.model import Config
+from .config.requirements import check_against
+from .config.steps import declared
 from .rehearsal import THREADS, Cost, rehearse
-from .requirements import check_against
-from .running import Run, prepare
-from .steps import declared
+from .runs.execution import open_input, take_step
+from .runs.runner import Run, prepare
 from .sweep import prepare_all
 
 SMALL, LARGE = 2**11, 20 * 2**10  # cells; the larger is past the sizes at which neighbours and UMAP change method

@@ -11,19 +11,19 @@ import psutil
 from anndata import AnnData
 from dask.sizeof import sizeof
 
-from ..adapter.lazy import lazy_array, matrix_in
-from ..adapter.matrices import matrix_of
+from ..adapter.lazy.array import lazy_array, matrix_in
+from ..adapter.values.matrices import matrix_of
 from ..engine.progress import log
 from ..engine.settings import settings
 from ..errors import InputError
 from ..markers.differential import EXACT_CELLS
 from ..matrix.block import Block
-from ..matrix.facts import Facts
 from ..matrix.scan import load_sparse
 from ..matrix.source import Source
-from .execution import take_step
-from .state import State
-from .steps import Step
+from ..matrix.stats_cache import StatsCache
+from .config.steps import Step
+from .resume.state import State
+from .runs.execution import take_step
 
 THREADS = 2  # the fewest at which work that spreads over threads can be told from work that does not
 N_RUNS = 16  # of consecutive cells, spread over the input
@@ -79,7 +79,7 @@ def sample_of(adata: AnnData, n_cells: int) -> tuple[AnnData, list[int]]:
     sample = adata[np.unique(starts[:, None] + np.arange(length))].copy()
     matrix = matrix_in(sample.X) or matrix_of(sample)
     source = _SampledSource(matrix.source, matrix.row_numbers())
-    sample.X = lazy_array(replace(matrix, source=source, facts=Facts()))
+    sample.X = lazy_array(replace(matrix, source=source, stats=StatsCache()))
     return sample, source.reads
 
 

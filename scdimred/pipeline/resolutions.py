@@ -6,11 +6,11 @@ from typing import Any
 
 from anndata import AnnData
 
-from ..adapter.outdating import outdate
-from ..adapter.rollback import twin_of
-from .fingerprints import digest
-from .running import Run
-from .steps import Step
+from ..adapter.steps.outdating import outdate
+from ..adapter.steps.rollback import twin_of
+from .config.steps import Step
+from .resume.fingerprints import digest
+from .runs.runner import Run
 
 _KEY = "resolution in a sweep"
 

@@ -10,10 +10,10 @@ from pathlib import Path
 from ..engine.cluster.batch import Batch, quoted
 from ..engine.settings import parse_memory
 from ..errors import InputError
-from .compute import Compute
-from .config import Config
-from .folder import claim
-from .running import prepare
+from .config.compute import Compute
+from .config.model import Config
+from .runs.output_folder import claim
+from .runs.runner import prepare
 from .sweep import prepare_all
 
 LONGEST_MARGIN = 180  # seconds before the wall time, for the run to save its work and stop

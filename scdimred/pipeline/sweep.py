@@ -9,15 +9,15 @@ from typing import Any
 
 import pandas as pd
 
-from ..engine.progress import narrator
+from ..engine.progress import progress_log
 from ..errors import InputError
-from ..io.tables import write_csv
-from .config import Config
-from .fingerprints import Stamps, digest
-from .requirements import check_order
+from ..io.delimited import write_csv
+from .config.model import Config
+from .config.requirements import check_order
 from .resolutions import sharing_leiden
-from .running import Run, Workplace, prepare, workplace
-from .scores import SCORES
+from .resume.fingerprints import Stamps, digest
+from .runs.runner import Run, Workplace, prepare, workplace
+from .runs.scores import SCORES
 
 RUNS, TABLE = "runs", "scores.csv"
 LONGEST_NAME = 120
@@ -74,7 +74,7 @@ def run_sweep(config: Config) -> pd.DataFrame:
     rows: dict[str, list[dict[str, Any]]] = {name: [{"error": error}] for name, error in errors.items()}
     with workplace(config, runs.values(), partings(runs.values())) as place:
         for number, name in enumerate(sorted(runs, key=lambda name: runs[name].keys), 1):  # like with like
-            narrator.info(f"Run {number} of {len(runs)}: {name}")
+            progress_log.info(f"Run {number} of {len(runs)}: {name}")
             rows[name] = _attempt(place, runs[name])
         named = zip(run_names(config), config.sweep, strict=True)
         table = pd.DataFrame([{"run": name} | values | row for name, (values, _) in named for row in rows[name]])
@@ -91,7 +91,7 @@ def _attempt(place: Workplace, run: Run) -> list[dict[str, Any]]:
     try:
         metrics = place.finish(run).metrics
     except Exception as error:
-        narrator.error(f"It failed: {error if isinstance(error, InputError) else traceback.format_exc()}")
+        progress_log.error(f"It failed: {error if isinstance(error, InputError) else traceback.format_exc()}")
         return [{"error": str(error) or type(error).__name__}]
     shape = {name: metrics[name] for name in ("n_cells", "n_genes")}
     return [

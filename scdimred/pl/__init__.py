@@ -1,8 +1,8 @@
 """Plots on matplotlib, with scanpy's habits, at any number of cells."""
 
+from .charts import comparison, confusion, selection_curve, variance_ratio
 from .dots import dotplot
 from .embeddings import embedding, pca, umap
-from .results import comparison, confusion, selection_curve, variance_ratio
 from .trees import cluster_tree
 
 __all__ = [

@@ -9,9 +9,9 @@ from anndata import AnnData
 from matplotlib.axes import Axes
 
 from ..adapter.annotations import find_genes
-from ..adapter.expression import expression_of
-from ..adapter.step import step
-from ..adapter.summaries import categories_of, top_markers
+from ..adapter.records.summaries import categories_of, top_markers
+from ..adapter.steps.decorator import step
+from ..adapter.values.expression import expression_of
 from ..drawing.charts import literal
 from ..errors import InputError, check_choice
 from ..stats.moments import Groups, moments

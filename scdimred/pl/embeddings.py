@@ -14,10 +14,10 @@ from matplotlib.colors import Normalize, to_hex, to_rgba_array
 from matplotlib.lines import Line2D
 
 from ..adapter.annotations import find_genes
-from ..adapter.expression import expression_of
-from ..adapter.matrices import embedding_of, matrix_of
-from ..adapter.step import step
-from ..adapter.summaries import categories_of
+from ..adapter.records.summaries import categories_of
+from ..adapter.steps.decorator import step
+from ..adapter.values.expression import expression_of
+from ..adapter.values.matrices import embedding_of, matrix_of
 from ..drawing.charts import literal
 from ..drawing.colors import MISSING
 from ..drawing.raster import Channels, View, balanced_sample, category_channels, dot_width, label_places, picture

@@ -3,7 +3,7 @@
 from anndata import AnnData
 from matplotlib.axes import Axes
 
-from ..adapter.trees import StoredTree
+from ..adapter.records.trees import StoredTree
 from ..drawing import dendrogram
 from ..errors import check_numbers
 from .figures import Save, axes, finish

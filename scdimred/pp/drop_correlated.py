@@ -7,9 +7,9 @@ import pandas as pd
 from anndata import AnnData
 
 from ..adapter.annotations import column_of
-from ..adapter.matrices import matrix_of
-from ..adapter.step import step
+from ..adapter.steps.decorator import step
 from ..adapter.subsetting import apply_filter, filter_entries
+from ..adapter.values.matrices import matrix_of
 from ..errors import InputError
 from ..selection.redundancy import stand_ins
 from ..stats.correlated_pairs import is_screened

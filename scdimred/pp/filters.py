@@ -8,12 +8,12 @@ import numpy as np
 from anndata import AnnData
 
 from ..adapter.annotations import batches_of, column_of, find_genes
-from ..adapter.depth import counts_for_cell_totals
-from ..adapter.expression import counts_of, find_counts, unscaled
-from ..adapter.matrices import element_of, matrix_of
-from ..adapter.step import step
+from ..adapter.steps.decorator import step
 from ..adapter.subsetting import apply_filter, filter_entries
-from ..adapter.values import DESCRIPTIONS, held_in, require, require_counts
+from ..adapter.values.depth import counts_for_cell_totals
+from ..adapter.values.expression import counts_of, find_counts, unscaled
+from ..adapter.values.held import DESCRIPTIONS, held_in, require, require_counts
+from ..adapter.values.matrices import element_of, matrix_of
 from ..errors import InputError
 from ..matrix.matrix import Matrix
 from ..selection.conditions import meets

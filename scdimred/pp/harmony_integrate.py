@@ -7,10 +7,10 @@ import numpy as np
 from anndata import AnnData
 
 from ..adapter.annotations import batches_of
-from ..adapter.clusters import normalized_expression
-from ..adapter.lazy import as_element
-from ..adapter.matrices import embedding_of
-from ..adapter.step import step
+from ..adapter.lazy.array import as_element
+from ..adapter.records.clusters import normalized_expression
+from ..adapter.steps.decorator import step
+from ..adapter.values.matrices import embedding_of
 from ..engine.progress import log
 from ..errors import InputError
 from ..integration.harmony import Harmonized, harmonize

@@ -4,10 +4,10 @@ from numbers import Integral
 
 from anndata import AnnData
 
-from ..adapter.declaration import Arguments, Cost, Key, Size, embedding_used
-from ..adapter.graph import graph_keys, store_graph
-from ..adapter.matrices import embedding_of
-from ..adapter.step import step
+from ..adapter.records.graph import graph_keys, store_graph
+from ..adapter.steps.declaration import Arguments, Cost, Key, Size, embedding_used
+from ..adapter.steps.decorator import step
+from ..adapter.values.matrices import embedding_of
 from ..engine.progress import log
 from ..errors import InputError, check_numbers
 from ..graph.build import SMALLEST_SKETCH, sketch_graph, sketch_size_for, whole_graph

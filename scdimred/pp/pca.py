@@ -8,12 +8,11 @@ import numpy as np
 from anndata import AnnData
 
 from ..adapter.annotations import gene_mask
-from ..adapter.declaration import Arguments, Cost, Size
-from ..adapter.lazy import as_element
-from ..adapter.matrices import matrix_of
-from ..adapter.pca_state import StateSource, pack, unpack
-from ..adapter.recipe import recipe_of
-from ..adapter.step import step
+from ..adapter.lazy.array import as_element
+from ..adapter.steps.declaration import Arguments, Cost, Size
+from ..adapter.steps.decorator import step
+from ..adapter.values.matrices import matrix_of
+from ..adapter.values.preparation import recipe_of
 from ..decomposition.incremental import standardized, updated
 from ..decomposition.pca import (
     DEFAULT_COMPONENTS,
@@ -27,9 +26,10 @@ from ..decomposition.pca import (
 from ..engine.scratch import allocate
 from ..engine.settings import settings
 from ..errors import InputError, check_choice
+from ..files.pca_state import StateSource, pack, unpack
 from ..matrix.source import PARTITION_ROWS
+from ..preprocessing.scaling import scaled
 from ..stats.gram import scatter_bytes
-from ..stats.scaling import scaled
 
 SOLVERS = (None, "auto", "arpack", "covariance_eigh", "randomized", "incremental")
 RANDOMIZED_TOLERANCE, DEFAULT_TOLERANCE = 1e-2, 1e-3

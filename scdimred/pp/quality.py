@@ -7,11 +7,11 @@ import pandas as pd
 from anndata import AnnData
 
 from ..adapter.annotations import gene_mask
-from ..adapter.depth import counts_for_cell_totals
-from ..adapter.matrices import element_of
 from ..adapter.mitochondrial import mitochondrial_genes
-from ..adapter.step import step
-from ..adapter.values import DESCRIPTIONS, held_in, require, require_counts
+from ..adapter.steps.decorator import step
+from ..adapter.values.depth import counts_for_cell_totals
+from ..adapter.values.held import DESCRIPTIONS, held_in, require, require_counts
+from ..adapter.values.matrices import element_of
 from ..errors import InputError
 from ..stats.composition import Composition
 from ..stats.totals import MIN_GENES, Limits, cell_totals, gene_totals, numbers_in, survey

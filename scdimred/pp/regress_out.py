@@ -6,12 +6,12 @@ import numpy as np
 from anndata import AnnData
 
 from ..adapter.annotations import batches_of, column_of
-from ..adapter.matrices import element_of, set_matrix
-from ..adapter.step import step
-from ..adapter.values import DESCRIPTIONS, held_in
+from ..adapter.steps.decorator import step
+from ..adapter.values.held import DESCRIPTIONS, held_in
+from ..adapter.values.matrices import element_of, set_matrix
 from ..errors import InputError
+from ..preprocessing.regression import residuals
 from ..stats.moments import Groups
-from ..stats.regression import residuals
 
 
 @step(

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 
 from anndata import AnnData
 
-from ..adapter.declaration import entries_in, remove, usual_results
-from ..adapter.depth import COLUMN, RECORD, keep_earlier_totals
-from ..adapter.expression import counts_of
-from ..adapter.matrices import set_matrix
-from ..adapter.step import step
+from ..adapter.steps.declaration import entries_in, remove, usual_results
+from ..adapter.steps.decorator import step
+from ..adapter.values.depth import COLUMN, RECORD, keep_earlier_totals
+from ..adapter.values.expression import counts_of
+from ..adapter.values.matrices import set_matrix
 
 
 @step(makes=[f"obs/{COLUMN}", f"uns/{RECORD}"], gives="counts")

@@ -7,9 +7,9 @@ import numpy as np
 from anndata import AnnData
 
 from ..adapter.annotations import batches_of
-from ..adapter.expression import counts_of
-from ..adapter.step import step
-from ..adapter.values import require_counts
+from ..adapter.steps.decorator import step
+from ..adapter.values.expression import counts_of
+from ..adapter.values.held import require_counts
 from ..engine.progress import log
 from ..errors import InputError
 from ..graph.points import METRICS

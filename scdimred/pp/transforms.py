@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 from anndata import AnnData
 
-from ..adapter.depth import earlier_totals
-from ..adapter.matrices import array_like, element_of, elements_in, matrix_of, set_matrix
-from ..adapter.step import step
-from ..adapter.values import held_in, note_marked_base, require, require_counts
+from ..adapter.steps.decorator import step
+from ..adapter.values.depth import earlier_totals
+from ..adapter.values.held import held_in, note_marked_base, require, require_counts
+from ..adapter.values.matrices import array_like, element_of, elements_in, matrix_of, set_matrix
 from ..errors import InputError
 from ..matrix.transforms import Log1p
-from ..stats.normalization import dominant_genes, normalized
-from ..stats.scaling import scaled
+from ..preprocessing.normalization import dominant_genes, normalized
+from ..preprocessing.scaling import scaled
 from ..stats.totals import cell_totals
 
 UNLOGGED = ("counts", "normalized", "unlogged")
@@ -61,7 +61,7 @@ def normalize_total(
         if not inplace:
             return {"X": array_like(adata.layers[layer] if layer else adata.X, matrix), "norm_factor": divisors}
         adata.obs[key_added] = divisors
-    counts.facts.per_cell.clear()  # the factors now stand for the totals, which take 12 bytes a cell
+    counts.stats.per_cell.clear()  # the factors now stand for the totals, which take 12 bytes a cell
     set_matrix(adata, matrix, layer)
     if layer is None:
         excluded = adata.var_names[:0] if counted is None else adata.var_names[~counted]

@@ -5,11 +5,11 @@ import pandas as pd
 from anndata import AnnData
 
 from ..adapter.annotations import batches_of
-from ..adapter.expression import counts_of
-from ..adapter.matrices import element_of
-from ..adapter.step import step
+from ..adapter.steps.decorator import step
 from ..adapter.subsetting import keep
-from ..adapter.values import DESCRIPTIONS, require_counts, require_logged
+from ..adapter.values.expression import counts_of
+from ..adapter.values.held import DESCRIPTIONS, require_counts, require_logged
+from ..adapter.values.matrices import element_of
 from ..engine.progress import log
 from ..errors import InputError
 from ..selection.variable_genes import Cutoffs, by_dispersion, by_standardized_variance

@@ -13,9 +13,9 @@ from anndata import AnnData
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
-from ..adapter.outdating import is_current
-from ..adapter.summaries import crosstab, stored_confusion, top_markers
-from ..adapter.trees import StoredTree
+from ..adapter.records.summaries import crosstab, stored_confusion, top_markers
+from ..adapter.records.trees import StoredTree
+from ..adapter.steps.outdating import is_current
 from ..drawing import charts, dendrogram
 from ..errors import InputError
 

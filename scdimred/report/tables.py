@@ -7,10 +7,10 @@ from typing import Any
 import pandas as pd
 from anndata import AnnData
 
-from ..adapter.names import cell_names
-from ..adapter.summaries import top_markers
+from ..adapter.lazy.names import cell_names
+from ..adapter.records.summaries import top_markers
 from ..engine.threads import spans
-from ..io.tables import write_csv
+from ..io.delimited import write_csv
 
 MARKERS_A_GROUP = 100
 CHUNK_CELLS = 2**18

@@ -9,8 +9,8 @@ from anndata import AnnData
 from matplotlib.colors import to_hex, to_rgba_array
 from PIL import Image
 
-from ..adapter.matrices import embedding_of
-from ..adapter.summaries import categories_of
+from ..adapter.records.summaries import categories_of
+from ..adapter.values.matrices import embedding_of
 from ..drawing.colors import FIRST, MISSING
 from ..drawing.raster import View, balanced_sample, category_channels, dot_width, label_places, picture
 from ..engine.threads import thread_map

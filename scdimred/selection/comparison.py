@@ -16,8 +16,8 @@ from ..matrix.scan import load_sparse
 from ..matrix.source import array_source
 from ..metrics.agreement import clustering_scores
 from ..metrics.classification import Scoring, Tally
+from ..preprocessing.scaling import scaled
 from ..stats.pooling import pooled
-from ..stats.scaling import scaled
 from .panels import METHODS, Recipe, Study
 from .prediction import GenesByFold, needs_diagonal, predict_folds
 from .splits import Cells, Folds

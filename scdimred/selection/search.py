@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from ..engine import budget
-from ..engine.runner import fold as fold_tasks
+from ..engine.reduce import fold as fold_tasks
 from ..matrix.scan import add, load_dense
 from ..metrics.classification import Scoring, Tally
 from ..stats.moments import Groups

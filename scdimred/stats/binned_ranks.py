@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 from ..engine.jit import kernel
-from ..engine.lanes import add_lanes
+from ..engine.simd import add_lanes
 from ..matrix.block import Block, Buffers
 from ..matrix.matrix import Matrix
 from ..matrix.scan import load_sparse, scan

@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 
 from ..engine.jit import kernel
-from ..engine.lanes import ROW_STEP, add_scaled_rows, aligned_zeros
+from ..engine.simd import ROW_STEP, add_scaled_rows, aligned_zeros
 from ..engine.threads import spans, thread_map
 from ..matrix.matrix import Matrix
 from ..matrix.scan import load_sparse, scan

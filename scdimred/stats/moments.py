@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..engine.jit import kernel
-from ..engine.lanes import add_lanes
+from ..engine.simd import add_lanes
 from ..matrix.block import Block, Buffers
 from ..matrix.matrix import Matrix
 from ..matrix.scan import scan
@@ -144,8 +144,8 @@ def _plain_and_logged_powers(target: float | None, part: Matrix) -> Any:
 
 
 def _remember_plain_and_logged(matrix: Matrix, sums: np.ndarray) -> None:
-    matrix.facts.per_gene[matrix.key("powers")] = sums[:, ::2].T
-    matrix.facts.per_gene[matrix.then(Log1p()).key("powers")] = sums[:, 1::2].T
+    matrix.stats.per_gene[matrix.key("powers")] = sums[:, ::2].T
+    matrix.stats.per_gene[matrix.then(Log1p()).key("powers")] = sums[:, 1::2].T
 
 
 def normalized_with_moments(matrix: Matrix, target: float) -> Matrix:
@@ -158,16 +158,16 @@ def normalized_with_moments(matrix: Matrix, target: float) -> Matrix:
 
 
 def _overall_powers(matrix: Matrix) -> np.ndarray:
-    """Σx and Σx², from the facts where known. Normalised values and their logarithms share one pass."""
-    if matrix.key("powers") not in matrix.facts.per_gene:
+    """Σx and Σx², from the cache where known. Normalised values and their logarithms share one pass."""
+    if matrix.key("powers") not in matrix.stats.per_gene:
         kinds = [transform.key if isinstance(transform, Log1p) else type(transform) for transform in matrix.transforms]
         if kinds in ([Normalize], [Normalize, Log1p().key]):
             plain = matrix.before(Log1p)
             sums = scan(plain, partial(_plain_and_logged_powers, None), label="Gene statistics")
             _remember_plain_and_logged(plain, sums)
         else:
-            matrix.facts.per_gene[matrix.key("powers")] = _grouped(matrix, partial(_powers, None), None, 2)[:, 0]
-    return matrix.facts.per_gene[matrix.key("powers")]
+            matrix.stats.per_gene[matrix.key("powers")] = _grouped(matrix, partial(_powers, None), None, 2)[:, 0]
+    return matrix.stats.per_gene[matrix.key("powers")]
 
 
 def _grouped(matrix: Matrix, function: partial, groups: Groups | None, n_lanes: int) -> np.ndarray:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..engine.jit import kernel
-from ..engine.lanes import add_lanes
+from ..engine.simd import add_lanes
 from ..errors import InputError
 from ..matrix.matrix import Matrix
 from ..matrix.scan import scan
@@ -97,7 +97,7 @@ def _partition_totals(limits: Limits, composition: Composition, part: Matrix) ->
 
 
 def survey(matrix: Matrix, limits: Limits = NO_LIMITS, composition: Composition = NO_COMPOSITION) -> np.ndarray:
-    """Fill in the facts, and return the sums of `composition`.
+    """Fill the cache, and return the sums of `composition`.
 
     Gene totals are also kept for the cells within `limits`, which saves the filter that follows a pass.
     """
@@ -107,37 +107,37 @@ def survey(matrix: Matrix, limits: Limits = NO_LIMITS, composition: Composition 
     parts = np.empty((len(composition), matrix.shape[0]), matrix.dtype)
     function = partial(_partition_totals, limits, composition)
     genes, sorts = scan(matrix, function, into=[*cells, *parts], label="Counting")
-    facts, key, numbers = matrix.facts, matrix.key("totals"), Numbers(*(sorts > 0).tolist())
-    facts.per_cell.update({(*key, field): values for field, values in cells._asdict().items()})
-    facts.per_gene[key] = genes.sum(axis=0).T
-    facts.foreseen = None if limits is NO_LIMITS else (limits.mask(cells), {key: genes[1].T})
+    stats, key, numbers = matrix.stats, matrix.key("totals"), Numbers(*(sorts > 0).tolist())
+    stats.per_cell.update({(*key, field): values for field, values in cells._asdict().items()})
+    stats.per_gene[key] = genes.sum(axis=0).T
+    stats.foreseen = None if limits is NO_LIMITS else (limits.mask(cells), {key: genes[1].T})
     # Any subset of counts is counts; a subset may lose a value that was amiss.
-    (facts.overall if numbers.fractional or numbers.negative else facts.lasting)[key] = numbers
+    (stats.overall if numbers.fractional or numbers.negative else stats.lasting)[key] = numbers
     return parts
 
 
 def known_cell_totals(matrix: Matrix) -> np.ndarray | None:
-    return matrix.facts.per_cell.get((*matrix.key("totals"), "total"))
+    return matrix.stats.per_cell.get((*matrix.key("totals"), "total"))
 
 
 def cell_totals(matrix: Matrix, filtering: Limits = NO_LIMITS) -> Totals:
     if known_cell_totals(matrix) is None:
         survey(matrix, filtering)
-    return Totals(*(matrix.facts.per_cell[*matrix.key("totals"), field] for field in Totals._fields))
+    return Totals(*(matrix.stats.per_cell[*matrix.key("totals"), field] for field in Totals._fields))
 
 
 def gene_totals(matrix: Matrix) -> Totals:
-    if matrix.key("totals") not in matrix.facts.per_gene:
+    if matrix.key("totals") not in matrix.stats.per_gene:
         survey(matrix)
-    detected, total = matrix.facts.per_gene[matrix.key("totals")]
+    detected, total = matrix.stats.per_gene[matrix.key("totals")]
     return Totals(detected.astype(np.int64), total.copy())
 
 
 def known_numbers(matrix: Matrix) -> Numbers | None:
-    return (matrix.facts.lasting | matrix.facts.overall).get(matrix.key("totals"))
+    return (matrix.stats.lasting | matrix.stats.overall).get(matrix.key("totals"))
 
 
 def numbers_in(matrix: Matrix) -> Numbers:
     if known_numbers(matrix) is None:
         survey(matrix)
-    return (matrix.facts.lasting | matrix.facts.overall)[matrix.key("totals")]
+    return (matrix.stats.lasting | matrix.stats.overall)[matrix.key("totals")]

@@ -7,11 +7,11 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from ..adapter.expression import unscaled
 from ..adapter.labelled import labelled, refuse_split_donors
-from ..adapter.selections import why_tainted
-from ..adapter.step import step
-from ..adapter.values import require_logged
+from ..adapter.records.selections import why_tainted
+from ..adapter.steps.decorator import step
+from ..adapter.values.expression import unscaled
+from ..adapter.values.held import require_logged
 from ..errors import InputError, check_choice, check_count
 from ..metrics.labels import IGNORED, IgnoreLabels
 from ..selection.comparison import COMPARABLE, compare_methods

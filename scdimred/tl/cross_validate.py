@@ -8,10 +8,17 @@ import pandas as pd
 from anndata import AnnData
 
 from ..adapter.labelled import Labelled, labelled, refuse_split_donors, values_for
-from ..adapter.lazy import as_element
-from ..adapter.matrices import embedding_of
-from ..adapter.selections import named_genes, needs_true_zero, options_from, recipe_from, selection_behind, why_tainted
-from ..adapter.step import step
+from ..adapter.lazy.array import as_element
+from ..adapter.records.selections import (
+    named_genes,
+    needs_true_zero,
+    options_from,
+    recipe_from,
+    selection_behind,
+    why_tainted,
+)
+from ..adapter.steps.decorator import step
+from ..adapter.values.matrices import embedding_of
 from ..errors import InputError
 from ..matrix.matrix import Matrix
 from ..matrix.source import array_source

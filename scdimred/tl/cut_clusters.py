@@ -2,9 +2,9 @@
 
 from anndata import AnnData
 
-from ..adapter.declaration import Arguments, Key
-from ..adapter.step import step
-from ..adapter.trees import LEAF, StoredTree
+from ..adapter.records.trees import LEAF, StoredTree
+from ..adapter.steps.declaration import Arguments, Key
+from ..adapter.steps.decorator import step
 from ..errors import InputError
 
 

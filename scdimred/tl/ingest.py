@@ -8,15 +8,15 @@ import pandas as pd
 from anndata import AnnData
 
 from ..adapter.annotations import batches_of, column_of
-from ..adapter.lazy import as_element
-from ..adapter.matrices import embedding_of
-from ..adapter.reading import read
-from ..adapter.reference import aligned_genes, prepared_like, projection_of
-from ..adapter.step import step
+from ..adapter.lazy.array import as_element
+from ..adapter.records.reference import aligned_genes, prepared_like, projection_of
+from ..adapter.steps.decorator import step
+from ..adapter.values.matrices import embedding_of
 from ..engine import budget
 from ..engine.progress import log
 from ..engine.settings import settings
 from ..errors import InputError
+from ..files.reading import read
 from ..graph.placement import place_points
 from ..graph.points import Points
 from ..integration.novelty import misfit

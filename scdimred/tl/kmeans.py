@@ -2,10 +2,10 @@
 
 from anndata import AnnData
 
-from ..adapter.clusters import cluster_column
-from ..adapter.declaration import embedding_used
-from ..adapter.matrices import embedding_of
-from ..adapter.step import step
+from ..adapter.records.clusters import cluster_column
+from ..adapter.steps.declaration import embedding_used
+from ..adapter.steps.decorator import step
+from ..adapter.values.matrices import embedding_of
 from ..clustering.kmeans import fit_kmeans
 from ..clustering.sizes import renumber_by_size
 from ..errors import InputError

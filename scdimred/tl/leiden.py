@@ -8,12 +8,12 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from ..adapter.clusters import Restriction, cluster_column, normalized_expression
-from ..adapter.declaration import Arguments, Cost, Key, Size
-from ..adapter.graph import embedding_behind, graph_from, graph_of, graph_used
-from ..adapter.matrices import embedding_of
-from ..adapter.step import step
-from ..adapter.trees import COLUMNS, drop_tree, store_tree
+from ..adapter.records.clusters import Restriction, cluster_column, normalized_expression
+from ..adapter.records.graph import embedding_behind, graph_from, graph_of, graph_used
+from ..adapter.records.trees import COLUMNS, drop_tree, store_tree
+from ..adapter.steps.declaration import Arguments, Cost, Key, Size
+from ..adapter.steps.decorator import step
+from ..adapter.values.matrices import embedding_of
 from ..clustering.auto import Pieces, join_pieces
 from ..clustering.leiden import BYTES_PER_EDGE, BYTES_PER_NODE, Level, leiden_each
 from ..clustering.sizes import renumber_by_size

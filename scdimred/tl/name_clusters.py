@@ -8,8 +8,8 @@ import pandas as pd
 from anndata import AnnData
 
 from ..adapter.annotations import column_of
-from ..adapter.expression import expression_of
-from ..adapter.step import step
+from ..adapter.steps.decorator import step
+from ..adapter.values.expression import expression_of
 from ..errors import InputError, suggest
 from ..markers.gene_sets import cluster_scores
 from ..metrics.labels import encode_labels

@@ -7,7 +7,7 @@ import pandas as pd
 from anndata import AnnData
 
 from ..adapter.labelled import labelled, values_for
-from ..adapter.step import step
+from ..adapter.steps.decorator import step
 from ..errors import InputError, check_count
 from ..metrics.labels import IGNORED, IgnoreLabels
 from ..selection.ranking import RANKINGS, default_edges, f_test_pvalues, from_moments, leaders, mutual_info

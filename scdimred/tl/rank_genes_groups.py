@@ -8,8 +8,8 @@ import pandas as pd
 from anndata import AnnData
 
 from ..adapter.annotations import column_of, gene_mask
-from ..adapter.expression import expression_of
-from ..adapter.step import step
+from ..adapter.steps.decorator import step
+from ..adapter.values.expression import expression_of
 from ..engine import budget
 from ..engine.progress import log
 from ..engine.threads import thread_map

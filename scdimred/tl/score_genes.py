@@ -7,8 +7,8 @@ import pandas as pd
 from anndata import AnnData
 
 from ..adapter.annotations import find_genes, match_genes
-from ..adapter.expression import expression_of
-from ..adapter.step import step
+from ..adapter.steps.decorator import step
+from ..adapter.values.expression import expression_of
 from ..engine.progress import log
 from ..errors import InputError
 from ..markers.gene_sets import cell_scores, control_genes

@@ -6,8 +6,8 @@ import numpy as np
 from anndata import AnnData
 
 from ..adapter.labelled import labelled, refuse_split_donors, values_for
-from ..adapter.selections import earlier_selections, needs_true_zero, plain_params, recipe_from, why_tainted
-from ..adapter.step import step
+from ..adapter.records.selections import earlier_selections, needs_true_zero, plain_params, recipe_from, why_tainted
+from ..adapter.steps.decorator import step
 from ..engine.progress import log
 from ..metrics.labels import IGNORED, IgnoreLabels
 from ..selection.held_out import repeatable_cv, select

@@ -6,11 +6,11 @@ import numpy as np
 from anndata import AnnData
 
 from ..adapter.annotations import column_of
-from ..adapter.declaration import Arguments, Cost, Size
-from ..adapter.graph import graph_of, graph_used
-from ..adapter.lazy import as_element
-from ..adapter.matrices import embedding_of
-from ..adapter.step import step
+from ..adapter.lazy.array import as_element
+from ..adapter.records.graph import graph_of, graph_used
+from ..adapter.steps.declaration import Arguments, Cost, Size
+from ..adapter.steps.decorator import step
+from ..adapter.values.matrices import embedding_of
 from ..engine import budget
 from ..errors import InputError, check_choice, check_numbers
 from ..graph.build import Graph

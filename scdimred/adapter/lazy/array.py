@@ -1,0 +1,192 @@
+"""A Matrix as a dask array that any library can compute, and that we can turn back into the Matrix.
+
+The Matrix is kept on the array's graph layer, which survives copies, views, layers, `raw` and pickling.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial, wraps
+from inspect import isfunction
+from typing import Any
+from uuid import uuid4
+
+import numpy as np
+import pandas as pd
+import scipy.sparse as sp
+from dask.array.core import Array
+from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
+from pandas.api.types import is_integer
+
+from ...engine import budget
+from ...engine.progress import log
+from ...engine.scratch import ScratchArray
+from ...engine.threads import spans, thread_map
+from ...matrix.matrix import EVERYTHING, Matrix
+from ...matrix.scan import load, load_dense, stays_sparse
+from ...matrix.source import PARTITION_ROWS, array_source
+from . import hooks
+
+DENSE_CHUNK_VALUES = 2**24
+
+
+class _MatrixLayer(MaterializedLayer):
+    matrix: Matrix | None = None
+    scratch: ScratchArray | None = None
+
+
+class LazyArray(Array):
+    """A dask array that derives from a Matrix. Its slices are Matrices too, and numpy gets dense values from it."""
+
+    __slots__ = ()  # so that an Array can be given this class in place
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None, **options: Any) -> np.ndarray:
+        """dask would wrap a sparse result as one object, on which scanpy's plots fail."""
+        if not sp.issparse(self._meta) or self.ndim != 2:
+            return super().__array__(dtype, copy, **options)
+        budget.require(2 * self.nbytes, f"A dense copy of {self.shape[0]:,} cells and {self.shape[1]:,} genes")
+        return np.asarray(load_dense(matrix) if (matrix := matrix_in(self)) else _dense(self.compute()), dtype)
+
+    def __getitem__(self, index: Any) -> Array:
+        if sp.issparse(self._meta) and (axes := _with_axes_kept(index, self.shape)):
+            kept, dropped = axes  # dask would declare a vector here, and compute a sparse matrix
+            return self[kept].map_blocks(_dense, meta=np.empty((0, 0), self.dtype))[dropped]
+        matrix = matrix_in(self)
+        subset = matrix and _subset(matrix, index)
+        if subset is None:
+            return adopt_array(super().__getitem__(index))
+        return self.copy() if subset is matrix else lazy_array(subset)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        """`anndata.concat` comes this way. dask would refuse another subclass of Array among the arguments."""
+        types = [Array if issubclass(each, Array) else each for each in types]
+        return adopt_array(super().__array_function__(function, types, args, kwargs))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickled, super().__reduce__()[1]
+
+
+def _dense(values: Any) -> np.ndarray:
+    return values.toarray() if sp.issparse(values) else values
+
+
+def _with_axes_kept(index: Any, shape: tuple[int, ...]) -> tuple[tuple[Any, ...], tuple[Any, ...]] | None:
+    """An index with an integer, as two: one that keeps both axes, and one that then drops the integer's."""
+    parts = index if isinstance(index, tuple) else (index,)
+    if len(shape) != 2 or len(parts) > 2 or any(each is None or each is Ellipsis for each in parts):
+        return None
+    kept = tuple(slice(each, each + 1 or None) if is_integer(each) else each for each in parts)
+    dropped = tuple(0 if is_integer(each) else EVERYTHING for each in parts)
+    return (kept, dropped) if 0 in dropped else None
+
+
+def _plain(value: Any) -> Any:
+    is_subclass = isinstance(value, Array) and type(value) is not Array
+    return Array(value.dask, value.name, value.chunks, meta=value) if is_subclass else value
+
+
+def _adopting(method: Callable[..., Any]) -> Callable[..., Any]:
+    """A method of dask's Array, whose result is a LazyArray. Its operators refuse operands of other subclasses."""
+
+    @wraps(method)
+    def adopting(self: LazyArray, *args: Any, **kwargs: Any) -> Any:
+        return adopt_array(method(self, *map(_plain, args), **kwargs))
+
+    return adopting
+
+
+_ARITHMETIC = [f"__{side}{name}__" for side in ("", "r") for name in ("add", "sub", "mul", "truediv", "pow", "matmul")]
+for _name, _method in vars(Array).items():
+    if isfunction(_method) and (_name[0] != "_" or _name in (*_ARITHMETIC, "__neg__", "__abs__", "__array_ufunc__")):
+        setattr(LazyArray, _name, _adopting(_method))
+hooks.register_array(LazyArray)
+
+
+def _unpickled(*arguments: Any) -> Array:
+    return adopt_array(Array(*arguments))
+
+
+def adopt_array(value: Any) -> Any:
+    """The same object, made a LazyArray if it is a plain dask array that derives from a Matrix."""
+    if hooks.FOR_ARRAYS:
+        hooks.register_with_scanpy(LazyArray, adopt_array)
+    if hooks.FOR_ARRAYS and type(value) is Array and matrices_behind(value):
+        value.__class__ = LazyArray
+    return value
+
+
+def _subset(matrix: Matrix, index: Any) -> Matrix | None:
+    """`matrix[index]`, for slices and at most one mask or list of positions. None leaves any other index to dask."""
+    parts = [*index, EVERYTHING][: max(len(index), 2)] if isinstance(index, tuple) else [index, EVERYTHING]
+    parts = [np.asarray(each) if isinstance(each, list | pd.Series | pd.Index) else each for each in parts]
+    if len(parts) != 2 or not any(isinstance(each, slice) for each in parts):
+        return None
+    for part, length in zip(parts, matrix.shape, strict=True):
+        is_vector = isinstance(part, np.ndarray) and part.ndim == 1
+        if not (isinstance(part, slice) or (is_vector and (part.dtype.kind in "iu" or _is_mask(part, length)))):
+            return None
+    genes = matrix.gene_numbers()[parts[1]]
+    return matrix.take(*parts) if len(np.unique(genes)) == len(genes) else None
+
+
+def _is_mask(vector: np.ndarray, length: int) -> bool:
+    return vector.dtype == bool and len(vector) == length
+
+
+def _load_rows(loader: Callable[[Matrix], Any], matrix: Matrix, rows: slice) -> Any:
+    return thread_map(loader, [matrix.take(rows)])[0]  # as a task of ours, so that it starts no others
+
+
+def lazy_array(matrix: Matrix) -> Any:
+    if hooks.QUERY_PLANNING:
+        log.warning(f"Loading {matrix.source.name}: anndata cannot slice dask arrays while array.query-planning is on.")
+        return load(matrix)
+    matrix, name, (n, n_genes) = replace(matrix, describe=None, cache=None), f"scdimred-{uuid4().hex}", matrix.shape
+    sparse = stays_sparse(matrix) and hooks.FOR_ARRAYS  # numpy cannot read a plain dask array with sparse chunks
+    height = PARTITION_ROWS if sparse else int(np.clip(DENSE_CHUNK_VALUES // max(n_genes, 1), 1, PARTITION_ROWS))
+    chunks, loader = spans(n, height) or [slice(0, 0)], load if hooks.FOR_ARRAYS else load_dense
+    layer = _MatrixLayer({(name, i, 0): (partial(_load_rows, loader, matrix, rows),) for i, rows in enumerate(chunks)})
+    layer.matrix = matrix
+    meta = sp.csr_matrix((0, 0), dtype=matrix.dtype) if sparse else np.empty((0, 0), matrix.dtype)
+    heights = tuple(rows.stop - rows.start for rows in chunks)
+    return adopt_array(Array(HighLevelGraph({name: layer}, {name: set()}), name, (heights, (n_genes,)), meta=meta))
+
+
+def _layer_of(array: Any) -> Any:
+    return array.dask.layers.get(array.name) if isinstance(array, Array) else None
+
+
+def matrix_in(array: Any) -> Matrix | None:
+    """The Matrix behind one of our lazy arrays; None for any other array."""
+    return getattr(_layer_of(array), "matrix", None)
+
+
+def matrices_behind(array: Any) -> list[Matrix]:
+    """Every Matrix that computing a dask array would read, whatever has been done to it since."""
+    layers = array.dask.layers.values() if isinstance(array, Array) else ()
+    return [layer.matrix for layer in layers if isinstance(layer, _MatrixLayer) and layer.matrix]
+
+
+def cut(array: Any, rows: slice | np.ndarray, columns: slice | np.ndarray = EVERYTHING) -> Any:
+    """The rows and columns of any element of an AnnData under these masks. A lazy one keeps its Matrix."""
+    if matrix := matrix_in(array):
+        return lazy_array(matrix.take(rows, columns))
+    if isinstance(array, np.ndarray) and isinstance(rows, np.ndarray) and isinstance(columns, np.ndarray):
+        return array[np.ix_(rows, columns)]
+    array = array[rows] if isinstance(rows, np.ndarray) else array
+    return array[:, columns] if isinstance(columns, np.ndarray) else array
+
+
+def as_element(result: np.ndarray | ScratchArray) -> Any:
+    """A per-cell result in a form that `obsm` takes: itself, or lazy where it lies in scratch."""
+    if not isinstance(result, ScratchArray):
+        return result
+    array = lazy_array(Matrix.of(array_source("the embedding", result), "continuous").astype(result.dtype))
+    if (layer := _layer_of(array)) is not None:
+        layer.scratch = result
+    return array
+
+
+def from_element(array: Any) -> Any:
+    """The inverse of `as_element`."""
+    scratch = getattr(_layer_of(array), "scratch", None)
+    return array if scratch is None else scratch

@@ -1,0 +1,151 @@
+"""The AnnData that `sd.read` returns. anndata's writers empty their target first, so these refuse an input."""
+
+import os
+from collections.abc import Callable
+from copy import copy
+from functools import partial, wraps
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+import pandas as pd
+import zarr
+from anndata import AnnData, Raw
+
+from ...errors import InputError
+from ...io.storage.locations import is_url
+from ...io.write.atomic import check_not_input
+from . import hooks
+from .array import adopt_array
+from .names import names_on_disk, text_on_disk
+from .provenance import inputs_of
+
+_CSV_OUTPUTS = ("X.csv", "obs.csv", "var.csv", "obsm.csv", "varm.csv", "uns")
+
+
+def adopt(adata: AnnData) -> AnnData:
+    """The same object, with the guards of an OpenedAnnData. One of somebody else's subclass is left as it is."""
+    if type(adata) is AnnData:
+        adata.__class__ = OpenedAnnData
+    return adata
+
+
+def _adopting(method: Callable[..., Any]) -> Callable[..., Any]:
+    return wraps(method)(lambda *args, **kwargs: adopt(method(*args, **kwargs)))
+
+
+def _raw_to_adata(raw: Raw) -> AnnData:
+    return adopt(Raw.to_adata(raw))
+
+
+def _place_of(store: Any) -> str | None:
+    """The path or URL of anything that zarr takes for a store; None for a store in memory."""
+    if isinstance(store, str | os.PathLike):
+        place = os.fspath(store).rpartition("::")[2]  # fsspec chains caches and archives before the real place
+        return unquote(place.removeprefix("file://")) if place.startswith("file://") else place
+    if isinstance(store, zarr.Group | zarr.storage.StorePath):
+        return (root := _place_of(store.store)) and f"{root}/{store.path}"
+    if isinstance(store, zarr.storage.WrapperStore):
+        return _place_of(store._store)
+    if isinstance(store, zarr.storage.ObjectStore):
+        inner, prefix = store.store, store.store.prefix if hasattr(store.store, "prefix") else None
+        bucket = getattr(inner, "config", {}).get("bucket")
+        scheme = "gs" if type(inner).__name__ == "GCSStore" else "s3"
+        return f"{scheme}://{bucket}/{prefix or ''}" if bucket else prefix and str(prefix)
+    path = getattr(store, "root", None) or getattr(store, "path", None)
+    return path and _place_of(store.fs.unstrip_protocol(path) if hasattr(store, "fs") else path)
+
+
+class OpenedAnnData(AnnData):
+    """An AnnData whose matrices or names are read from files. Its views and copies are of this class too."""
+
+    __getitem__ = _adopting(AnnData.__getitem__)
+    copy = _adopting(AnnData.copy)
+    transpose = _adopting(AnnData.transpose)
+    T = property(transpose)
+
+    def to_memory(self, *args: Any, **kwargs: Any) -> AnnData:
+        loaded = super().to_memory(*args, **kwargs)
+        return adopt(loaded) if names_on_disk(loaded.obs) else loaded
+
+    # scanpy replaces X and layers by plain dask arrays, which numpy could not read.
+    def _get_x(self) -> Any:
+        return adopt_array(super().X)
+
+    def _get_layers(self) -> Any:
+        layers = super().layers
+        for array in () if self.is_view else layers.values():
+            adopt_array(array)
+        return layers
+
+    def _get_raw(self) -> Raw | None:
+        if (raw := super().raw) is not None:
+            raw.to_adata = partial(_raw_to_adata, raw)
+        return raw
+
+    def _renaming(self, attribute: Any, value: Any) -> None:
+        """Columns that are on disk are found through the index, so they move into an `obs` that gets another."""
+        text = text_on_disk(self.obs)
+        attribute.__set__(self, value)
+        for name, column in () if names_on_disk(self.obs) else text.items():
+            if name not in self.obs:
+                self.obs[name] = column
+
+    X = property(_get_x, AnnData.X.__set__, AnnData.X.__delete__)
+    layers = property(_get_layers, AnnData.layers.__set__, AnnData.layers.__delete__)
+    raw = property(_get_raw, AnnData.raw.__set__, AnnData.raw.__delete__)
+    obs = AnnData.obs.setter(lambda self, value: self._renaming(AnnData.obs, value))
+    obs_names = AnnData.obs_names.setter(lambda self, value: self._renaming(AnnData.obs_names, value))
+
+    def obs_names_make_unique(self, join: str = "-") -> None:
+        """Names on disk are loaded only if two are alike."""
+        if names_on_disk(self.obs):
+            hashes = self.obs_names.array.by_pieces(lambda names: pd.util.hash_array(names.to_numpy()))
+            hashes.sort()
+            if (hashes[1:] != hashes[:-1]).all():
+                return
+            self.obs_names = self.obs_names.astype(str)
+        super().obs_names_make_unique(join)
+
+    def _refuse_input(self, target: Any) -> None:
+        if (place := _place_of(target)) is None:
+            return
+        inputs = inputs_of(self)
+        if not is_url(place):
+            return check_not_input(place, (each for each in inputs if not is_url(each)))
+        for each in inputs:
+            shorter, longer = sorted((f"{place.rstrip('/')}/", f"{each.rstrip('/')}/"), key=len)
+            if longer.startswith(shorter):
+                raise InputError(f"Writing {place} would change the input {each}. Choose an output elsewhere.")
+
+    def strings_to_categoricals(self, df: Any = None) -> None:
+        """anndata's writing functions call this before they open their target."""
+        self._refuse_input(hooks.target_of_calling_writer())
+        super().strings_to_categoricals(df)
+
+    @wraps(AnnData.write_h5ad)
+    def write_h5ad(self, filename: Any = None, *args: Any, **options: Any) -> None:
+        self._refuse_input(filename)
+        super().write_h5ad(filename, *args, **options)
+
+    write = write_h5ad
+
+    @wraps(AnnData.write_zarr)
+    def write_zarr(self, store: Any, *args: Any, **options: Any) -> None:
+        self._refuse_input(store)
+        plain = self.copy() if self.is_view else copy(self)
+        plain.__class__ = AnnData  # without the hooks, anndata has no zarr writer for a subclass
+        plain.write_zarr(store, *args, **options)
+
+    def write_loom(self, filename: Any, *args: Any, **options: Any) -> None:
+        self._refuse_input(filename)
+        super().write_loom(filename, *args, **options)
+
+    def write_csvs(self, dirname: Any, *args: Any, **options: Any) -> None:
+        folder = Path(dirname).with_suffix("") if Path(dirname).suffix == ".csv" else Path(dirname)
+        for name in _CSV_OUTPUTS:
+            self._refuse_input(folder / name)
+        super().write_csvs(dirname, *args, **options)
+
+
+hooks.write_like(OpenedAnnData, AnnData)

@@ -1,0 +1,44 @@
+"""How an AnnData was read: enough to read it again, and to keep outputs off its inputs."""
+
+import json
+import os
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from anndata import AnnData
+
+from ...io.discover.samples import locate
+from ...io.storage.locations import is_url
+
+
+@dataclass(frozen=True)
+class Origin:
+    """`sd.read(origin.source, **origin.arguments)` opens the same files in the same way again."""
+
+    source: str | list[str] | dict[str, str]  # absolute; a glob is the list that it matched
+    arguments: dict[str, Any]  # those that were given and that decide X; so not `obs`
+    inputs: list[str]  # every file or store that was read, a table of labels too
+
+
+def origin_of(adata: AnnData) -> Origin | None:
+    """None for an AnnData that `sd.read` did not open."""
+    record = adata.uns.get("scdimred", {}).get("origin")
+    return None if record is None else Origin(**json.loads(record))
+
+
+def record_origin(adata: AnnData, origin: Origin) -> None:
+    adata.uns["scdimred"] = {**adata.uns.get("scdimred", {}), "origin": json.dumps(asdict(origin))}
+
+
+def input_paths(source: Any, obs: Any = None) -> list[Path]:
+    """The local files and stores behind an AnnData, or behind the `source` and `obs` of `sd.read`."""
+    if isinstance(source, AnnData):
+        inputs = origin.inputs if (origin := origin_of(source)) else []
+    else:
+        inputs = locate(source).inputs()
+    return [Path(each) for each in inputs if not is_url(each)] + table_paths(obs)
+
+
+def table_paths(obs: Any) -> list[Path]:
+    return [Path(obs).expanduser().absolute()] if isinstance(obs, str | os.PathLike) else []

@@ -1,0 +1,78 @@
+"""What clustering reads from an AnnData beside the graph, and the columns that it writes."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+
+from ...errors import InputError, suggest
+from ...matrix.matrix import Matrix
+from ...matrix.transforms import Scale
+from ...preprocessing.normalization import normalized
+from ...stats.totals import numbers_in
+from ..annotations import column_of, gene_mask
+from ..values.expression import find_expression
+from ..values.held import held_in
+from ..values.matrices import element_of, matrix_of
+
+ROUNDING = 1e-4  # a logged value under this, once scaling is undone, was a zero
+
+
+def cluster_column(labels: np.ndarray) -> pd.Categorical:
+    """Labels from 0 as scanpy stores them: the categories "0", "1" and so on."""
+    return pd.Categorical.from_codes(labels, pd.Index([str(n) for n in range(labels.max() + 1)], dtype=object))
+
+
+class Restriction:
+    """The `cells` of some groups of a column, to be clustered again."""
+
+    def __init__(self, adata: AnnData, restrict_to: tuple[str, Sequence[str]]) -> None:
+        if not isinstance(restrict_to, list | tuple) or len(restrict_to) != 2:
+            raise InputError(f"restrict_to={restrict_to!r} must be a column and its groups, as in ('leiden', ['0']).")
+        key, groups = restrict_to
+        self._column = pd.Categorical(column_of(adata.obs, key)).remove_unused_categories().rename_categories(str)
+        self._groups = [str(group) for group in (groups if pd.api.types.is_list_like(groups) else [groups])]
+        for group in self._groups or [""]:
+            if group not in self._column.categories:
+                raise InputError(f"No cell has obs[{key!r}] = {group!r}. {suggest(group, self._column.categories)}")
+        self.cells = np.flatnonzero(self._column.isin(self._groups))
+        self.prefix = f"{'-'.join(self._groups)},"
+
+    def column(self, labels: np.ndarray) -> pd.Categorical:
+        """The old column with these cells relabelled as scanpy does: "0-1,2" is part 2 of groups 0 and 1."""
+        parts = [f"{self.prefix}{number}" for number in range(labels.max() + 1)]
+        old = self._column.categories.tolist()
+        place = min(map(old.index, self._groups))
+        names = pd.Index(old[:place] + parts + old[place:], dtype=object).unique().drop(self._groups)
+        codes = self._column.set_categories(names).codes.copy()
+        codes[self.cells] = names.get_indexer(parts)[labels]
+        return pd.Categorical.from_codes(codes, names)
+
+
+def normalized_expression(adata: AnnData) -> tuple[Matrix | None, pd.Index]:
+    """The variable genes as normalised counts, from X or else from raw, and their names. None if neither has them."""
+    variable = gene_mask(adata, "highly_variable") if "highly_variable" in adata.var else np.ones(adata.n_vars, bool)
+    for use_raw in [False] * (adata.X is not None) + [True] * (adata.raw is not None):
+        found = find_expression(adata, use_raw=use_raw)
+        if found and found.held.kind in ("counts", "normalized", "unlogged", "log"):
+            genes = found.var.index.isin(adata.var_names[variable]) if use_raw else variable
+            if genes.any():
+                matrix = normalized(found.matrix, 1e4)[0] if found.held.kind == "counts" else found.matrix
+                matrix = matrix.unlogged(found.held.base) if found.held.kind == "log" else matrix
+                return matrix.take(genes=genes), found.var.index[genes]
+    scaled = adata.X is not None and held_in(element_of(adata)).kind == "scaled"
+    if scaled and "log1p" in adata.uns and {"mean", "std"} <= set(adata.var):
+        return _unclipped(adata, variable), adata.var_names[variable]
+    return None, adata.var_names[:0]
+
+
+def _unclipped(adata: AnnData, genes: np.ndarray) -> Matrix | None:
+    """Logged values that were scaled in memory. The few that were clipped stay too low, which changes little here."""
+    matrix = matrix_of(adata).take(genes=genes)
+    mean, std = (adata.var[name].to_numpy(np.float64)[genes] for name in ("mean", "std"))
+    if not mean.max(initial=0) > ROUNDING or not (std > 0).all():  # residuals have a mean of 0
+        return None
+    center = mean * numbers_in(matrix.pilot()).negative - ROUNDING
+    logged = matrix.then(Scale.of(-center / std, 1 / std, 0, np.inf, never_zero=True))
+    return logged.unlogged(adata.uns["log1p"].get("base"))

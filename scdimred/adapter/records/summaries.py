@@ -1,0 +1,59 @@
+"""Stored results in the shapes that plots and the report draw."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+
+from ...drawing.colors import palette
+from ...errors import InputError
+from ...metrics.labels import IGNORED, IgnoreLabels, contingency, encode_labels
+from ..annotations import column_of
+from ..steps.declaration import Key, way_to
+from ..steps.outdating import OUTDATED, is_current
+
+
+def stored(adata: AnnData, key: str) -> Mapping[str, Any]:
+    """A result in `uns` that is there and is current."""
+    if key in adata.uns and is_current(adata, key):
+        return adata.uns[key]
+    outdated = key in adata.uns or key in adata.uns.get(OUTDATED, ())
+    problem = f"uns[{key!r}] describes groups that have since changed" if outdated else f"There is no uns[{key!r}]"
+    raise InputError(f"{problem}. {way_to(Key('uns', key), adata.uns)}")
+
+
+def categories_of(adata: AnnData, key: str) -> tuple[np.ndarray, pd.Index, list[str]]:
+    """Codes, names and colours of a column. The colours are those in `uns`, where it has enough."""
+    codes, names = encode_labels(column_of(adata.obs, key), None)
+    own = list(adata.uns.get(f"{key}_colors", ()))
+    return codes, names, (own if len(own) >= len(names) else list(palette(len(names))))[: len(names)]
+
+
+def crosstab(adata: AnnData, true: str, predicted: str, ignore_labels: IgnoreLabels = IGNORED) -> pd.DataFrame:
+    table = contingency(column_of(adata.obs, true).array, column_of(adata.obs, predicted).array, ignore_labels)
+    return pd.DataFrame(table.counts.toarray(), table.true_names.rename(true), table.predicted_names.rename(predicted))
+
+
+def stored_confusion(record: Mapping[str, Any]) -> pd.DataFrame | None:
+    """The held-out confusion matrix in the record of tl.cross_validate or tl.select_features."""
+    counts, classes = record.get("confusion", record.get("held_out_confusion")), record.get("classes")
+    if counts is None:
+        return None
+    return pd.DataFrame(counts, pd.Index(classes, name="true"), pd.Index(classes, name="predicted"))
+
+
+def top_markers(adata: AnnData, count: int, key: str = "rank_genes_groups") -> pd.DataFrame:
+    """The first `count` genes of every group, one a row."""
+    record, frames = stored(adata, key), []
+    for number, group in enumerate(groups := record["names"].dtype.names):
+        fields = ("names", "scores", "logfoldchanges", "pvals", "pvals_adj")
+        frame = pd.DataFrame({"group": group, **{field: record[field][group][:count] for field in fields}})
+        for shares in ("pts", "pts_rest"):
+            if shares in record and record[shares].index.is_unique:
+                # AnnData.rename_categories renames the groups everywhere but in these tables.
+                column = group if set(groups) <= set(record[shares]) else record[shares].columns[number]
+                frame[shares] = record[shares][column].reindex(frame["names"]).to_numpy()
+        frames.append(frame.rename(columns={"names": "gene"}))
+    return pd.concat(frames, ignore_index=True)

@@ -1,0 +1,1 @@
+"""The `@step` decorator: declarations, rollback on failure, and retiring outdated results."""

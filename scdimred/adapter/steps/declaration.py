@@ -1,0 +1,185 @@
+"""What a step needs, makes and outdates. Config checks, plans, the schema and the report all derive from it."""
+
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from importlib import import_module
+from inspect import Parameter, signature
+from typing import Any, NamedTuple
+
+from anndata import AnnData
+
+from ...errors import check_choice, suggest
+
+Arguments = Mapping[str, Any]
+
+
+class Key(NamedTuple):
+    """An entry of `obs`, `var`, `obsm`, `varm`, `obsp` or `uns`; with `prefix`, all whose names begin so."""
+
+    part: str
+    name: str
+    prefix: bool = False
+
+    def covers(self, other: "Key") -> bool:
+        return self.part == other.part and (other.name.startswith(self.name) if self.prefix else self == other)
+
+    def among(self, keys: Iterable["Key"]) -> bool:
+        return any(key.covers(self) for key in keys)
+
+
+# "obs/{key_added}" takes its name from an argument, and gives a key for each name in it, or none for None.
+# "obsm/{key_added|X_pca}" has a default, and "obs/pct_*" is a prefix. A function can say anything else.
+Template = str | Callable[[Arguments], Iterable[Key]]
+
+
+def _expand(template: Template, arguments: Arguments) -> Iterable[Key]:
+    if callable(template):
+        return template(arguments)
+    part, _, pattern = template.removesuffix("*").partition("/")
+    if not (slot := re.fullmatch(r"(.*)\{(\w+)(?:\|(.*))?\}(.*)", pattern)):
+        return [Key(part, pattern, template.endswith("*"))]
+    start, argument, default, end = slot.groups()
+    value = default if arguments[argument] is None else arguments[argument]
+    names = value if isinstance(value, list | tuple | dict) else [value]
+    return [Key(part, start + name + end, template.endswith("*")) for name in names if isinstance(name, str)]
+
+
+def embedding_used(arguments: Arguments) -> list[Key]:
+    """For a step with `use_rep` and `n_pcs`."""
+    name = arguments["use_rep"] or ("X" if arguments["n_pcs"] == 0 else "X_pca")
+    return [] if name == "X" else [Key("obsm", name)]
+
+
+class Size(NamedTuple):
+    """The data as a step leaves it, for `scdimred plan`."""
+
+    cells: int
+    nodes: int  # the cells that are in the graph
+    edges: float
+    width: int  # of the widest embedding
+    pca_genes: int
+    entries_a_cell: float
+    threads: int
+    held: float  # bytes of results, before the step and after it
+    held_after: float
+    baseline: float  # bytes of the process without results
+
+
+@dataclass(frozen=True)
+class Cost:
+    """How a step grows beyond one pass over the cells, for `scdimred plan`."""
+
+    peak_bytes: Callable[[Size, Arguments], float] = lambda size, arguments: 0
+    growth: float | None = None  # time is proportional to the graph's nodes to this power
+    nodes: Callable[[int, int, Arguments], int] | None = None  # of the graph that it builds, from cells and width
+
+
+@dataclass(frozen=True)
+class Declaration:
+    """The arguments of `@step`.
+
+    Parameters
+    ----------
+    needs, makes
+        The entries that must be there before it, and those that it writes.
+    choices
+        The words that some arguments take.
+    takes, gives
+        The kinds of values that X, or its `layer`, may hold before it (default: any), and the kind that it leaves.
+    describes
+        The entry that its results are about. They are outdated when that changes.
+    computed
+        Its results follow from the transformed X, so `pp.restore_counts` drops those that are not in `obs`.
+    clusters
+        The columns that it makes are clusterings, which a run scores.
+    drops_cells, picks_genes
+        It may leave fewer cells; it may leave so few genes that X can serve as an embedding.
+    """
+
+    function: Callable[..., Any]
+    needs: Sequence[Template] = ()
+    makes: Sequence[Template] = ()
+    choices: Mapping[str, Collection[Any]] = field(default_factory=dict)
+    takes: Collection[str] = ()
+    gives: str | None = None
+    describes: Template | None = None
+    computed: bool = False
+    clusters: bool = False
+    drops_cells: bool = False
+    picks_genes: Callable[[Arguments], Any] | bool = False
+    cost: Cost = Cost()
+
+    def with_defaults(self, arguments: Arguments) -> dict[str, Any]:
+        parameters = signature(self.function).parameters.items()
+        defaults = {name: None if each.default is Parameter.empty else each.default for name, each in parameters}
+        return defaults | dict(arguments)
+
+    def _keys(self, templates: Iterable[Template], arguments: Arguments) -> list[Key]:
+        arguments = self.with_defaults(arguments)
+        return [key for template in templates for key in _expand(template, arguments)]
+
+    def needed(self, arguments: Arguments) -> list[Key]:
+        return self._keys(self.needs, arguments)
+
+    def made(self, arguments: Arguments) -> list[Key]:
+        return self._keys(self.makes, arguments)
+
+    def subject(self, arguments: Arguments) -> Key | None:
+        return next(iter(self._keys([self.describes] if self.describes else [], arguments)), None)
+
+    def narrows(self, arguments: Arguments) -> bool:
+        return bool(self.picks_genes(self.with_defaults(arguments)) if callable(self.picks_genes) else self.picks_genes)
+
+    def check_choices(self, arguments: Arguments, prefix: str = "") -> None:
+        """An argument that is left out, or is None by default and here, is not checked."""
+        defaults = self.with_defaults({})
+        for name, choices in self.choices.items():
+            given = arguments.get(name, defaults[name])
+            if given is not None or defaults[name] is not None:
+                for word in given if isinstance(given, list | tuple) else [given]:
+                    check_choice(prefix + name, word, choices)
+
+
+def declaration_of(function: Callable[..., Any]) -> Declaration:
+    """That of a `@step`; an empty one for any other function."""
+    return getattr(function, "declaration", None) or Declaration(function)
+
+
+def public_steps() -> dict[str, Callable[..., Any]]:
+    """By their names in the package, such as "pp.pca". They import this module, so they are looked up on demand."""
+    modules = {name: import_module(f"scdimred.{name}") for name in ("pp", "tl", "get")}
+    return {f"{space}.{name}": getattr(module, name) for space, module in modules.items() for name in module.__all__}
+
+
+def usual_results(*, only_computed: bool = False) -> dict[str, list[Key]]:
+    """What each public step makes under its default arguments, short of names that only the data decides."""
+    declared = {name: declaration_of(function) for name, function in public_steps().items()}
+    return {
+        name: [key for key in each.made({}) if key.name]
+        for name, each in declared.items()
+        if each.computed or not only_computed
+    }
+
+
+def maker_of(key: Key) -> str | None:
+    """The public step that usually makes this entry."""
+    makers = [(made.prefix, name) for name, keys in usual_results().items() for made in keys if made.covers(key)]
+    return min(makers, key=lambda maker: maker[0])[1] if makers else None
+
+
+def way_to(key: Key, present: Iterable[object]) -> str:
+    """A sentence on how to get an entry that is missing: the step that makes it, or the nearest name."""
+    return f"Run {maker} first." if (maker := maker_of(key)) else suggest(key.name, present)
+
+
+def entries_in(adata: AnnData, keys: Collection[Key]) -> list[Key]:
+    """The entries of the AnnData that these keys cover."""
+    parts = dict.fromkeys(key.part for key in keys)
+    present = (Key(part, name) for part in parts for name in getattr(adata, part) if isinstance(name, str))
+    return [entry for entry in present if entry.among(keys)]
+
+
+def remove(adata: AnnData, entries: Iterable[Key]) -> None:
+    for part, name, _ in entries:
+        del getattr(adata, part)[name]

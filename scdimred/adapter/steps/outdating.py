@@ -1,0 +1,138 @@
+"""Results that describe a clustering or an embedding, and what becomes of them when that changes.
+
+Our results carry a sample of the labels that they were made from, so a change is noticed whoever made it. An outdated
+result moves to `uns["outdated"]`, where nothing is lost and nothing takes it for current.
+"""
+
+import json
+from collections.abc import Collection, Mapping
+from itertools import count
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+
+from ...engine.progress import log
+from ...stats.moments import Groups
+from ..witnesses import cell_ids, find_witnesses, witnesses
+from .declaration import Key, entries_in
+
+STAMP, OUTDATED = "made_from", "outdated"
+N_CELLS = 1024
+OWN_NAMES = Key("obs", "cluster_name")  # under a key of the user's choice, names are an annotation of the cells
+LEAK_RECORD = "select_features"  # stays, since later scores must still know that these genes were chosen with labels
+
+
+def _labels(adata: AnnData, column: str) -> tuple[np.ndarray, list[str], list[int]]:
+    """Each cell's code, and the name and size of each group."""
+    labels = pd.Categorical(adata.obs[column])
+    return (
+        labels.codes,
+        list(map(str, labels.categories)),
+        Groups(labels.codes, len(labels.categories)).sizes().tolist(),
+    )
+
+
+def stamp(adata: AnnData, subject: Key, made: Collection[Key]) -> None:
+    """Record in each of these entries of `uns` what it describes, and which entries go with it."""
+    record: dict[str, Any] = {"subject": subject[:2], "beside": [key[:2] for key in made if key.part != "uns"]}
+    if subject.part == "obs" and subject.name in adata.obs:
+        codes, names, sizes = _labels(adata, subject.name)
+        rows = np.unique(np.linspace(0, adata.n_obs - 1, min(N_CELLS, adata.n_obs)).astype(int))
+        record |= {"cells": witnesses(cell_ids(adata.obs), rows), "codes": codes[rows].tolist()}
+        record |= {"names": names, "sizes": sizes}
+    for key in made:
+        if key.part == "uns":
+            adata.uns[key.name] = {**adata.uns[key.name], STAMP: json.dumps(record)}
+
+
+def _stamp_of(record: Any) -> dict[str, Any]:
+    """Ours; or as much of one as scanpy's markers, dendrograms and PAGA, and the first release's results, allow."""
+    if not isinstance(record, Mapping):
+        return {}
+    if isinstance(record.get(STAMP), str):
+        return json.loads(record[STAMP])
+    params = record["params"] if isinstance(record.get("params"), Mapping) else {}
+    if "adjusted_basis" in params:
+        return {"subject": ("obsm", params.get("basis")), "beside": [("obsm", params["adjusted_basis"])]}
+    for column in (params.get("groupby"), record.get("groupby"), record.get("groups"), record.get("labels")):
+        column = column[0] if isinstance(column, list | np.ndarray) and len(column) == 1 else column
+        if isinstance(column, str):
+            return {"subject": ("obs", column), "beside": []}
+    return {}
+
+
+def _names_fit(record: Mapping[str, Any], names: list[str]) -> bool:
+    """For markers without a stamp: false if groups have come or gone, which is all that their names can show."""
+    tested = getattr(getattr(record.get("names"), "dtype", None), "names", None) or ()
+    groups = {*tested, *record.get("skipped", ()), str(record.get("params", {}).get("reference"))} - {"rest", "None"}
+    if groups.isdisjoint(names):
+        return True
+    were_all = len(groups) > 2 and groups == set(map(str, range(len(groups))))
+    return not (were_all and all(map(str.isdecimal, names)) and groups != set(names))
+
+
+def is_current(adata: AnnData, key: str) -> bool:
+    """False if the groups that `uns[key]` describes have changed. New names for the same groups change nothing."""
+    recorded = _stamp_of(adata.uns[key])
+    part, column = recorded.get("subject", ("", ""))
+    if part != "obs" or column not in adata.obs:
+        return True
+    if Key(part, column) == OWN_NAMES and key != column and column in adata.uns and not is_current(adata, column):
+        return False
+    codes, names, sizes = _labels(adata, column)
+    if "cells" not in recorded:
+        return _names_fit(adata.uns[key], names)
+    rows = find_witnesses(cell_ids(adata.obs), recorded["cells"])
+    same_sizes = sorted(filter(None, sizes)) == sorted(filter(None, recorded["sizes"]))
+    if adata.n_obs >= recorded["cells"]["length"] and not same_sizes:
+        return False
+    pairs = set(zip(np.array(recorded["codes"])[rows >= 0].tolist(), codes[rows[rows >= 0]].tolist(), strict=True))
+    old_names, new_names = [*recorded["names"], None], [*names, None]  # the code of a missing label is −1
+    one_to_one = len(pairs) == len({old for old, _ in pairs}) == len({new for _, new in pairs})
+    known = set(old_names)
+    reused = any(new_names[new] in known and new_names[new] != old_names[old] for old, new in pairs)
+    return bool(pairs) and one_to_one and not reused
+
+
+def _differs(old: Any, new: Any) -> bool:
+    if isinstance(old, pd.Series):
+        return len(old) != len(new) or not pd.Categorical(old).equals(pd.Categorical(new))
+    return not (isinstance(old, np.ndarray) and isinstance(new, np.ndarray) and np.array_equal(old, new))
+
+
+def _retire(adata: AnnData, key: str, spared: Collection[Key] = ()) -> None:
+    recorded = _stamp_of(adata.uns[key])
+    log.info(f"uns[{key!r}] described an earlier {recorded['subject'][1]}, so it is now in uns[{OUTDATED!r}].")
+    adata.uns[OUTDATED] = {**adata.uns.get(OUTDATED, {}), key: adata.uns.pop(key)}
+    for entry in entries_in(adata, [each for part in recorded["beside"] if (each := Key(*part)) not in spared]):
+        if entry == OWN_NAMES:
+            names = (f"{entry.name}_{OUTDATED}" + f"_{number}" * (number > 1) for number in count(1))
+            adata.obs[next(name for name in names if name not in adata.obs)] = adata.obs.pop(entry.name)
+            for other in _about(adata, entry):
+                _retire(adata, other)
+        elif entry.part == "obsm":
+            del adata.obsm[entry.name]
+
+
+def _about(adata: AnnData, subject: Key) -> list[str]:
+    described = {key: _stamp_of(record).get("subject", ()) for key, record in adata.uns.items() if key != OUTDATED}
+    return [key for key, each in described.items() if tuple(each) == subject[:2] and key != LEAK_RECORD]
+
+
+def outdate(adata: AnnData, before: AnnData, made: Collection[Key]) -> None:
+    """Retire what describes the entries that a step has just changed. `before` is the AnnData as the step got it."""
+    for entry in (each for each in made if each.part in ("obs", "obsm")):
+        old, new = (getattr(each, entry.part).get(entry.name) for each in (before, adata))
+        if (described := [key for key in _about(adata, entry) if Key("uns", key) not in made]) and _differs(old, new):
+            for key in described:
+                if key in adata.uns:
+                    _retire(adata, key, made)
+
+
+def retire_outdated(adata: AnnData) -> None:
+    """Retire every result whose groups have changed, whoever changed them."""
+    for key in list(adata.uns):
+        if key in adata.uns and key not in (OUTDATED, LEAK_RECORD) and not is_current(adata, key):
+            _retire(adata, key)

@@ -1,0 +1,59 @@
+"""Putting an AnnData back as it was when a step fails or is interrupted.
+
+Steps replace arrays and columns and never write into them, so a copy of the containers is a whole copy of the state.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+
+from ...engine import budget
+from ...engine.scratch import SMALL, scratch_folder
+
+
+def _containers(adata: AnnData) -> dict[str, Any]:
+    def copied(value: Any) -> Any:
+        if isinstance(value, pd.DataFrame):
+            return value.copy(deep=False)
+        return value.copy() if isinstance(value, dict) else value
+
+    return {name: value if adata.is_view else copied(value) for name, value in vars(adata).items()}
+
+
+def twin_of(adata: AnnData) -> AnnData:
+    """An AnnData that shares every array and column, and whose entries can be added and removed on their own."""
+    if adata.is_view:
+        return adata.copy()
+    twin = object.__new__(type(adata))
+    twin.__dict__ = _containers(adata)
+    return twin
+
+
+def _in_scratch(obs: pd.DataFrame) -> pd.DataFrame:
+    """The same frame with its numbers mapped from files, which take no memory until they are read."""
+    owner = np.empty(0)
+    folder = scratch_folder(obs.memory_usage(index=False).sum(), owner)  # a mapping outlasts the name of its file
+    columns = {name: column.array for name, column in obs.items()}
+    for number, (name, column) in enumerate(obs.items()):
+        if isinstance(column.dtype, np.dtype) and column.dtype.kind in "biuf":
+            np.save(path := folder / f"{number}.npy", column.to_numpy())
+            columns[name] = np.asarray(np.load(path, mmap_mode="c"))
+    spilled = type(obs)(columns, index=obs.index, copy=False)
+    spilled.attrs = obs.attrs
+    return spilled
+
+
+def all_or_nothing(adata: AnnData, change: Callable[[], Any], drops_cells: bool = False) -> Any:
+    """Call `change`, and undo all that it did to the AnnData unless it returns."""
+    before = _containers(adata)
+    n_bytes = 8 * adata.n_obs * adata.obs.shape[1]  # at most
+    if drops_cells and not adata.is_view and n_bytes > max(SMALL, budget.free()):  # no room for old beside new
+        before["_obs"] = _in_scratch(adata.obs)
+    try:
+        return change()
+    except BaseException:
+        adata.__dict__ = before  # one assignment, which needs no memory and cannot be interrupted halfway
+        raise

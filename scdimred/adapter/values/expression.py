@@ -1,0 +1,205 @@
+"""Finding the values that a step needs: the counts, or the expression from before scaling."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import pandas as pd
+from anndata import AnnData
+
+from ...engine.progress import log
+from ...errors import InputError
+from ...matrix.matrix import Matrix
+from ...matrix.source import array_source
+from ...matrix.transforms import CENTERING, Normalize
+from ...preprocessing.unscaling import unscaled_values
+from ...stats.totals import numbers_in
+from .held import Held, held_in, refusal
+from .matrices import element_of
+from .notes import Element, holds_for, sample_of
+
+JUST_COUNTS = re.compile(r"(?:(?:raw|umi|rna|x)[-_. ]?)?(?:counts?|umis?|raw)(?:[-_. ](?:raw|rna))?", re.IGNORECASE)
+PART_OF_COUNTS = re.compile(r"spliced|ambiguous|nascent|mature|spanning|intron", re.IGNORECASE)
+TESTABLE = ("log", "normalized", "continuous")
+
+
+class Expression(NamedTuple):
+    element: Element
+    held: Held
+
+    @property
+    def matrix(self) -> Matrix:
+        return self.element.matrix
+
+    @property
+    def var(self) -> pd.DataFrame:
+        """Of the matrix's genes, which in raw need not be those of X."""
+        return self.element.var
+
+    @property
+    def from_raw(self) -> bool:
+        return self.element.name == "raw"
+
+    @property
+    def layer(self) -> str | None:
+        return self.element.name.removeprefix("layer ") if self.element.name.startswith("layer ") else None
+
+
+def _layers(adata: AnnData) -> list[str]:
+    return [name for name in adata.layers if name is not None and not PART_OF_COUNTS.search(name)]
+
+
+def _has_raw(adata: AnnData) -> bool:
+    return adata.raw is not None and adata.raw.X is not None
+
+
+def _raw_of_same_genes(adata: AnnData) -> Iterator[Element]:
+    """raw with the genes of X, if it has them all."""
+    if _has_raw(adata):
+        raw = element_of(adata, use_raw=True)
+        if raw.var.index.equals(adata.var_names):
+            yield raw
+        elif raw.var.index.is_unique and (genes := raw.var.index.get_indexer(adata.var_names)).min(initial=0) >= 0:
+            yield raw._replace(matrix=raw.matrix.take(genes=genes), var=adata.var)
+
+
+def counts_under(element: Element) -> Element | None:
+    """The element itself if it holds counts, or the counts under its deferred transforms."""
+    stored = element._replace(matrix=element.matrix.before())
+    if any(isinstance(each, Normalize) for each in element.matrix.transforms):  # as only counts can be
+        return stored
+    return stored if held_in(stored).kind == "counts" else None
+
+
+def find_counts(adata: AnnData) -> Element | None:
+    """The counts of X's genes: X itself or what lies under it, a layer named as plain counts, or raw.
+
+    Any other layer may hold corrected or ambient counts, so it is taken only if it has the zeros of X.
+    """
+    layers = sorted(_layers(adata), key=lambda name: (name != "counts", len(name)))
+
+    def candidates() -> Iterator[Element]:
+        if adata.X is not None:
+            yield element_of(adata)
+        yield from (element_of(adata, name) for name in layers if JUST_COUNTS.fullmatch(name))
+        yield from _raw_of_same_genes(adata)
+
+    if (counts := next(filter(None, map(counts_under, candidates())), None)) or adata.X is None:
+        return counts
+    others = [
+        counts for name in layers if "count" in name.lower() and (counts := counts_under(element_of(adata, name)))
+    ]
+    detected = sample_of(element_of(adata).matrix.before(CENTERING)) != 0 if others else None
+    alike = [each for each in others if not ((sample_of(each.matrix) != 0) != detected).nnz]
+    return alike[0] if len(alike) == 1 else None
+
+
+def counts_of(adata: AnnData, step: str, remedy: str = "") -> Element:
+    if (counts := find_counts(adata)) is not None:
+        return counts
+    element = element_of(adata)
+    remedy = (
+        "The counts are in neither X, layers['counts'] nor raw. Start from the input or a result.zarr with sd.read, "
+        f"or copy X to layers['counts'] before normalising. {remedy}"
+    ).strip()
+    if held_in(element).kind == "scaled" and held_in(element).known_by == "record":
+        raise InputError(f"{step} needs the counts, but X holds scaled values. {remedy}")
+    raise refusal(element, step, "the counts", remedy)
+
+
+def _unscaled(adata: AnnData, element: Element, use_raw: bool = True) -> Expression | None:
+    """The values from before pp.scale and pp.regress_out, or None where they are gone."""
+    element = element._replace(matrix=element.matrix.before(CENTERING))
+    held = held_in(element)
+    if held.kind != "scaled":
+        return Expression(element, held)
+    if held.before is None or element.name == "raw":
+        return None
+    copies = [element_of(adata, name) for name in _layers(adata)] + list(_raw_of_same_genes(adata) if use_raw else ())
+    for other in (each._replace(matrix=each.matrix.before(CENTERING)) for each in copies):
+        if held.before.note and holds_for(held.before.note, other):
+            return Expression(other, held.before)
+    if held.scaling is None or not {"mean", "std"} <= set(adata.var):
+        return None
+    center, std = adata.var["mean"].to_numpy() * held.scaling["zero_center"], adata.var["std"].to_numpy()
+    if (restored := unscaled_values(element.matrix, center, std, held.scaling["max_value"])) is None:
+        return None
+    element = element._replace(matrix=Matrix.of(array_source(element.name, restored)))
+    if held.before.note is None:
+        found = held_in(element._replace(uns={key: adata.uns[key] for key in adata.uns.keys() & {"log1p"}}))
+        return None if found.kind == "scaled" else Expression(element, found)
+    element = element._replace(matrix=replace(element.matrix, values=held.before.kind))
+    return Expression(element, held.before) if holds_for(held.before.note, element) else None
+
+
+def find_unscaled(adata: AnnData) -> Expression | None:
+    """X as it was before any scaling, if that can be had."""
+    return _unscaled(adata, element_of(adata))
+
+
+def _gone(element: Element) -> InputError:
+    return InputError(
+        f"{element.matrix.source.name} holds scaled values or residuals, and the values from before are gone. Set "
+        "adata.raw = adata before pp.scale and pp.regress_out, or use pp.pca(scale=True), or choose the logged values "
+        "with layer=. If they were never scaled, declare values='continuous' or 'log' in sd.read."
+    )
+
+
+def unscaled(adata: AnnData, layer: str | None = None) -> Expression:
+    """X or a layer as it was before we scaled it. Values that came to us scaled stay as they are."""
+    element = element_of(adata, layer)
+    if found := _unscaled(adata, element):
+        return found
+    if (held := held_in(element)).known_by == "record":
+        raise _gone(element)
+    return Expression(element, held)
+
+
+def _rank(found: Expression) -> tuple[int, bool]:
+    return (*TESTABLE, found.held.kind).index(found.held.kind), found.held.known_by in ("mark", "guess")
+
+
+def find_expression(adata: AnnData, layer: str | None = None, use_raw: bool | None = None) -> Expression | None:
+    """The values that best stand for expression, before any scaling.
+
+    A layer or `use_raw=True` is obeyed. Otherwise logged values win, in raw before X as in scanpy; then normalised or
+    continuous ones; then the only logged layer; and last whatever else X or raw holds.
+    """
+    if layer is not None or use_raw:
+        return _unscaled(adata, element_of(adata, layer, bool(use_raw)))
+    found = []
+    if use_raw is None and _has_raw(adata) and (raw := _unscaled(adata, element_of(adata, use_raw=True))):
+        if _rank(raw) == (0, False):
+            return raw
+        found.append(raw)
+    if (adata.X is not None or not found) and (own := _unscaled(adata, element_of(adata), use_raw is None)):
+        found.append(own)
+    best = min(found, key=_rank, default=None)
+    if best is None or best.held.kind not in TESTABLE:
+        layers = filter(None, (_unscaled(adata, element_of(adata, name)) for name in _layers(adata)))
+        if len(logged := [each for each in layers if each.held.kind == "log" and each.held.known_by != "guess"]) == 1:
+            log.info(f"Using the logged values in {logged[0].element.name}.")
+            return logged[0]
+    return best
+
+
+def expression_of(
+    adata: AnnData, step: str, layer: str | None = None, use_raw: bool | None = None, *, any_kind: bool = False
+) -> Expression:
+    """As `find_expression`, but counts are refused unless they were chosen: cells would differ by their depth."""
+    if (found := find_expression(adata, layer, use_raw)) is None:
+        raise _gone(element_of(adata, layer, bool(use_raw)))
+    matrix, chosen = found.matrix, any_kind or layer is not None or use_raw
+    if not (chosen or matrix.transforms or matrix.values or found.held.note) and found.held.kind in TESTABLE:
+        numbers_in(matrix)  # a few cells of another kind may lie between those that were sampled
+        found = Expression(found.element, held_in(found.element))
+    if found.held.kind == "log" and found.held.known_by == "guess" and not any_kind:
+        log.warning(
+            f"Nothing shows what {matrix.source.name} holds, so it is taken for natural logarithms, as in scanpy. Say "
+            "what it is with sd.read(adata, values=...), and give any other base in uns['log1p']['base']."
+        )
+    if found.held.kind in TESTABLE or chosen or len(found.var) == 1:  # one gene has no depth to correct for
+        return found
+    remedy = "Run pp.normalize_total and pp.log1p first, or choose the values with layer= or use_raw=True."
+    raise refusal(found.element, step, "logged values", remedy)

@@ -1,0 +1,126 @@
+"""Notes in `uns` on what an array holds, each tied to a sample of its values.
+
+A note belongs to no key. It holds for any array that still has those values at those cells and genes, so it follows
+copies, slices, layers, raw and files, and is void as soon as anyone changes the values.
+"""
+
+import json
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import scipy.sparse as sp
+
+from ...matrix.matrix import Matrix
+from ...matrix.scan import load_dense, load_sparse
+from ...matrix.source import array_source
+from ...matrix.transforms import CENTERING
+from ..witnesses import find_witnesses, witnesses
+
+N_ENTRIES = 1024  # enough that some outlast a subset of both the cells and the genes
+
+Note = dict[str, Any]  # "kind", the "entries" that tie it to an array, and whatever else that kind records
+
+
+class Element(NamedTuple):
+    """One matrix of an AnnData or of a file, with the annotations that bear on what it holds."""
+
+    name: str  # "X", "raw" or "layer NAME"
+    matrix: Matrix
+    var: pd.DataFrame
+    uns: Mapping[str, Any]
+    cells: Callable[[], pd.Index]
+
+
+def sample_of(matrix: Matrix) -> sp.csr_matrix:
+    """The finite values of `matrix.pilot()` that are not zero. It is for a step to refuse the others."""
+    sample = load_sparse(replace(matrix.pilot(), finite=False))
+    sample.data[~np.isfinite(sample.data)] = 0
+    sample.eliminate_zeros()
+    return sample
+
+
+def _values_at(matrix: Matrix, rows: np.ndarray, genes: np.ndarray) -> np.ndarray:
+    (rows, down), (genes, across) = (np.unique(each, return_inverse=True) for each in (rows, genes))
+    return load_dense(replace(matrix.take(rows, genes), finite=False))[down, across]
+
+
+def _rounded(values: np.ndarray) -> list[float]:
+    return [float(f"{value:.8g}") for value in values]
+
+
+def entries_of(element: Element) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A sample of the element's values with their cells and genes: as they are, and before any deferred scaling."""
+    matrix, unscaled = element.matrix, element.matrix.before(CENTERING)
+    sample = sample_of(unscaled)
+    chosen = np.unique(np.linspace(0, sample.nnz - 1, min(N_ENTRIES, sample.nnz)).astype(int))
+    rows, genes = np.searchsorted(sample.indptr, chosen, side="right") - 1, sample.indices[chosen]
+    places = {
+        "cells": witnesses(element.cells(), matrix.pilot_rows()[rows]),
+        "genes": witnesses(element.var.index, genes),
+    }
+    values = before = sample.data[chosen]
+    if len(unscaled.transforms) < len(matrix.transforms):  # the sample is scaled here, which saves reading it again
+        columns, across = np.unique(genes, return_inverse=True)
+        scaling = matrix.take(matrix.pilot_rows(), columns).transforms[len(unscaled.transforms) :]
+        loaded = Matrix.of(array_source(element.name, sample[:, columns].toarray()))
+        values = load_dense(replace(loaded, transforms=scaling))[rows, across]
+    return places | {"values": _rounded(values)}, places | {"values": _rounded(before)}
+
+
+def holds_for(note: Note, element: Element) -> bool:
+    """Whether some of the note's entries are left in the element, all with their values, and it has not grown."""
+    entries, matrix = note["entries"], element.matrix
+
+    def agree(rows: np.ndarray, genes: np.ndarray) -> bool:
+        left = (rows >= 0) & (genes >= 0)
+        expected = np.array(entries["values"])[left]
+        return len(expected) > 0 and np.allclose(_values_at(matrix, rows[left], genes[left]), expected, 1e-5, 0)
+
+    cells, genes = entries["cells"], entries["genes"]
+    if matrix.shape[0] > cells["length"]:  # it has been joined to other cells
+        return False
+    as_noted = [np.array(axis["positions"], int) for axis in (cells, genes)]
+    if (same_shape := matrix.shape == (cells["length"], genes["length"])) and agree(*as_noted):
+        return True
+    found = find_witnesses(element.cells(), cells), find_witnesses(element.var.index, genes)
+    return not (same_shape and all(map(np.array_equal, found, as_noted))) and agree(*found)
+
+
+def _notes(uns: Mapping[str, Any]) -> dict[str, Note]:
+    return json.loads(uns.get("scdimred", {}).get("notes", "{}"))
+
+
+def notes_for(element: Element) -> Iterator[Note]:
+    """The notes that hold for the element, latest first."""
+    return (note for note in reversed(_notes(element.uns).values()) if holds_for(note, element))
+
+
+def recorded_kinds(uns: Mapping[str, Any]) -> dict[str, str]:
+    """What each element held when it was last noted. This is a summary for people, and may be out of date."""
+    return dict(uns.get("scdimred", {}).get("values", {}))
+
+
+def untied_kind(element: Element) -> str | None:
+    """The kind in a record that has no note behind it, as in the files of the first release."""
+    kind = recorded_kinds(element.uns).get(element.name)
+    return None if f"{element.name}: {kind}" in _notes(element.uns) else kind
+
+
+def add_note(uns: MutableMapping[str, Any], name: str, note: Note | None) -> None:
+    """Record what the element `name` holds now. Earlier notes stay, since copies of their arrays may."""
+    kinds, notes = recorded_kinds(uns), _notes(uns)
+    kinds.pop(name, None)
+    if note is not None:
+        kinds[name] = note["kind"]
+        earlier = notes.pop(key := f"{name}: {note['kind']}", None)
+        if earlier and earlier.get("base") != note.get("base"):
+            notes[f"{key}, base {earlier.get('base')}"] = earlier
+        notes[key] = note
+    others = {key: each for key, each in uns.get("scdimred", {}).items() if key not in ("values", "notes")}
+    if notes or kinds or "scdimred" in uns:
+        uns["scdimred"] = (
+            others | ({"values": kinds} if kinds else {}) | ({"notes": json.dumps(notes)} if notes else {})
+        )

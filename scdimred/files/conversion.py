@@ -1,0 +1,32 @@
+"""`sd.convert`: anything that `sd.read` opens, written as one store."""
+
+from typing import Any
+
+from ..adapter.lazy.origin import input_paths
+from ..engine.settings import settings
+from ..io.write.atomic import check_output
+from .reading import read
+from .writing import PathLike, elements_of, replaceable, save
+
+CONVERSION_BUDGET = 10**9  # what is larger than its share of this is streamed, not loaded
+
+
+def convert(source: Any, path: PathLike, overwrite: bool = False, **arguments: Any) -> None:
+    """Turn anything that `read` opens into one store, or an h5ad file, in bounded memory.
+
+    A dense matrix that is mostly zeros becomes sparse.
+
+    Parameters
+    ----------
+    source
+        As for `read`.
+    path, overwrite
+        As for `write`.
+    **arguments
+        For `read`, such as `layer` or `obs`.
+    """
+    inputs = input_paths(source, arguments.get("obs"))
+    check_output(path, overwrite=overwrite, inputs=inputs, is_ours=replaceable(path))  # before any slow reading
+    with settings.on_this_thread(memory=min(settings.memory, CONVERSION_BUDGET)):
+        adata = read(source, **arguments)
+    save(adata, elements_of(adata, sparsify=True), path, overwrite)

@@ -1,0 +1,111 @@
+"""Which of a file's matrices becomes X, and what the user or the file says that it holds."""
+
+import re
+from dataclasses import replace
+from typing import Any
+
+import pandas as pd
+
+from ..adapter.values.expression import JUST_COUNTS, PART_OF_COUNTS
+from ..adapter.values.held import DECLARABLE, Held, held_in, write_note
+from ..adapter.values.notes import Element, add_note, recorded_kinds
+from ..errors import InputError
+from ..io.dataset import Dataset, names_fit
+from ..matrix.matrix import Matrix
+from ..matrix.source import array_source
+
+COUNT_LIKE = re.compile(r"count|umi|raw", re.IGNORECASE)
+_RECORDS_OF_X = ("normalize_total", "scale")  # in uns
+
+
+def element_name(layer: str | None) -> str:
+    return "X" if layer is None else "raw" if layer == "raw" else f"layer {layer}"
+
+
+def element_in(dataset: Dataset, layer: str | None = None) -> Element:
+    array, name, n = dataset.matrices()[layer], element_name(layer), len(dataset.cells)
+    matrix = array if isinstance(array, Matrix) else Matrix.of(array_source(name, array))
+    var = dataset.raw.var if dataset.raw and layer == "raw" and layer not in dataset.layers else dataset.var
+    return Element(name, matrix, var, dataset.uns, lambda: pd.Index(dataset.cells[:] if names_fit(n) else range(n)))
+
+
+def _marked(array: Any, kind: str) -> Any:
+    """A lazy matrix carries its kind itself, through any slicing. One with transforms needs no mark."""
+    return replace(array, values=kind) if isinstance(array, Matrix) and not array.transforms else array
+
+
+def _with_noted_kinds(dataset: Dataset) -> Dataset:
+    """With each matrix marked by what the file's notes say of it, where they still hold."""
+    recorded, marked = recorded_kinds(dataset.uns), dataset.matrices()
+    for layer, array in marked.items():
+        if element_name(layer) in recorded and isinstance(array, Matrix) and not (array.transforms or array.values):
+            held = held_in(element_in(dataset, layer))
+            marked[layer] = _marked(array, held.kind) if held.known_by == "record" else array
+    raw = (
+        replace(dataset.raw, X=marked["raw"])
+        if dataset.raw and "raw" in marked.keys() - dataset.layers
+        else dataset.raw
+    )
+    return replace(dataset, X=marked.get(None), layers={name: marked[name] for name in dataset.layers}, raw=raw)
+
+
+def with_layer(dataset: Dataset, layer: str | None, values: str | None) -> Dataset:
+    """With that layer, or raw and its own genes, as X; declared to hold `values`, or what its file says."""
+    dataset.check_layer(layer)
+    dataset = _with_noted_kinds(dataset)
+    if layer is None and values is None:
+        return dataset
+    stale = _RECORDS_OF_X if layer is not None or values != held_in(element_in(dataset)).kind else ()
+    dataset = replace(dataset, uns={key: each for key, each in dataset.uns.items() if key not in stale})
+    add_note(dataset.uns, "X", None)
+    if layer in dataset.layers:
+        dataset = replace(dataset, X=dataset.layers[layer])
+    elif layer is not None and (raw := dataset.raw):
+        aligned = {part: each for part, each in dataset.aligned.items() if part.startswith("obs")} | raw.aligned
+        dataset = replace(dataset, X=raw.X, var=raw.var, layers={}, aligned=aligned)
+    if values is not None:
+        dataset.X = _marked(dataset.X, values)
+    if "log1p" in dataset.uns and held_in(element_in(dataset)).kind != "log":
+        del dataset.uns["log1p"]
+    return dataset
+
+
+def declare(dataset: Dataset, values: str) -> None:
+    """Note what the user says that X holds, so that it stands for copies of X in memory too."""
+    element = element_in(dataset)
+    if element.matrix.transforms and (held := held_in(element)).kind != values:
+        raise InputError(f"values={values!r} does not fit {dataset.name}, whose steps left {held}. Leave it out.")
+    write_note(dataset.uns, element, values)
+
+
+def find_counts_layer(dataset: Dataset, layer: str | None) -> str | None:
+    """The layer with the counts (`layer` itself, if given). Failing that X, if its file says what it holds."""
+    layers = list(dataset.matrices())
+    if layer is not None or not layers:
+        dataset.check_layer(layer)
+        layers = [layer]
+    # A stable order: X, layers named like counts, raw, the rest.
+    ranks = {key: 0 if key is None else 2 if key == "raw" else 1 if COUNT_LIKE.search(key) else 3 for key in layers}
+    found: dict[str | None, Held] = {}
+    for key in sorted(layers, key=lambda key: (ranks[key], not JUST_COUNTS.fullmatch(key or ""), len(key or ""))):
+        held = found[key] = held_in(element_in(dataset, key))
+        if key == layer and held.kind in ("counts", "continuous"):
+            return key
+        if held.kind == "counts" and ranks[key] < 3 and not PART_OF_COUNTS.search(key or ""):
+            return key
+    others = [key for key, held in found.items() if held.kind == "counts" and not PART_OF_COUNTS.search(key or "")]
+    if len(others) == 1:
+        return others[0]
+    if (
+        not others
+        and layer in found
+        and found[layer].known_by in ("record", "mark")
+        and found[layer].kind in DECLARABLE
+    ):
+        return layer
+    listed = "; ".join(f"{element_name(key)} holds {held}" for key, held in found.items())
+    choose = " Choose another matrix with `layer:` (--layer)." if len(dataset.matrices()) > 1 else ""
+    raise InputError(
+        f"No counts were found in {dataset.name}: {listed}. Say what it holds with `values:` (--values): log for "
+        "logged values, normalized, counts for fractional counts, or continuous for scaled values and ratios." + choose
+    )

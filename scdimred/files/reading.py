@@ -1,0 +1,164 @@
+"""Opening data as an AnnData whose matrices stay on disk."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+
+from ..adapter.lazy.origin import Origin, record_origin, table_paths
+from ..adapter.lazy.provenance import remember_sources
+from ..adapter.values.held import DECLARABLE, held_in
+from ..adapter.values.matrices import element_of
+from ..engine.progress import log, progress_log
+from ..errors import InputError, check_choice
+from ..io.combine.concat import JOINS, join
+from ..io.combine.obs_table import with_labels
+from ..io.dataset import Dataset, Options, names_fit
+from ..io.discover.samples import locate
+from ..io.readers import read_samples
+from .assembling import assemble, dismantle
+from .counts_layer import declare, element_in, element_name, find_counts_layer, with_layer
+from .results import is_result, reattach
+
+Place = str | os.PathLike[str]
+Layer = str | Mapping[str, str | None] | None
+
+
+def read(
+    source: Place | Sequence[Place] | Mapping[str, Place] | AnnData,
+    layer: Layer = None,
+    obs: Place | pd.DataFrame | None = None,
+    values: str | None = None,
+    orientation: str | None = None,
+    *,
+    join: str = "inner",
+    annotations: Sequence[str] | None = None,
+    feature_types: str | Sequence[str] | None = None,
+    genome: str | None = None,
+    input: Place | Sequence[Place] | None = None,
+) -> AnnData:
+    """Open one data set, or many as one, without loading the matrix.
+
+    Parameters
+    ----------
+    source
+        An h5ad, zarr, 10x HDF5, loom, Matrix Market, CSV or TSV file; a folder or archive of these; a glob; a list;
+        a mapping from sample names to paths; or a sample sheet with a `path` column. An AnnData gives a copy that
+        shares its matrices.
+    layer
+        The layer to use as X, or "raw" for raw with its own genes. For many files, it may map each sample to one.
+    obs
+        A table of annotations, joined on the names of the cells.
+    values
+        What X holds: "counts" (fractional ones too), "normalized", "log" or "continuous". Left out, it is what the
+        file records, and otherwise whole numbers that are not negative are counts.
+    orientation
+        "cells_by_genes" or "genes_by_cells", for a table or Matrix Market file that does not show which it is.
+    join
+        Of many files, keep the genes that all have ("inner"), or that any has ("outer").
+    annotations
+        Columns or rows of a table that hold numbers but are not expression. Those of text need no naming.
+        An empty list says that every column of numbers is expression.
+    feature_types
+        The feature types to keep, or "all". By default "Gene Expression", without control probes and antibodies.
+    genome
+        The one genome to keep of a 10x HDF5 file. By default all of them.
+    input
+        For the `result.zarr` of a run: where the run's input now is, if it has moved.
+
+    Returns
+    -------
+    An AnnData whose X, layers and raw are dask arrays over the files.
+    """
+    return _read(
+        source, False, layer, obs, values, join, input, Options(orientation, annotations, feature_types, genome)
+    )
+
+
+def read_counts(
+    source: Any, layer: Layer = None, obs: Any = None, values: str | None = None, join: str = "inner", **options: Any
+) -> AnnData:
+    """As `read`, but X is whichever matrix holds counts. With none, and no `values`, it asks for them."""
+    moved = options.pop("input", None)
+    adata = _read(source, values is None, layer, obs, values, join, moved, Options(**options))
+    if values is not None and (held := held_in(element_of(adata))).kind != values:
+        raise InputError(f"values: {values} cannot be, since X holds {held}. Correct it, or leave it out.")
+    return adata
+
+
+def _read(
+    source: Any, seek: bool, layer: Layer, obs: Any, values: str | None, how: str, moved: Any, options: Options
+) -> AnnData:
+    check_choice("join", how, JOINS)
+    if values is not None:
+        check_choice("values", values, DECLARABLE)
+    if isinstance(source, AnnData):
+        options.refuse_unused(set(), "an AnnData")
+        located, names, datasets = None, [""], [dismantle(source)]
+    else:
+        located = locate(source)
+        samples = located.unpacked()
+        if len(samples.samples) == 1 and str(found := located.samples[0].location) != located.source:
+            log.info(f"Reading {found}.")
+        names, datasets = [sample.name for sample in samples.samples], read_samples(samples.samples, options)
+    detached = not seek and layer is None and len(datasets) == 1 and is_result(datasets[0])
+    datasets, layers = [reattach(dataset, read, moved) for dataset in datasets], _layers(layer, names)
+    if seek:
+        layers = [find_counts_layer(dataset, each) for dataset, each in zip(datasets, layers, strict=True)]
+    if not detached or datasets[0].X is not None:  # a result opens even without its input
+        datasets = [with_layer(dataset, each, values) for dataset, each in zip(datasets, layers, strict=True)]
+    dataset = datasets[0]
+    if located and samples.named:
+        dataset = join(datasets, samples.samples, how, names_fit(sum(len(each.cells) for each in datasets)))
+        _declare_jointly(dataset, datasets)
+    if values is not None and dataset.X is not None:
+        declare(dataset, values)
+    if seek:
+        held, places = held_in(element_in(datasets[0])).kind, " or ".join(sorted(set(map(element_name, layers))))
+        voice = progress_log if (held, places) == ("counts", "X") else log
+        voice.info(f"Using the counts in {places}." if held == "counts" else f"Using the {held} values in {places}.")
+    if obs is not None:
+        dataset = with_labels(dataset, obs if isinstance(obs, pd.DataFrame) else Path(obs).expanduser())
+    adata = assemble(dataset)
+    if located:
+        chosen = layers[0] if len(set(layers)) == 1 else dict(zip(names, layers, strict=True))
+        given = asdict(options) | {"layer": chosen, "values": values, "join": how if how != "inner" else None}
+        inputs = [*located.inputs(), *map(str, table_paths(obs))]
+        arguments = {key: each for key, each in given.items() if each is not None}
+        record_origin(adata, Origin(located.source, arguments, inputs))
+        remember_sources(adata)
+    return adata
+
+
+def _layers(layer: Layer, samples: list[str]) -> list[str | None]:
+    if not isinstance(layer, Mapping):
+        return [layer] * len(samples)
+    for name in layer:
+        check_choice("layer: sample", name, samples)
+    return [layer.get(name) for name in samples]
+
+
+def _declare_jointly(joined: Dataset, datasets: list[Dataset]) -> None:
+    """Files that record different kinds of values make no sense as one matrix."""
+    if len(datasets) == 1 or not any(each.X.values or "log1p" in each.uns for each in datasets):
+        return
+    kinds = {}
+    for dataset in datasets:
+        held = held_in(element_in(dataset))
+        kinds[held.kind + (f" (base {held.base:g})" if held.base not in (None, np.e) else "")] = dataset
+    if len(kinds) > 1:
+        (kind, one), (other_kind, other), *_ = kinds.items()
+        raise InputError(
+            f"{one.name} is recorded as {kind}, and {other.name} as {other_kind}. Choose alike matrices with layer=, "
+            "or say what they all hold with values=."
+        )
+    if held.kind == "log":
+        joined.uns["log1p"] = {"base": None if held.base == np.e else held.base}
+    if held.known_by == "record":
+        joined.X = replace(joined.X, values=held.kind)
+        declare(joined, held.kind)

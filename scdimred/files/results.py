@@ -1,0 +1,149 @@
+"""result.zarr: everything computed, and for each lazy matrix only where it came from and what was done to it."""
+
+import json
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from anndata import AnnData
+
+from ..adapter.lazy.provenance import Reading, lazy_matrices, places_of, provenance_of
+from ..engine.progress import log
+from ..errors import InputError
+from ..io.dataset import Dataset
+from ..io.formats.table_fields import UnclearColumnsError
+from ..io.input_digests import content_digest, stamp
+from ..io.storage.locations import is_url, locate
+from ..io.storage.zarr_format import mark_of, read_json
+from ..matrix.matrix import Matrix
+from ..matrix.recipe import matrix_from, recipe_of
+from .writing import PathLike, elements_of, save
+
+RECORD = "scdimred_result"  # in uns: `recipe`, a JSON text; the `arrays` that it refers to; and raw's annotations
+KIND = "result"
+
+Arrays = dict[str, np.ndarray]
+
+
+def _plain(value: Any, arrays: Arrays) -> Any:
+    """As JSON. An array is stored once, and referred to."""
+    if isinstance(value, range):
+        return {"range": [value.start, value.stop]}
+    if not isinstance(value, np.ndarray):
+        return value.item() if isinstance(value, np.generic) else value
+    equal = (name for name, each in arrays.items() if each.dtype == value.dtype and np.array_equal(each, value))
+    arrays.setdefault(name := next(equal, str(len(arrays))), value)
+    return {"array": name}
+
+
+def _restored(value: Any, arrays: Arrays) -> Any:
+    if not isinstance(value, dict):
+        return value
+    return range(*value["range"]) if "range" in value else arrays[value["array"]]
+
+
+def _converted(recipe: dict[str, Any], convert: Callable[[Any, Arrays], Any], arrays: Arrays) -> dict[str, Any]:
+    """A matrix's recipe, with `_plain` or `_restored` applied wherever it may hold an array."""
+    transforms = [{key: convert(value, arrays) for key, value in each.items()} for each in recipe["transforms"]]
+    return recipe | {key: convert(recipe[key], arrays) for key in ("rows", "genes")} | {"transforms": transforms}
+
+
+def write_result(adata: AnnData, path: PathLike, overwrite: bool = False) -> None:
+    """Save all but the matrices that are still those of an input; `sd.read` attaches these again."""
+    if Path(path).suffix.lower() == ".h5ad":
+        raise InputError(f"A result is a zarr store, not {path}. For h5ad, use sd.write, which saves X too.")
+    attached = [element for element, matrix in lazy_matrices(adata) if provenance_of(matrix)]
+    elements, readings = elements_of(adata, unwritten=attached), list[Reading]()
+    record: dict[str, Any] = {"arrays": {}}
+    matrices = {}
+    for element, matrix in lazy_matrices(adata):
+        if (known := provenance_of(matrix)) is None:
+            continue
+        if known.reading not in readings:
+            readings.append(known.reading)
+        origin = {"input": readings.index(known.reading), "element": known.element}
+        matrices[element] = origin | _converted(recipe_of(matrix), _plain, record["arrays"])
+        if element == "raw":
+            record["raw"] = {key: each for key, each in elements.pop("raw").items() if key != "X"}
+        else:
+            (elements if element == "X" else elements["layers"]).pop(element.removeprefix("layer "))
+    record["recipe"] = json.dumps({"inputs": [each.record for each in readings], "matrices": matrices})
+    elements["uns"][RECORD] = record
+    save(adata, elements, path, overwrite, KIND)
+
+
+def is_result(dataset: Dataset) -> bool:
+    """Another tool may have carried the record into a file with other cells, so the store must be the one we wrote."""
+    if RECORD not in dataset.uns or not (
+        is_url(dataset.name) or dataset.name.lower().endswith(".zip") or Path(dataset.name).is_dir()
+    ):
+        return False
+    return (mark_of(read_json(locate(dataset.name), "zarr.json")) or {}).get("kind") == KIND
+
+
+def _check_same(source: Any, record: dict[str, Any]) -> None:
+    places = places_of(source)
+    if list(map(stamp, places)) != record["stamps"] and list(map(content_digest, places)) != record["digests"]:
+        raise InputError(f"the content of {source} is not what the result was computed from")
+
+
+def _read_again(read: Callable[..., AnnData], shapes: dict[str, list[int]]) -> dict[str, Matrix]:
+    """The matrices of an unchanged input, which must have the `shapes` that they had."""
+    try:
+        readings = [read()]
+    except UnclearColumnsError as question:  # the first release did not ask; the shape tells what it chose
+        readings = [read(annotations=question.args[1]), read(annotations=[])]
+    for matrices in (dict(lazy_matrices(each)) for each in readings):
+        if all(name in matrices and matrices[name].source.shape == tuple(shape) for name, shape in shapes.items()):
+            return matrices
+    raise InputError("the run read other cells or genes from it than are read now, so run it again")
+
+
+def _opened(
+    name: str, record: dict[str, Any], shapes: dict[str, list[int]], read: Callable[..., AnnData], given: Any
+) -> dict[str, Matrix]:
+    """The matrices of one input; none if it is gone or changed, unless the user has just named it."""
+    source = record["source"] if given is None else given
+    try:
+        _check_same(source, record)
+        return _read_again(partial(read, source, **record["arguments"]), shapes)
+    except (InputError, OSError) as error:
+        if given is not None:
+            raise InputError(f"input= cannot be attached to {name}: {error}. Name an unchanged copy.") from error
+        log.warning(
+            f"{name} opens without the matrices of its input: {str(error).rstrip('.')}. To attach them, name an "
+            "unchanged copy with sd.read(result, input=...)."
+        )
+        return {}
+
+
+def reattach(dataset: Dataset, read: Callable[..., AnnData], input: Any = None) -> Dataset:
+    """A result with its lazy matrices back, from `input` if that has moved. Any other Dataset stays as it is."""
+    if not is_result(dataset):
+        if input is not None:
+            raise InputError(f"input= is for the result of a run, and {dataset.name} is not one. Leave it out.")
+        return replace(dataset, uns={key: each for key, each in dataset.uns.items() if key != RECORD})
+    uns = dict(dataset.uns)
+    record = uns.pop(RECORD)
+    recipe, matrices = json.loads(record["recipe"]), {}
+    inputs = []
+    for number, reading in enumerate(recipe["inputs"]):
+        shapes = {each["element"]: each["of"] for each in recipe["matrices"].values() if each["input"] == number}
+        inputs.append(_opened(dataset.name, reading, shapes, read, None if number else input))
+    for element, each in recipe["matrices"].items():
+        if opened := inputs[each["input"]]:
+            try:
+                source = opened[each["element"]].source
+                matrices[element] = matrix_from(_converted(each, _restored, record["arrays"]), source)
+            except (AttributeError, KeyError, TypeError, ValueError) as error:
+                raise InputError(f"{element} of {dataset.name} cannot be rebuilt: {error}. Run it again.") from error
+    raw = dataset.raw
+    if "raw" in matrices:
+        var, varm = record["raw"]["var"], {"varm": record["raw"]["varm"]}
+        raw = Dataset(dataset.name, matrices.pop("raw"), dataset.cells, dataset.obs, var, aligned=varm)
+    x = matrices.pop("X", dataset.X)
+    layers = dataset.layers | {element.removeprefix("layer "): each for element, each in matrices.items()}
+    return replace(dataset, X=x, layers=layers, raw=raw, uns=uns)

@@ -1,0 +1,132 @@
+"""Annotations from a table, joined on the names of the cells and never on position."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from pandas.api.types import union_categoricals
+
+from ...engine.progress import log
+from ...errors import InputError
+from ..dataset import Dataset, add_columns, as_text
+from ..delimited import COSMX_CELL, COSMX_FIELD, cosmx_names, find_column, read_head, table_chunks, typed_columns
+from ..discover.samples import NAME_COLUMNS
+from .concat import JoinedNames, hashes_of
+
+KEY_COLUMNS = ("", "barcode", "barcodes", "cell", "cell id", "cell barcode", "cell name", "obs names", "index", "name")
+VENDOR_KEYS = ("cell index", "entity id")  # of BD and Vizgen
+
+
+def _frame_chunks(table: pd.DataFrame) -> Iterator[pd.DataFrame]:
+    """Positions are not names, so a default index is no candidate for the join."""
+    named = table.index.dtype.kind not in "iu"
+    yield table.reset_index(drop=not named, names="" if named else None)
+
+
+def _with_cosmx_names(chunk: pd.DataFrame) -> pd.DataFrame:
+    """CosMx's tables name a cell by two columns. The name goes in the column without a heading, which is no label."""
+    if COSMX_CELL in chunk and COSMX_FIELD in chunk and "" not in chunk:
+        return chunk.assign(**{"": cosmx_names(chunk[COSMX_CELL], chunk[COSMX_FIELD])})
+    return chunk
+
+
+def _keys(chunk: pd.DataFrame, key: str, sample: str | None) -> np.ndarray:
+    names = as_text(chunk[key].to_numpy(object).astype(str))
+    return names if sample is None else names + "-" + as_text(chunk[sample].to_numpy(object).astype(str))
+
+
+def _found(known: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """The place of each wanted hash among the sorted known ones, or −1."""
+    at = np.searchsorted(known, wanted).clip(max=max(len(known) - 1, 0))
+    return np.where(known[at] == wanted, at, -1) if len(known) else np.full(len(wanted), -1)
+
+
+def _choose_key(chunk: pd.DataFrame, dataset: Dataset, known: np.ndarray) -> tuple[str, str | None]:
+    """The column, alone or with one of samples, that names most cells."""
+    named = find_column(chunk.columns, (*VENDOR_KEYS, *KEY_COLUMNS[1:]))
+    # Numbers can match by chance, so they only count in the first column or under a telling name.
+    columns = [key for key in chunk if key in (chunk.columns[0], named) or not _keys(chunk[:1], key, None)[0].isdigit()]
+    columns.sort(key=lambda key: key != named)
+    candidates: list[tuple[str, str | None]] = [(key, None) for key in columns]
+    if isinstance(dataset.cells, JoinedNames) and dataset.cells.suffixes:
+        samples = [suffix[1:] for suffix in dataset.cells.suffixes]
+        telling = [key for key in chunk if chunk[key].astype(str).isin(samples).any()]
+        telling.sort(key=lambda key: key != find_column(telling, NAME_COLUMNS))
+        candidates += [(key, sample) for sample in telling for key in columns if key != sample]
+
+    def n_matched(candidate: tuple[str, str | None]) -> int:
+        at = _found(known, np.unique(hashes_of(_keys(chunk, *candidate))))
+        return int((at >= 0).sum())
+
+    return max(candidates, key=n_matched)
+
+
+def _first_named(dataset: Dataset, mask: np.ndarray) -> str:
+    row = int(mask.argmax())
+    return dataset.cells[row : row + 1][0]
+
+
+def with_labels(dataset: Dataset, table: Path | pd.DataFrame) -> Dataset:
+    name = "The obs table" if isinstance(table, pd.DataFrame) else str(table)
+    chunks = _frame_chunks(table) if isinstance(table, pd.DataFrame) else table_chunks(table)
+    chunks = map(_with_cosmx_names, chunks)
+    first = next(chunks, pd.DataFrame())
+    if first.empty or first.shape[1] < 2:
+        raise InputError(f"{name} needs a column of cell names, a column of labels, and a row for each cell.")
+    known, cell_of = np.unique(hashes_of(dataset.cells), return_inverse=True)
+    key, sample = _choose_key(first, dataset, known)
+    if isinstance(table, Path) and _found(known, hashes_of(np.array([key], object)))[0] >= 0:
+        raise InputError(f"{name} starts with the cell {key!r}. Add a first row that names the columns.")
+    places, n_rows = [], 0
+    pieces: dict[str, list[pd.Series]] = {column: [] for column in first if column not in (key, sample, "")}
+    for chunk in chain([first], chunks):
+        at = _found(known, hashes_of(_keys(chunk, key, sample)))
+        places.append(at[at >= 0])
+        n_rows += len(chunk)
+        for column, held in pieces.items():
+            held.append(
+                chunk[column][at >= 0].astype("category") if isinstance(table, Path) else chunk[column][at >= 0]
+            )
+    place, row_of = np.concatenate(places), np.full(len(known), -1)
+    if not len(place):
+        joined = " Barcodes repeat between samples, so add a column of sample names." * bool(
+            getattr(dataset.cells, "suffixes", None)
+        )
+        raise InputError(
+            f"No cell of {dataset.name} is named in {name}. The data has names such as {dataset.cells[:1][0]!r}, and "
+            f"the table such as {_keys(first[:1], key, sample)[0]!r}. Make them agree.{joined}"
+        )
+    row_of[place] = np.arange(len(place))
+    rows, columns = row_of[cell_of], {}
+    if len(known) < len(cell_of) and (shared := (np.bincount(cell_of)[cell_of] > 1) & (rows >= 0)).any():
+        cell = _first_named(dataset, shared)
+        raise InputError(f"Several cells of {dataset.name} are named {cell!r}, so its label is ambiguous. Rename them.")
+    if isinstance(table, Path):
+        texts = {column: union_categoricals(held) for column, held in pieces.items()}
+        matched = typed_columns(texts, table, read_head(table).delimiter)
+    else:
+        matched = {column: held[0].values for column, held in pieces.items()}
+    for column, values in matched.items():
+        codes = pd.factorize(values)[0]
+        if (clash := codes != codes[row_of[place]]).any():
+            cell = _first_named(dataset, cell_of == place[clash.argmax()])
+            raise InputError(f"{name} gives the cell {cell!r} more than one {column!r}. Keep one row for each cell.")
+        columns[column] = _spread(values, rows)
+    n_matched = int((rows >= 0).sum())
+    report = {"matched": n_matched, "unmatched_cells": len(rows) - n_matched, "unmatched_rows": n_rows - len(place)}
+    log.info(
+        f"{name}: {n_matched:,} of {len(rows):,} cells matched by name; {report['unmatched_cells']:,} cells have "
+        f"no row, and {report['unmatched_rows']:,} rows have no cell."
+    )
+    uns = dataset.uns | {"scdimred": {**dataset.uns.get("scdimred", {}), "obs_table": report}}
+    return replace(dataset, obs=add_columns(dataset.obs, columns), uns=uns)
+
+
+def _spread(values: np.ndarray, rows: np.ndarray) -> object:
+    """The value of each cell's row, missing where it has none. Whole numbers stay whole."""
+    if (rows < 0).any() and isinstance(values, np.ndarray) and values.dtype.kind in "biu":
+        values = pd.array(values)
+    return pd.api.extensions.take(values, rows, allow_fill=True)

@@ -1,0 +1,175 @@
+"""From what the user named (a file, folder, glob, list or sample sheet) to the samples in it."""
+
+import glob
+import os
+import re
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+from natsort import natsorted
+
+from ...errors import InputError, suggest
+from ..delimited import find_column, read_head, read_table, typed_columns
+from ..storage.hdf5_links import Hdf5File
+from ..storage.locations import is_url
+from .archives import unpacked
+from .folders import companions, datasets_in, kind_of, sample_name
+
+PATH_COLUMNS = ("path", "file", "file path", "file name", "matrix", "input", "folder", "directory", "dir", "location")
+NAME_COLUMNS = ("sample", "sample id", "sample name", "name", "library", "library id", "id")
+DEEPEST_ARCHIVE = 3
+
+
+@dataclass(frozen=True)
+class Sample:
+    name: str
+    location: Path | str  # a string is a URL
+    kind: str  # as `kind_of` gives it
+    columns: dict[str, Any] = field(default_factory=dict)  # from a sample sheet
+    in_scratch: bool = False
+    found_in: Path | None = None  # the folder or archive that was searched for it, unless the user named it
+
+
+@dataclass(frozen=True)
+class Samples:
+    source: str | list[str] | dict[str, str]  # what finds them again, from any working directory
+    samples: list[Sample]
+    named: bool  # whether cells get their sample's name
+
+    def inputs(self) -> list[str]:
+        found = [self.source] if isinstance(self.source, str) and not Path(self.source).is_dir() else []
+        for sample in self.samples:
+            found += map(str, files_of(sample))
+        return list(dict.fromkeys(found))
+
+    def unpacked(self) -> "Samples":
+        """With the contents of archives in place of the archives."""
+        samples = self.samples
+        for _ in range(DEEPEST_ARCHIVE):
+            samples = [inner for sample in samples for inner in _contents(sample)]
+        return replace(self, samples=_distinct(samples), named=self.named or len(samples) > 1)
+
+
+def files_of(sample: Sample) -> list[Path | str]:
+    """Its own file, then its lists of names or the files that it links to."""
+    path = Path(sample.location)
+    if sample.kind == "hdf5":
+        return [sample.location, *(file.path for file in Hdf5File(path).linked)]
+    return [sample.location, *companions(path)] if sample.kind == "mtx" else [sample.location]
+
+
+def _contents(sample: Sample) -> list[Sample]:
+    if sample.kind != "archive":
+        return [sample]
+    folder = unpacked(Path(sample.location))
+    if not (paths := datasets_in(folder)):
+        raise InputError(f"{sample.location} holds no matrix: no h5ad, zarr, 10x, Matrix Market, loom or table file.")
+    names = [sample_name(path) if len(paths) > 1 else sample.name for path in paths]
+    return [
+        Sample(name, path, kind_of(path), sample.columns, True, sample.found_in or folder)
+        for name, path in zip(names, paths, strict=True)
+    ]
+
+
+def _absolute(path: Any, base: Path | None = None) -> str:
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"sd.read takes paths or one AnnData, not {type(path).__name__}.")
+    if is_url(str(path)):
+        return str(path)
+    return os.path.abspath((base or Path()) / Path(path).expanduser())  # noqa: PTH100  (a link keeps its name)
+
+
+def _matches(pattern: str) -> list[str]:
+    if is_url(pattern) or Path(pattern).exists():
+        return [pattern]
+    if matched := natsorted(glob.glob(pattern, recursive=True)):  # noqa: PTH207
+        return matched
+    parent = Path(pattern).parent
+    nearby = suggest(Path(pattern).name, (each.name for each in parent.iterdir())) if parent.is_dir() else ""
+    raise InputError(
+        f"{pattern} {'matches no file' if glob.has_magic(pattern) else 'does not exist'}. {nearby}".strip()
+    )
+
+
+def _samples_at(location: str) -> list[Sample]:
+    if is_url(location):
+        return [Sample(sample_name(Path(location.partition("?")[0])), location, "zarr")]
+    if not (paths := datasets_in(Path(location))):
+        raise InputError(f"{location} holds no matrix: no h5ad, zarr, 10x, Matrix Market, loom or table file.")
+    folder = Path(location) if len(paths) > 1 else None
+    return [Sample(sample_name(path), path, kind_of(path), found_in=folder) for path in paths]
+
+
+def _one_sample(name: str | None, pattern: str, columns: dict[str, Any]) -> Sample:
+    found = [sample for location in _matches(pattern) for sample in _samples_at(location)]
+    if len(found) > 1:
+        raise InputError(f"{pattern} holds {len(found)} data sets, but stands for one sample. Name one of them.")
+    return replace(found[0], name=name or found[0].name, columns=columns)
+
+
+def _sheet(path: Path) -> list[Sample] | None:
+    """The samples of a table that has a column of paths. None for any other file."""
+    if path.is_dir() or kind_of(path) != "table":
+        return None
+    head = read_head(path)
+    key = find_column(head.header, PATH_COLUMNS)
+    if key is None or not head.rows or len(head.header) > 1000:
+        return None
+    if all(re.fullmatch(r"[-+\d.,eE]*", "".join(row[head.header.index(key) :][:1])) for row in head.rows):
+        return None
+    table = read_table(path)
+    paths, name_key = table.pop(key), find_column(table.columns, NAME_COLUMNS)
+    names = table.pop(name_key) if name_key else [None] * len(paths)
+    if "" in list(paths) or "" in list(names):
+        raise InputError(f"The sample sheet {path} has a row without a {key if '' in list(paths) else name_key}.")
+    if name_key and (repeated := [name for name, count in Counter(names).items() if count > 1]):
+        raise InputError(f"The sample sheet {path} names {repeated[0]!r} twice. Give each row a name of its own.")
+    columns = typed_columns({name: table[name] for name in table if name}, path, head.delimiter)
+    places = [each if is_url(each) else PureWindowsPath(each).as_posix() for each in paths]
+    return [
+        _one_sample(name, _absolute(place, path.parent), {key: column[row] for key, column in columns.items()})
+        for row, (name, place) in enumerate(zip(names, places, strict=True))
+    ]
+
+
+def _distinct(samples: list[Sample]) -> list[Sample]:
+    """No file twice, and samples that share a name told apart by their folders."""
+    places = [Path(sample.location).resolve() for sample in samples]
+    if twice := [place for place, count in Counter(places).items() if count > 1]:
+        raise InputError(f"{twice[0]} is named twice, which would count its cells twice.")
+    samples, counts = list(samples), Counter(sample.name for sample in samples)
+    for name in [name for name, count in counts.items() if count > 1]:
+        alike = {at: Path(each.location) for at, each in enumerate(samples) if each.name == name}
+        common = os.path.commonpath(list(alike.values()))
+        folders = {at: path.relative_to(common).parts for at, path in alike.items()}
+        short = len({parts[0] for parts in folders.values()}) == len(folders)
+        for at, parts in folders.items():
+            samples[at] = replace(samples[at], name=parts[0] if short else "_".join(parts))
+    if repeated := [name for name, count in Counter(sample.name for sample in samples).items() if count > 1]:
+        raise InputError(f"Two samples would be named {repeated[0]!r}. Name them in a sample sheet.")
+    return samples
+
+
+def locate(source: Any) -> Samples:
+    """Opens no matrix and unpacks no archive."""
+    if isinstance(source, Mapping | list | tuple) and not source:
+        raise InputError("The list of inputs is empty.")
+    if isinstance(source, Mapping):
+        places = {str(name): _absolute(path) for name, path in source.items()}
+        return Samples(places, [_one_sample(name, place, {}) for name, place in places.items()], True)
+    several = isinstance(source, list | tuple)
+    patterns = [_absolute(each) for each in (source if several else [source])]
+    locations = [location for pattern in patterns for location in _matches(pattern)]
+    if len(locations) == 1 and not is_url(locations[0]) and (sheet := _sheet(Path(locations[0]))):
+        return Samples(locations[0], sheet, True)
+    samples = [sample for location in locations for sample in _samples_at(location)]
+    # A glob also matches barcodes and features.
+    lists = {each for sample in samples if sample.kind == "mtx" for each in files_of(sample)[1:]}
+    samples = [sample for sample in samples if sample.location not in lists]
+    if several or locations != patterns:
+        return Samples(locations, samples, True)
+    from_outs = Path(locations[0]).is_dir() and "outs" in Path(samples[0].location).parts[-3:]
+    return Samples(locations[0], samples, len(samples) > 1 or from_outs)

@@ -1,0 +1,201 @@
+"""AnnData's layout on disk, from before 0.7 to today, in HDF5 or zarr. anndata itself decodes the small elements."""
+
+import re
+import warnings
+from math import prod
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import scipy.sparse as sp
+from anndata import OldFormatWarning
+from anndata.io import read_elem
+
+from ...engine import budget
+from ...engine.progress import log
+from ...engine.scratch import IN_MEMORY_SHARE
+from ...engine.threads import spans
+from ...errors import InputError
+from ...matrix.matrix import Matrix
+from ..dataset import Dataset, Names, as_text, frame_of, names_fit
+from ..storage.containers import Container, StoredNames, is_array
+from ..storage.hdf5_strings import read_text
+from .anndata_members import encoding_of, frame_keys, is_numbered, keys_of, members_of, text_of
+
+ALIGNED = ("obsm", "obsp", "varm", "varp")
+TEXT_ROWS = 2**16
+_TOO_NEW = r"No Zarr data type found|No read method registered"
+_NEEDED_IN_UNS = r"^log1p$|^scdimred|_categories$"
+
+
+def layout_of(node: Any) -> tuple[str, tuple[int, int]] | None:
+    """ "csr", "csc" or "dense", and the shape, of a matrix of numbers. None for any other element."""
+    if is_array(node):
+        return ("dense", node.shape) if len(node.shape) == 2 and node.dtype.kind in "biuf" else None
+    attrs = dict(node.attrs)
+    layout = text_of(attrs.get("h5sparse_format", attrs.get("encoding-type"))).removesuffix("_matrix")
+    if layout not in ("csr", "csc"):
+        return None
+    n_rows, n_columns = attrs["h5sparse_shape" if "h5sparse_shape" in attrs else "shape"]
+    return layout, (int(n_rows), int(n_columns))
+
+
+def matrix_nodes(root: Any) -> dict[str | None, Any]:
+    """X, raw and the layers, by the value of `layer=` that chooses each."""
+    found = {None: root.get("X"), "raw": _raw_part(root, "X")}
+    found.update(members_of(root.get("layers")).items())
+    return {name: node for name, node in found.items() if node is not None and layout_of(node)}
+
+
+def _raw_part(root: Any, part: str) -> Any:
+    raw = root.get("raw")
+    return root.get(f"raw.{part}") if raw is None or is_array(raw) else raw.get(part)
+
+
+def _matrix(container: Container, node: Any, now: bool = False) -> Matrix | None:
+    if node is None or not (found := layout_of(node)):
+        return None
+    layout, shape = found
+    if now and layout != "csc":
+        return Matrix.of(container.stored_source(node, shape))
+    return Matrix.of(container.deferred_source(node, shape, by_genes=layout == "csc"))
+
+
+def _records(node: Any) -> dict[str, np.ndarray]:
+    """The fields of a structured array, which held frames and embeddings before 0.7."""
+    records = node[...]
+    return {name: records[name] for name in records.dtype.names}
+
+
+def _element(node: Any) -> Any:
+    """Any element, loaded. Mappings and frames that are stored by number open with every version of anndata."""
+    if is_array(node) or not is_numbered(node):
+        return read_elem(node)
+    if encoding_of(node)[0] == "dict":
+        return {name: _element(member) for name, member in members_of(node).items()}
+    index_name, index_key, keys = frame_keys(node)
+    index = range(node.attrs["df:shape"][0]) if index_key is None else _column(node[index_key])
+    return pd.DataFrame({name: _column(node[key]) for name, key in keys.items()}, pd.Index(index, name=index_name))
+
+
+def _column(node: Any) -> Any:
+    """The two usual kinds of text are read here, in a fraction of the time; with many files, that adds up."""
+    kind = text_of(node.attrs.get("encoding-type"))
+    if kind == "categorical" and is_array(categories := node["categories"]) and categories.dtype.kind in "OT":
+        return pd.Categorical.from_codes(node["codes"][:], read_text(categories), bool(node.attrs["ordered"]))
+    return read_text(node) if kind == "string-array" else read_elem(node)
+
+
+def _large_text(container: Container, node: Any) -> Any:
+    """Text that repeats, or has gaps, as categories. Any other stays on disk."""
+    values, mask = (node, None) if is_array(node) else (node["values"], node["mask"][:])
+    n, first = values.shape[0], read_text(values, slice(TEXT_ROWS))
+    if 16 * len(pd.unique(first)) > len(first) and not np.any(mask):
+        return container.stored_names(values)
+    codes, numbers = np.empty(n, np.int32), dict[str, int]()
+    for rows in spans(n, TEXT_ROWS):
+        places, distinct = pd.factorize(read_text(values, rows))
+        codes[rows] = np.array([numbers.setdefault(each, len(numbers)) for each in distinct])[places]
+    if mask is not None:
+        codes[mask] = -1
+    return pd.Categorical.from_codes(codes, list(numbers)).remove_unused_categories()
+
+
+def _frame(
+    container: Container, node: Any, uns: dict[str, Any], n_samples: int = 0
+) -> tuple[Names, pd.DataFrame, dict[str, Names]]:
+    """The names of the rows, unread where the layout allows; the columns; and the text that is left on disk."""
+    text: dict[str, Names] = {}
+    if is_array(node):
+        columns = _records(node)
+        index_name: str | None = next(iter(columns))
+        names: Names = as_text(columns.pop(str(index_name)))
+        for name, codes in columns.items():
+            if (categories := uns.get(f"{name}_categories")) is not None and codes.max(initial=0) < np.size(categories):
+                columns[name] = pd.Categorical.from_codes(codes, as_text(np.atleast_1d(categories)))
+        frame = frame_of(columns, len(names))
+    else:
+        index_name, index_key, keys = frame_keys(node)
+        index = None if index_key is None else node[index_key]
+        index = index if index is None or is_array(index) else index.get("values")
+        if index is None or encoding_of(node)[1] == "0.1.0":
+            whole = _element(node)
+            names, frame = as_text(whole.index.to_numpy()), whole.reset_index(drop=True)
+        else:
+            names = container.stored_names(index)
+            columns, large = {}, not names_fit(n_samples * len(names))
+            for name, key in keys.items():
+                is_text = large and encoding_of(node[key])[0].endswith("string-array")
+                column = _large_text(container, node[key]) if is_text else _column(node[key])
+                (text if isinstance(column, StoredNames) else columns)[name] = column
+            frame = frame_of(columns, len(names))
+    frame.index.name = None if index_name in ("_index", "index") else index_name
+    return names, frame, text
+
+
+def _var(container: Container, node: Any, uns: dict[str, Any]) -> pd.DataFrame:
+    names, frame, _ = _frame(container, node, uns)
+    return frame.set_axis(pd.Index(names[:], dtype=object, name=frame.index.name))
+
+
+def _bytes_in(node: Any) -> int:
+    return prod(node.shape) * node.dtype.itemsize if is_array(node) else 2 * _bytes_in(node["data"])
+
+
+def _aligned(container: Container, group: Any, allowance: float) -> tuple[dict[str, Any], float]:
+    """The elements of obsm or the like, and what is left of the allowance. Beyond it, matrices stay on disk."""
+    if group is None or is_array(group):
+        return {} if group is None else _records(group), allowance
+    elements = {}
+    for name, node in sorted(members_of(group).items()):
+        found = layout_of(node)
+        if found and _bytes_in(node) > allowance:
+            source = container.deferred_source(node, found[1], by_genes=found[0] == "csc")
+            elements[name] = Matrix.of(source, "continuous")
+            continue
+        elements[name] = element = _element(node)
+        allowance -= _bytes_in(node) if found else 0
+        if sp.issparse(element):
+            element.check_format()
+    return elements, allowance
+
+
+def _uns(name: str, group: Any, everything: bool) -> dict[str, Any]:
+    """An entry in an encoding that is newer than the installed libraries should not keep the data shut."""
+    uns = {}
+    for key, stored in keys_of(group).items():
+        try:
+            if everything or re.search(_NEEDED_IN_UNS, key):
+                uns[key] = _element(group[stored])
+        except Exception as error:
+            if not re.search(_TOO_NEW, str(error)) or re.search(_NEEDED_IN_UNS, key):
+                raise
+            log.warning(f"{name}: uns[{key!r}] is left out, as it needs a newer anndata or zarr.")
+    return uns
+
+
+def read_anndata(container: Container, root: Any, n_samples: int) -> Dataset:
+    """As one of several samples, it has a share of the memory, and reads only what a join keeps."""
+    with warnings.catch_warnings(action="ignore", category=OldFormatWarning):  # old files are welcome
+        return _dataset(container, root, n_samples)
+
+
+def _dataset(container: Container, root: Any, n_samples: int) -> Dataset:
+    name = str(container.location)
+    if "obs" not in root or "var" not in root:
+        raise InputError(f"{name} is not AnnData: it lacks obs or var. Name the store itself, not a part of it.")
+    uns = _uns(name, root.get("uns"), everything=n_samples == 1)
+    (cells, obs, text), var = _frame(container, root["obs"], uns, n_samples), _var(container, root["var"], uns)
+    aligned, allowance = {}, IN_MEMORY_SHARE * budget.usable() / n_samples
+    for part in ALIGNED if n_samples == 1 else ["obsm"]:
+        aligned[part], allowance = _aligned(container, root.get(part), allowance)
+    raw = None
+    if counts := _matrix(container, _raw_part(root, "X")):
+        varm = {"varm": _aligned(container, _raw_part(root, "varm"), np.inf)[0]}
+        raw = Dataset(name, counts, cells, obs, _var(container, _raw_part(root, "var"), uns), aligned=varm)
+    if is_array(root["obs"]):
+        uns = {key: value for key, value in uns.items() if key.removesuffix("_categories") not in (*obs, *var)}
+    stored = members_of(root.get("layers"))
+    layers = {key: matrix for key, node in stored.items() if (matrix := _matrix(container, node))}
+    x = _matrix(container, root.get("X"), now=True)
+    return Dataset(name, x, cells, obs, var, layers, raw, aligned, uns, text)

@@ -1,0 +1,191 @@
+"""CSV and TSV tables of expression: wide either way round, or long with a row for each gene and cell."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ...engine.progress import log
+from ...errors import InputError, suggest
+from ...matrix.source import Source
+from ..dataset import Dataset, Options, as_text, frame_of
+from ..delimited import (
+    COSMX_CELL,
+    COSMX_FIELD,
+    Head,
+    cosmx_names,
+    find_column,
+    plain,
+    read_head,
+    table_chunks,
+    typed_columns,
+)
+from ..storage.spool import Spool, transposed
+from .features import chosen_features, types_by_name, with_features
+from .headings import LIKE_A_SAMPLE, coordinates_in
+from .orientation import Side, orientation_of
+from .table_fields import Axis, Fields, fields_of, holds_text, refuse_list_of_places, refuse_unclear_columns
+from .wide_tables import WideTable
+
+_LONG_COLUMNS = (
+    ("cell", "barcode", "cell id", "cell barcode", "cell index", "sample"),
+    ("gene", "feature", "gene id", "gene name", "bioproduct"),
+    ("count", "counts", "umi", "umis", "value", "expression"),
+)
+
+
+def long_columns(head: Head) -> list[str] | None:
+    """The columns of cells, genes and values, in a table that has no others or in BD's Expression_Data.st."""
+    found = [key for names in _LONG_COLUMNS if (key := find_column(head.header[:5], names))]
+    if len(found) == 2 and (molecules := find_column(head.header[:9], ["RSEC_Adjusted_Molecules"])):
+        return [*found, molecules]
+    return found if len(found) == 3 == sum(map(bool, head.header)) else None
+
+
+def _dataset(
+    path: Path,
+    source: Source,
+    cells: Sequence[str],
+    genes: Sequence[str],
+    options: Options,
+    obs: dict[str, Any],
+    var: dict[str, Any],
+) -> Dataset:
+    """Without the control probes, blanks and antibodies, unless they were asked for."""
+    columns = var | types_by_name(genes)
+    kept = chosen_features(str(path), columns, len(genes), options)
+    matrix, frame = with_features(source, np.array(genes, object), columns, kept)
+    return Dataset(str(path), matrix, np.array(cells, object), frame_of(obs, len(cells)), frame)
+
+
+def _read_long(path: Path, head: Head, keys: list[str], options: Options) -> Dataset:
+    spool, seen = Spool(str(path), 2**16, path.stat().st_size / 8, np.float32), [dict[str, int](), dict[str, int]()]
+    for chunk in table_chunks(path):
+        values = typed_columns({keys[2]: chunk[keys[2]]}, path, head.delimiter)[keys[2]]
+        if len(chunk) and (values.dtype.kind not in "iuf" or np.isnan(values).any()):
+            cell, gene, value = chunk[keys].iloc[pd.to_numeric(chunk[keys[2]], "coerce").isna().argmax()]
+            raise InputError(f"{path} has {value!r} for cell {cell!r} and gene {gene!r}, where a plain number belongs.")
+        numbers = []
+        for key, known in zip(keys, seen, strict=False):
+            codes, names = pd.factorize(chunk[key])
+            numbers.append(np.array([known.setdefault(name, len(known)) for name in names], np.uint32)[codes])
+        spool.add(numbers[0], numbers[1], values)
+    cells, genes = map(list, seen)
+    return _dataset(path, spool.source((len(cells), len(genes))), cells, genes, options, {}, {})
+
+
+def _axes(orientation: str | None, declared: Sequence[str]) -> tuple[Axis, Axis]:
+    """The rows and the columns. Until the orientation is known, whatever may be an annotation is taken for one."""
+    rows = "cells" if orientation == "cells_by_genes" else "genes"
+    return Axis(rows, declared), Axis("cells" if orientation == "genes_by_cells" else "genes", declared)
+
+
+def _with_values(path: Path, fields: Fields) -> Fields:
+    if not fields.numbers:
+        raise InputError(
+            f"{path} holds no matrix: no column of it holds expression values. A table of labels goes in obs=, and a "
+            "sample sheet needs a column named path."
+        )
+    return fields
+
+
+def first_fields(path: Path, head: Head, options: Options) -> Fields:
+    """The fields before the rows are read. If all look like annotations, they may yet be samples."""
+    declared = _declared(options)
+    fields = fields_of(path, head, _axes(options.orientation, declared)[1])
+    if not fields.numbers and options.orientation is None:
+        fields = fields_of(path, head, Axis("cells", declared))
+        if not any(LIKE_A_SAMPLE.fullmatch(plain(head.header[at])) for at in fields.numbers):
+            fields.numbers.clear()
+    return _with_values(path, fields)
+
+
+def _declared(options: Options) -> Sequence[str]:
+    return [options.annotations] if isinstance(options.annotations, str) else options.annotations or []
+
+
+def _side(names: Sequence[str], annotations: dict[str, list[str]], corner: Sequence[str] = ()) -> Side:
+    """Numbers headed Tumor may be a sample's counts, so they hint at nothing unless they are two classes."""
+    texts = [key for key, values in annotations.items() if holds_text(values[:100])]
+    hints = [
+        key
+        for key, values in annotations.items()
+        if not LIKE_A_SAMPLE.fullmatch(plain(key)) or (len(values) > 4 and len(set(values)) == 2)
+    ]
+    return Side(names, [*corner, *texts], hints)
+
+
+def _row_names(table: WideTable, n_rows: int) -> tuple[list[str], dict[str, list[str]]]:
+    """The name of each row, and the other columns that are not expression."""
+    header, at = table.head.header, table.fields.names
+    columns = {header[each]: values for each, values in table.texts.items()}
+    names = as_text(np.arange(n_rows)).tolist() if at is None else table.texts[at]
+    field, cell = (find_column(columns, [each]) for each in (COSMX_FIELD, COSMX_CELL))
+    numbered = cell and (at is None or header[at] == cell) and not holds_text(columns[cell][:100])
+    if field and cell and numbered and (cell == COSMX_CELL or len(set(columns[cell])) < n_rows):
+        return cosmx_names(columns[cell], columns[field]), columns
+    return names, {header[each]: values for each, values in table.texts.items() if each != at}
+
+
+def _orientation(table: WideTable, n_rows: int) -> str:
+    header, at = table.head.header, table.fields.names
+    names, annotations = _row_names(table, n_rows)
+    # A first column of numbers that is headed Patient may be a sample, if another column names the rows.
+    doubtful = at is not None and not holds_text(names[:100]) and LIKE_A_SAMPLE.fullmatch(plain(header[at]))
+    named_apart = any(holds_text(values[:100]) and len(set(values)) == n_rows > 2 for values in annotations.values())
+    rows = _side(names, annotations, [] if at is None or (doubtful and named_apart) else [header[at]])
+    columns = _side([header[each] for each in table.fields.numbers], table.annotation_rows)
+    orientation, reason = orientation_of(str(table.path), rows, columns)
+    log.info(f"{table.path.name}: read as {orientation.replace('_', ' ')}, going by {reason}.")
+    return orientation
+
+
+def _read_oriented(path: Path, head: Head, options: Options) -> tuple[WideTable, Source, str]:
+    """Which rows and columns are annotations depends on the orientation, so a few tables are read a second time."""
+    declared = _declared(options)
+    table = WideTable(path, head, first_fields(path, head, options), _axes(options.orientation, declared)[0])
+    source = table.read()
+    orientation = options.orientation or _orientation(table, source.shape[0])
+    rows, columns = _axes(orientation, declared)
+    fields = table.fields if options.orientation else fields_of(path, head, columns)
+    if options.annotations is None:
+        refuse_list_of_places(path, head, _with_values(path, fields), rows.holds == "cells")
+        refuse_unclear_columns(path, head, fields, rows.holds == "cells")
+    names = [] if table.fields.names is None else table.texts[table.fields.names]
+    coordinates = coordinates_in([*names, *table.annotation_rows], rows.holds)
+    rows, numeric = Axis(rows.holds, [*declared, *coordinates]), table.annotation_rows.items()
+    mistaken = any(not rows.is_annotation(name) and not holds_text(values) for name, values in numeric)
+    if fields != table.fields or mistaken or not set(coordinates) <= set(table.annotation_rows):
+        source = (table := WideTable(path, head, _with_values(path, fields), rows)).read()
+    return table, source, orientation
+
+
+def _read_wide(path: Path, head: Head, options: Options) -> Dataset:
+    table, source, orientation = _read_oriented(path, head, options)
+    (rows, of_rows), of_columns = _row_names(table, source.shape[0]), table.annotation_rows
+    columns = [head.header[at] for at in table.fields.numbers]
+    for name in set(_declared(options)) - {*of_rows, *of_columns}:
+        raise InputError(f"annotations= names {name!r}, which {path} lacks. {suggest(name, [*head.header, *rows])}")
+    if "" in rows:
+        raise InputError(f"Row {rows.index('') + 1} of the values in {path} has no name. Name it, or delete it.")
+    if found := [key for key in (*of_rows, *of_columns) if key]:
+        log.info(f"{path.name}: {', '.join(found[:12])}{', …' * (len(found) > 12)} taken as annotations.")
+    if table.n_background:
+        log.info(f"{path.name}: left out {table.n_background:,} rows with {COSMX_CELL} 0, which are no cells.")
+    obs, var = (
+        typed_columns({key: values for key, values in texts.items() if key}, path, head.delimiter, table.marks)
+        for texts in (of_rows, of_columns)
+    )
+    if orientation == "cells_by_genes":
+        return _dataset(path, source, rows, columns, options, obs, var)
+    if table.fields.names is None:
+        raise InputError(f"{path} has a row for each gene, but no column of their names. Put one first, headed gene.")
+    return _dataset(path, transposed(source), columns, rows, options, var, obs)
+
+
+def read_count_table(path: Path, options: Options) -> Dataset:
+    head = read_head(path)
+    keys = long_columns(head)
+    return _read_long(path, head, keys, options) if keys else _read_wide(path, head, options)

@@ -1,0 +1,191 @@
+"""Which columns of a wide table hold expression, which names the rows, and which are annotations."""
+
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from ...errors import InputError
+from ..delimited import MISSING, Head, plain
+from .headings import COORDINATE, NAMES, NUMBERED, OF_CELLS, TOTALS, coordinates_in, is_annotation
+from .orientation import GENE_NAME
+
+MOST_IN_DOUBT = 4  # columns at either end that may number or place the rows
+COMPARED_COLUMNS = 200
+
+_NUMBER = re.compile(r"[-+−(]?[\d.,'\s]*\d[.,]?(?:e[-+]?\d+)?[-)%]?|[-+]?inf", re.IGNORECASE)  # or meant as one
+
+
+class UnclearColumnsError(InputError):
+    """Arguments: the question for the user, and the columns that it is about."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+@lru_cache(maxsize=2**16)
+def is_text(value: str) -> bool | None:
+    """None for a missing value."""
+    return None if value in MISSING else not _NUMBER.fullmatch(value)
+
+
+def holds_text(values: Collection[str]) -> bool:
+    kinds = list(map(is_text, values))
+    return kinds.count(True) >= max(kinds.count(False), 1)
+
+
+@dataclass(frozen=True)
+class Axis:
+    """The rows or the columns of a table, which are "genes" or "cells" but for the annotations among them."""
+
+    holds: str
+    declared: Collection[str]
+
+    def is_annotation(self, heading: str) -> bool:
+        if plain(heading) in TOTALS and heading not in self.declared:
+            raise InputError(f"The table has a row or column {heading!r}. Delete it, or name it in annotations=.")
+        return heading in self.declared or is_annotation(heading, self.holds)
+
+
+@dataclass(frozen=True)
+class Fields:
+    """What each field of a row is, judged from the first rows."""
+
+    numbers: list[int]
+    texts: list[int]  # the others
+    names: int | None  # the one of those that names the row
+
+
+def _columns(head: Head) -> list[tuple[str, ...]]:
+    rows = [row for row in head.rows if len(row) >= len(head.header) and row[1:] != head.header[1 : len(row)]]
+    return list(zip(*rows, strict=False))[: len(head.header)] or [()] * len(head.header)
+
+
+def _as_numbers(columns: Sequence[Sequence[str]]) -> np.ndarray:
+    """Columns × rows, with NaN for what is no number."""
+    texts = pd.Series([value.replace(",", ".") for column in columns for value in column], dtype=object)
+    return pd.to_numeric(texts, errors="coerce").to_numpy(float).reshape(len(columns), -1)
+
+
+def _coordinates(headings: list[str], columns: Sequence[Sequence[str]], among: str) -> list[str]:
+    """Start and End may be two time points. Without a chromosome they are positions only if they span something."""
+    words = [heading.lower() for heading in headings]
+    if "start" in words and words[(at := words.index("start")) + 1 : at + 2] == ["end"] and len(columns[at]):
+        start, end = _as_numbers(columns[at : at + 2])
+        if not ((end < start) | (start == 0)).any():
+            return [*headings[at : at + 2], *coordinates_in(headings, among)]
+    return coordinates_in(headings, among)
+
+
+def fields_of(path: Path, head: Head, axis: Axis) -> Fields:
+    if not head.rows:
+        raise InputError(f"{path} holds no matrix: there are no rows below its header.")
+    header, columns = head.header, _columns(head)
+    worded = [holds_text(values) for values in columns]
+    numeric = [at for at, heading in enumerate(header) if heading and not worded[at]]
+    coordinates = _coordinates(header, columns, axis.holds)
+    if axis.holds == "genes" and len(coordinates) == len(numeric):  # then they are all that there is to read
+        coordinates = []
+    for at, heading in enumerate(header):
+        if not heading and not worded[at] and False in map(is_text, columns[at]) and any(header[:at]):
+            raise InputError(f"Column {at + 1} of {path} holds numbers but has no name. Name it, or delete it.")
+    numbers = [at for at in numeric if header[at] not in coordinates and not axis.is_annotation(header[at])]
+    used = [at for at in range(len(header)) if header[at] or any(columns[at])]
+
+    def heads_names(at: int) -> bool:
+        word = plain(header[at])
+        is_sample = axis.holds == "cells" and not worded[at] and OF_CELLS.fullmatch(word)
+        return bool(NAMES.fullmatch(word)) and not is_sample and header[at] not in coordinates
+
+    first, corner = used[0], header[used[0]]
+    leads = worded[first] or heads_names(first) or _are_padded(columns[first])
+    if leads and first in numbers:
+        numbers.remove(first)
+    headings = [header[at] for at in numbers]
+    named = first not in numbers and (heads_names(first) or axis.is_annotation(corner))
+    if numbers and not any(map(is_text, headings)) and not named and not _are_serial(headings):
+        raise InputError(f"The first row of {path} holds numbers. Add a first row that names the columns.")
+    # Names differ from row to row, and a diagnosis does not. Text is better than a running number.
+    texts = sorted(set(range(len(header))).difference(numbers))
+    varied = [at for at in texts if at in used and header[at] not in axis.declared and _are_varied(columns[at])]
+    headed = [at for at in varied if heads_names(at) and worded[at]]
+    leading = [first] if leads and first in varied else []
+    by_text = not worded[first] and plain(corner) in ("", "index", "unnamed0", "x") and _are_serial(columns[first])
+    ids = [at for at in varied if heads_names(at) and NUMBERED.search(plain(header[at]))]
+    return Fields(numbers, texts, next(iter((headed + leading if by_text else leading + headed) + ids), None))
+
+
+def _are_varied(values: Collection[str]) -> bool:
+    return 2 * len(set(values) - {""}) > len(values)
+
+
+def _are_whole(values: Collection[str]) -> bool:
+    return all(value.isascii() and value.isdigit() for value in values)
+
+
+def _are_padded(values: Collection[str]) -> bool:
+    """Codes with leading zeros."""
+    return _are_whole(values) and any(len(value) > 1 and value[0] == "0" for value in values)
+
+
+def _are_serial(values: Collection[str]) -> bool:
+    """Running numbers, or codes with leading zeros."""
+    running = len(values) >= 5 and _are_whole(values) and (np.diff(np.array(list(values), float)) == 1).all()
+    return bool(running) or _are_padded(values)
+
+
+def _count_up(values: np.ndarray) -> np.ndarray:
+    """For each column, whether it could number the rows, some of which may have been removed."""
+    steps, n_rows = np.diff(values), values.shape[1]
+    rising = (steps > 0) if n_rows >= 8 else (steps == 1) & (n_rows >= 5)  # fewer rows rise by chance
+    return (values % 1 == 0).all(axis=1) & rising.all(axis=1)
+
+
+def _stands_apart(outer: np.ndarray, inner: np.ndarray, of_cells: bool) -> bool:
+    """Whether the values of one column are of another kind than those of the inner ones."""
+    if _count_up(outer[None])[0] and _count_up(inner).mean() <= 0.5:
+        return True
+    if not of_cells or len(set(outer.tolist())) < len(outer):
+        return False
+    are_counts = len(inner) > 1 and not ((inner % 1 > 0) | (inner < 0)).any()
+    large = np.median(outer) > 20 * max(np.nan_to_num(inner).max(), 1)
+    return bool(large or (are_counts and (outer % 1 > 0).mean() > 0.5))
+
+
+def refuse_list_of_places(path: Path, head: Head, fields: Fields, rows_are_cells: bool) -> None:
+    """Refuses a table that places cells or transcripts, whose coordinates would be read as genes or as samples."""
+    words = [plain(head.header[at]) for at in fields.numbers]
+    if rows_are_cells:
+        is_list = words == ["x", "y"]
+    else:  # two samples may be named X and Y, but then no gene has several rows
+        names = () if fields.names is None else _columns(head)[fields.names]
+        of_transcripts = len(set(names)) < len(names) or any(re.search(r"^cell|counts?$", word) for word in words)
+        is_list = any(map(COORDINATE.fullmatch, words)) or ({"x", "y"} <= set(words) and of_transcripts)
+    if is_list:
+        raise InputError(
+            f"{path} holds no matrix: it gives the positions of {'cells' if rows_are_cells else 'transcripts'}. Read "
+            "the table of counts for each cell. If every column of numbers is expression, give annotations=[]."
+        )
+
+
+def refuse_unclear_columns(path: Path, head: Head, fields: Fields, rows_are_cells: bool) -> None:
+    """Asks about a column at either end whose values, but not its heading, look like an index or a position."""
+    columns = _columns(head)
+    if len(columns[0]) < 3:
+        return
+    for numbers in (fields.numbers, fields.numbers[::-1]):
+        values = _as_numbers([columns[at] for at in numbers[:COMPARED_COLUMNS]])
+        for count in range(min(MOST_IN_DOUBT, len(values) - 1), 0, -1):
+            heading = head.header[at := numbers[count - 1]]
+            if not GENE_NAME.search(heading) and _stands_apart(values[count - 1], values[count:], rows_are_cells):
+                suspects = [head.header[each] for each in sorted(numbers[:count])]
+                raise UnclearColumnsError(
+                    f"Column {heading!r} of {path} ({', '.join(columns[at][:3])}, …) looks like an index or a "
+                    f"position. If it is not expression, give annotations={suspects}, or head it 'id' to make it the "
+                    "rows' names. If every column of numbers is expression, give annotations=[].",
+                    suspects,
+                )

@@ -1,0 +1,62 @@
+"""Whether an input is what it was: quickly by its dates, and otherwise by its content."""
+
+import json
+import os
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+from ..engine.threads import spans, thread_map
+from .storage.locations import Folder, Location, Remote, is_url
+from .storage.zarr_format import checksum, mark_of, read_json
+
+PIECE_BYTES = 2**20
+PIECES_IN_A_TASK = 64
+SHARD_END_BYTES = 2**14  # covers the index of any shard, and the seal before it
+
+
+def _inventory(place: str) -> tuple[Location, dict[str, tuple[Any, ...]]]:
+    """Each file's size, then whatever else changes with it. The time of change cannot be set back."""
+    if is_url(place):
+        return (remote := Remote(place)), remote.inventory()
+    path = Path(place)
+    top = path if path.is_dir() else path.parent
+    files = [Path(folder, name) for folder, _, names in os.walk(path, followlinks=True) for name in names]
+    found = {str(file.relative_to(top)): file.stat() for file in (files if top is path else [path])}
+    return Folder(top), {key: (each.st_size, each.st_mtime_ns, each.st_ctime_ns) for key, each in found.items()}
+
+
+def _hash(content: Any) -> str:
+    return sha256(json.dumps(content).encode()).hexdigest()
+
+
+def stamp(place: str) -> str:
+    """Of a file, a store or a URL. It stays the same only while they do."""
+    return _hash([place, sorted(_inventory(place)[1].items())])
+
+
+def content_digest(place: str) -> str:
+    """The same for a copy. It reads everything, except in our own arrays, whose files end in their checksums."""
+    location, files = _inventory(place)
+    single = not is_url(place) and not Path(place).is_dir()
+    keys = sorted(key for key in files if not key.endswith(".DS_Store"))
+    folders = {key.rpartition("/c/")[0] for key in keys} - {""}
+    ours = {folder for folder in folders if mark_of(read_json(location, f"{folder}/zarr.json"))}
+    if isinstance(location, Remote) and not ours:  # not worth a second download
+        return _hash([(key, files[key]) for key in keys])
+
+    def checksums(task: tuple[str, list[slice]]) -> str:
+        with location.reader() as reader:
+            pieces = (reader.read(task[0], part) for part in task[1])
+            return b"".join(checksum(b"" if piece is None else piece) for piece in pieces).hex()
+
+    tasks = []
+    for key in keys:
+        size = files[key][0]
+        if key.rpartition("/c/")[0] in ours:  # the last checksum apart: it would cancel what it covers
+            parts = [slice(max(size - SHARD_END_BYTES, 0), size - 4), slice(size - 4, size)] if size > 4 else []
+        else:
+            parts = spans(size, PIECE_BYTES)
+        tasks += [(key, parts[some]) for some in spans(len(parts), PIECES_IN_A_TASK)]
+    names = [("" if single else key, files[key][0]) for key in keys]
+    return _hash([names, thread_map(checksums, tasks, label="Fingerprinting the input", task_bytes=PIECE_BYTES)])

@@ -1,0 +1,97 @@
+"""HDF5 files and zarr stores behind one interface, so that each layout is read by one piece of code."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from ...errors import InputError
+from ...matrix.source import Source
+from . import hdf5
+from .deferred import DeferredSource
+from .hdf5_links import Hdf5File, name_in_its_file, open_hdf5
+from .hdf5_strings import read_text
+
+
+class Container:
+    """Holds no open handle, so there can be thousands, and they pickle."""
+
+    def __init__(self, location: Path | str, kind: str) -> None:
+        self.location, self.kind = location, kind
+        self._file = Hdf5File(Path(location)) if kind == "hdf5" else None
+        self._root: Any = None  # of a store, which remembers what it was when first opened
+
+    @property
+    def arrays(self) -> ModuleType:
+        """The module with `compressed_source` and `dense_source`. zarr is only imported for a store."""
+        return hdf5 if self._file else import_module(".zarr_arrays", __package__)
+
+    @contextmanager
+    def open(self) -> Iterator[Any]:
+        """The root group. Whatever a library finds amiss inside comes out as an error that names the file."""
+        try:
+            if self._file:
+                self._file.check_unchanged()
+                with open_hdf5(self._file.path) as root:
+                    yield root
+            else:
+                if self._root is None:
+                    self._root = self.arrays.open_group(self.location)
+                self._root.store.check_unchanged()
+                yield self._root
+        except (InputError, MemoryError, Warning):
+            raise
+        except Exception as error:
+            where = " ".join(getattr(error, "__notes__", ()))
+            raise InputError(
+                f"{self.location} is damaged or incomplete: {type(error).__name__}: {error}. {where} "
+                "Copy or write it again."
+            ) from error
+
+    def _place_of(self, node: Any) -> tuple["Container", str]:
+        """The container and the key that find a node again. Behind an external link, that is another file."""
+        if self._file and self._file.linked:
+            return Container(Path(node.file.filename), "hdf5"), name_in_its_file(node)
+        return self, node.name
+
+    def stored_names(self, node: Any) -> "StoredNames":
+        return StoredNames(*self._place_of(node), node.shape[0])
+
+    def stored_source(self, node: Any, shape: tuple[int, int]) -> Source:
+        """A dense array, or a group of arrays whose compressed axis is the first of `shape`."""
+        return self.arrays.dense_source(node) if is_array(node) else self.arrays.compressed_source(node, shape)
+
+    def deferred_source(self, node: Any, shape: tuple[int, int], by_genes: bool) -> Source:
+        """A matrix of `shape`, cells × genes, at no cost until it is used."""
+        key, dtype = node.name.lstrip("/"), (node if is_array(node) else node["data"]).dtype
+        holder, place = self._place_of(node)
+        stored = partial(holder._reopened, place.lstrip("/"), shape[::-1] if by_genes else shape)
+        return DeferredSource(f"{self.location}: {key}", shape, dtype, by_genes or not is_array(node), stored, by_genes)
+
+    def _reopened(self, key: str, shape: tuple[int, int]) -> Source:
+        with self.open() as root:
+            return self.stored_source(root[key], shape)
+
+
+def is_array(node: Any) -> bool:
+    return hasattr(node, "dtype")
+
+
+@dataclass(frozen=True)
+class StoredNames:
+    container: Container
+    key: str
+    length: int
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        with self.container.open() as root:
+            return read_text(root[self.key.lstrip("/")], rows)

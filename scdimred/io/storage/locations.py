@@ -1,0 +1,314 @@
+"""The files of a zarr store, wherever it lies: in a folder, in a zip archive or behind a URL."""
+
+import os
+import re
+import struct
+import time
+import zipfile
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from isal import isal_zlib
+
+from ...errors import InputError, import_extra
+from ...matrix.block import Buffers
+from .input_file import InputFile
+
+WHOLE = slice(0, None)
+ROOT_FILES = ("zarr.json", ".zgroup")
+REQUESTS_IN_FLIGHT = 8  # for each reader of a URL
+
+
+class Reader(NamedTuple):
+    """One thread's access to the files. A part is a slice of bytes; a negative start counts from the end."""
+
+    # None where there is no such file, and short where it is. Valid until the next call.
+    read: Callable[[str, slice], np.ndarray | None]
+    # Starts to fetch what will be read soon.
+    expect: Callable[[str, slice], None] = lambda key, part: None
+
+
+class Location(ABC):
+    """Holds no open file, so that it can travel to a cluster."""
+
+    name: str
+    _opened: float = float("inf")  # in nanoseconds; a file that is newer is refused
+
+    def watch(self) -> None:
+        """Refuse from now on to read what has been changed since. It costs nothing for files that are not read."""
+        # A file server's clock may be ahead of ours. The root's metadata, which is written last, shows how far.
+        self._opened = max(time.time_ns(), *map(self._written, ROOT_FILES))
+
+    def _written(self, key: str) -> float:
+        """When a file was written, by the clock of what holds it; 0 if that is not known."""
+        return 0
+
+    def changed(self, key: str) -> InputError:
+        return InputError(f"{self.name}: {key} was changed or removed after it was opened. Read it again.")
+
+    @abstractmethod
+    def reader(self) -> AbstractContextManager[Reader]: ...
+
+    @abstractmethod
+    def children(self, folder: str) -> list[str]: ...
+
+    @abstractmethod
+    def stamp(self, key: str) -> object:
+        """Changes when that file does; or, for a key that ends in a slash, the list of files in that folder."""
+
+    def read(self, key: str) -> bytes | None:
+        with self.reader() as reader:
+            found = reader.read(key, WHOLE)
+            return None if found is None else found.tobytes()
+
+
+class Folder(Location):
+    def __init__(self, path: Path) -> None:
+        self.name = str(path.absolute())
+
+    def _written(self, key: str) -> float:
+        return path.stat().st_ctime_ns if (path := Path(self.name, key)).exists() else 0
+
+    def _check_age(self, key: str, status: os.stat_result) -> None:
+        """A copy may keep an old date, but not an old ctime. `chmod -R` renews that too, and the store's own."""
+        if status.st_ctime_ns > self._opened and (
+            status.st_mtime_ns > self._opened or self._written("") <= self._opened
+        ):
+            raise self.changed(key)
+
+    def _check_folder(self, folder: str) -> None:
+        """The nearest folder that exists is newer if a file was removed, which would otherwise be read as zeros."""
+        while folder:
+            try:
+                return self._check_age(folder, os.stat(f"{self.name}/{folder}"))  # noqa: PTH116
+            except (FileNotFoundError, NotADirectoryError):
+                folder = folder.rpartition("/")[0]
+
+    @contextmanager
+    def reader(self) -> Iterator[Reader]:
+        buffers = Buffers()
+        held: dict[str, tuple[int, int]] = {}  # the descriptor and size of the file that was last read
+        check_folder = lru_cache(1)(self._check_folder)
+
+        def release() -> None:
+            if held:
+                os.close(held.popitem()[1][0])
+
+        def read(key: str, part: slice) -> np.ndarray | None:
+            try:
+                if key not in held:
+                    release()
+                    check_folder(key.rpartition("/")[0])
+                    descriptor = os.open(f"{self.name}/{key}", os.O_RDONLY)
+                    held[key] = descriptor, (status := os.fstat(descriptor)).st_size
+                    self._check_age(key, status)
+                descriptor, size = held[key]
+                start, stop, _ = part.indices(size)
+                out, filled = buffers.get("bytes", max(stop - start, 0), np.uint8), 0
+                while filled < len(out) and (count := os.preadv(descriptor, [out[filled:].data], start + filled)):
+                    filled += count
+                return out[:filled]
+            except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+                self._check_folder(key.rpartition("/")[0])
+                return None
+            except OSError as error:
+                raise InputError(f"{self.name}: {key} cannot be read: {error.strerror}.") from error
+
+        def expect(key: str, part: slice) -> None:
+            with suppress(OSError, AttributeError), open(f"{self.name}/{key}", "rb", 0) as file:  # noqa: PTH123
+                length = part.stop - part.start if part.stop else 0
+                os.posix_fadvise(file.fileno(), part.start, length, os.POSIX_FADV_WILLNEED)  # not on macOS
+
+        try:
+            yield Reader(read, expect)
+        finally:
+            release()
+
+    def children(self, folder: str) -> list[str]:
+        path = Path(self.name, folder)
+        return sorted(each.name for each in path.iterdir()) if path.is_dir() else []
+
+    def stamp(self, key: str) -> object:
+        return InputFile(Path(self.name, key)).stamp
+
+
+class Archive(Location):
+    """A zip file of a store, or of the folder that is one."""
+
+    def __init__(self, path: Path) -> None:
+        self.name, self._file = str(path.absolute()), InputFile(path)
+        try:
+            with zipfile.ZipFile(path) as archive:
+                members = [each for each in archive.infolist() if not each.is_dir()]
+        except (zipfile.BadZipFile, NotImplementedError) as error:
+            raise InputError(f"{path} is neither a folder nor a whole zip file ({error}). Copy it again.") from error
+        roots = [each.filename.rpartition("/") for each in members]
+        root = min((top + slash for top, slash, name in roots if name in ROOT_FILES), key=len, default="")
+        self._members = {
+            each.filename.removeprefix(root): (each.header_offset, each.compress_size, each.compress_type, each.CRC)
+            for each in members
+            if each.filename.startswith(root)
+        }
+        if any(method not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for _, _, method, _ in self._members.values()):
+            raise InputError(f"{path} uses a compression method other than deflate. Unpack it first.")
+
+    @contextmanager
+    def reader(self) -> Iterator[Reader]:
+        buffers = Buffers()
+        inflated: dict[str, np.ndarray] = {}
+
+        def read(key: str, part: slice) -> np.ndarray | None:
+            if key not in self._members:
+                return None
+            if key in inflated:
+                return inflated[key][part]
+            offset, size, method, checksum = self._members[key]
+            read_into(offset + 26, lengths := np.empty(4, np.uint8))  # of the name and extras before the content
+            start, stop, _ = (WHOLE if method else part).indices(size)
+            out = buffers.get("bytes", max(stop - start, 0), np.uint8)
+            read_into(offset + 30 + sum(struct.unpack("<HH", lengths.data)) + start, out)
+            if not method and len(out) < size:
+                return out
+            with suppress(isal_zlib.error):  # type: ignore[arg-type]
+                whole = np.frombuffer(isal_zlib.decompress(out.data, wbits=-15), np.uint8) if method else out
+                if isal_zlib.crc32(whole.data) == checksum:
+                    if method:
+                        for old in list(inflated)[:-1]:  # two, since reading ahead looks into the next shard
+                            del inflated[old]
+                        inflated[key] = whole
+                    return whole[part]
+            raise InputError(f"{self.name} is damaged: {key} fails the archive's checksum. Copy it again.")
+
+        with self._file.open() as read_into:
+            yield Reader(read)
+
+    def children(self, folder: str) -> list[str]:
+        prefix = folder and f"{folder}/"
+        return sorted({key[len(prefix) :].partition("/")[0] for key in self._members if key.startswith(prefix)})
+
+    def stamp(self, key: str) -> object:
+        return InputFile(self._file.path).stamp
+
+
+@lru_cache(16)
+def _connect(url: str, settings: tuple[tuple[str, str], ...]) -> Any:
+    """obstore takes endpoints and credentials from the environment, so a change of `settings` connects anew."""
+    stores = import_extra("obstore.store", "cloud")
+    addresses = [url, *(value for name, value in settings if "ENDPOINT" in name)]
+    plain = any(each.startswith("http://") for each in addresses)  # only where the user wrote it so
+    return stores.from_url(url, client_options={"allow_http": plain})
+
+
+_forked_after_connecting = False
+
+
+def _note_fork() -> None:
+    """obstore's threads are not in a forked child and cannot be started again, so a request would wait for ever."""
+    global _forked_after_connecting
+    _forked_after_connecting = _connect.cache_info().currsize > 0
+
+
+os.register_at_fork(after_in_child=_note_fork)
+
+
+class Remote(Location):
+    """Object storage or a web server. Credentials are never kept here, so they never travel or get written."""
+
+    def __init__(self, url: str) -> None:
+        self.name = url.rstrip("/")
+
+    def _ask(self, key: str, request: Callable[[Any], Any]) -> Any:
+        if _forked_after_connecting:
+            raise InputError(
+                f"{self.name} cannot be fetched in a process that was forked after its parent had read a URL. "
+                "Start the processes with multiprocessing.get_context('spawn'), or use threads."
+            )
+        settings = tuple(each for each in os.environ.items() if each[0].startswith(("AWS_", "AZURE_", "GOOGLE_")))
+        try:
+            return request(_connect(self.name, settings))
+        except FileNotFoundError:
+            return None
+        except InputError:
+            raise
+        except Exception as error:  # obstore has many kinds
+            raise InputError(
+                f"{self.name}/{key} cannot be fetched: {str(error).partition(chr(10))[0]}. Check the address, the "
+                "endpoint and the credentials; for a public bucket, set AWS_SKIP_SIGNATURE=true."
+            ) from error
+
+    def _written(self, key: str) -> float:
+        details = self._ask(key, lambda store: store.head(key))
+        return details["last_modified"].timestamp() * 1e9 if details else 0
+
+    def _fetch(self, key: str, part: slice) -> np.ndarray | None:
+        if part.start < 0:  # not every service takes a range from the end
+            if (details := self._ask(key, lambda store: store.head(key))) is None:
+                return None
+            part = slice(max(details["size"] + part.start, 0), details["size"])
+        options = {} if part == WHOLE or not part.stop else {"range": (part.start, part.stop)}
+
+        def get(store: Any) -> Any:
+            answer = store.get(key, options=options)
+            if answer.meta["last_modified"].timestamp() * 1e9 > self._opened:
+                raise self.changed(key)
+            return answer.bytes()
+
+        found = self._ask(key, get)
+        return None if found is None else np.frombuffer(found, np.uint8)
+
+    @contextmanager
+    def reader(self) -> Iterator[Reader]:
+        expected: deque[tuple[str, slice, Future[np.ndarray | None]]] = deque(maxlen=8 * REQUESTS_IN_FLIGHT)
+        pool = ThreadPoolExecutor(REQUESTS_IN_FLIGHT)
+
+        def read(key: str, part: slice) -> np.ndarray | None:
+            for position, (its_key, span, future) in enumerate(expected):
+                inside = part.stop and span.stop and span.start <= part.start and part.stop <= span.stop
+                if its_key == key and (inside or span == part):
+                    for _ in range(position):
+                        expected.popleft()
+                    found = future.result()
+                    if found is None or span == part:
+                        return found
+                    return found[part.start - span.start : part.stop - span.start]
+            return self._fetch(key, part)
+
+        try:
+            yield Reader(read, lambda key, part: expected.append((key, part, pool.submit(self._fetch, key, part))))
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def children(self, folder: str) -> list[str]:
+        found = self._ask(folder, lambda store: store.list_with_delimiter(folder or None)) or {}
+        paths = [*found.get("common_prefixes", ()), *(each["path"] for each in found.get("objects", ()))]
+        return sorted(each.rpartition("/")[2] for each in paths)
+
+    def stamp(self, key: str) -> object:
+        if key.endswith("/"):  # object storage has no folders
+            return None
+        details = self._ask(key, lambda store: store.head(key))
+        return details and (details["size"], details["e_tag"], details["last_modified"])
+
+    def inventory(self) -> dict[str, tuple[Any, ...]]:
+        listed = self._ask("", lambda store: store.list().collect()) or ()
+        return {each["path"]: (each["size"], each["e_tag"]) for each in listed}
+
+
+def is_url(source: object) -> bool:
+    return isinstance(source, str) and bool(re.match(r"[A-Za-z][A-Za-z0-9+.-]+://", source))
+
+
+def locate(source: str | os.PathLike[str]) -> Location:
+    if is_url(source):
+        return Remote(str(source))
+    path = Path(source).expanduser()
+    if not path.exists():
+        raise InputError(f"There is no store at {path}. Check the path.")
+    return Folder(path) if path.is_dir() else Archive(path)

@@ -1,0 +1,1 @@
+"""Writing zarr stores and h5ad files, atomically and in bounded memory."""

@@ -1,0 +1,48 @@
+"""Where an AnnData is written: groups and arrays, in a zarr store or an HDF5 file."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ...engine.threads import spans
+
+Append = Callable[[np.ndarray], None]
+Attributes = dict[str, Any]
+
+
+class OutputArray(ABC):
+    """An array that is written in parts of `part_rows` rows. Each part has one writer, and all may run at once."""
+
+    length: int
+    part_rows: int
+
+    def parts(self) -> list[slice]:
+        return spans(self.length, self.part_rows)
+
+    @abstractmethod
+    def open(self, part: slice) -> AbstractContextManager[Append]:
+        """`append(rows)`, to be called until the part is full. Values are cast to the array's type."""
+
+
+class Sink(ABC):
+    """Keys are paths such as "obs/batch". Text is of dtype object. Making an array again replaces it."""
+
+    path: Path
+    shared: bool  # whether processes on several machines may write its parts
+
+    @abstractmethod
+    def group(self, key: str, attributes: Attributes) -> None: ...
+
+    @abstractmethod
+    def array(
+        self, key: str, shape: tuple[int, ...], dtype: np.dtype, attributes: Attributes, like: Any = None
+    ) -> OutputArray:
+        """With `like`, it has the same parts as that array."""
+
+    @abstractmethod
+    def size_of(self, values: np.ndarray) -> int:
+        """The bytes that these numbers would take."""

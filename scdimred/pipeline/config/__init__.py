@@ -1,0 +1,1 @@
+"""Loading and checking a config, before any step runs."""

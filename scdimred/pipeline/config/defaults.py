@@ -1,0 +1,90 @@
+"""The default steps of a run. Each looks at the data as it then is, and is skipped where it does not apply."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+from anndata import AnnData
+
+from ...adapter.values.held import held_in
+from ...adapter.values.matrices import element_of
+from ...engine.progress import log
+from ...stats.totals import MIN_GENES
+from .steps import Step
+
+N_TOP_GENES = 2000
+N_NEIGHBORS = 15
+SHALLOW = 0.25  # a cell with this share of the median cell's genes is kept, however few they are
+MOST_DROPPED = 0.05  # of the cells: past that, few genes are the mark of a type or a sample, not of damage
+EMPTY = 0.1  # the median barcode is no cell if it has this share of the genes of those that hold most counts
+CELLS_PER_PC, FEWEST_PCS = 100, 30  # for the graph: the later components of a small data set are mostly noise
+SMALLEST_BATCH = 20  # that votes on variable genes
+MARKERS = {"method": "wilcoxon", "pts": True, "use_raw": False}
+
+Arguments = dict[str, Any] | None
+
+
+def default_steps(batch: str | None, clusters: str = "leiden", corrected: bool = True) -> list[Step]:
+    """They never see the labels. UMAP comes before Leiden so that another resolution does not repeat it."""
+    return [
+        Step("calculate_qc_metrics", {"percent_top": None}, partial(_if_holding, {"counts"})),
+        Step("filter_cells", adapt=_cell_limit),
+        Step("filter_genes", adapt=_gene_limit),
+        Step("normalize_total", {"target_sum": 1e4}, partial(_if_holding, {"counts"})),
+        Step("log1p", adapt=partial(_if_holding, {"counts", "normalized"})),
+        Step("highly_variable_genes", {"n_top_genes": N_TOP_GENES}, partial(_variable_genes, batch)),
+        Step("pca", {"scale": True, "max_value": 10}),
+        *([Step("harmony_integrate", {"key": batch, "theta": "auto"}, partial(_if_several, batch))] if batch else []),
+        Step("neighbors", adapt=partial(_neighbors, batch if corrected else None)),
+        Step("umap"),
+        Step("leiden", {"resolution": "auto"}),
+        Step("rank_genes_groups", {"groupby": clusters, **MARKERS}, partial(_markers, clusters)),
+    ]
+
+
+def _holds(adata: AnnData) -> str:
+    return held_in(element_of(adata)).kind
+
+
+def _if_holding(values: set[str], adata: AnnData) -> Arguments:
+    return {} if _holds(adata) in values else None
+
+
+def _if_several(batch: str, adata: AnnData) -> Arguments:
+    return {} if adata.obs[batch].nunique() > 1 else None
+
+
+def _gene_limit(adata: AnnData) -> Arguments:
+    return {"min_cells": 3 if adata.n_obs >= 30 else 1} if _holds(adata) == "counts" else None
+
+
+def _cell_limit(adata: AnnData) -> Arguments:
+    if _holds(adata) != "counts" or "n_genes_by_counts" not in adata.obs:
+        return None
+    detected = adata.obs["n_genes_by_counts"].to_numpy()
+    low, median = np.quantile(detected, [MOST_DROPPED, 0.5], method="lower")
+    counts_up_to = np.bincount(detected, adata.obs["total_counts"].to_numpy()).cumsum()
+    if median < EMPTY * (typical := np.searchsorted(counts_up_to, counts_up_to[-1] / 2)) and median < MIN_GENES:
+        log.warning("Most barcodes are nearly empty, as in an unfiltered droplet matrix, so those are dropped.")
+        low = median = typical
+    return {"min_genes": int(max(min(MIN_GENES, SHALLOW * median, low), 1))}
+
+
+def _variable_genes(batch: str | None, adata: AnnData) -> Arguments:
+    if _holds(adata) != "log":
+        return None
+    voting = batch and (adata.obs[batch].value_counts() >= SMALLEST_BATCH).sum() > 1
+    return {"batch_key": batch, "min_batch_size": SMALLEST_BATCH} if voting else {}
+
+
+def _neighbors(batch: str | None, adata: AnnData) -> Arguments:
+    corrected = batch and _if_several(batch, adata) is not None and "X_pca_harmony" in adata.obsm
+    n_neighbors = min(N_NEIGHBORS, max(adata.n_obs // 4, 2))
+    use_rep, n_pcs = "X_pca_harmony" if corrected else "X_pca", max(adata.n_obs // CELLS_PER_PC, FEWEST_PCS)
+    fewer = use_rep in adata.obsm and n_pcs < adata.obsm[use_rep].shape[1]
+    return {"n_neighbors": n_neighbors, "use_rep": use_rep} | ({"n_pcs": n_pcs} if fewer else {})
+
+
+def _markers(clusters: str, adata: AnnData) -> Arguments:
+    testable = clusters in adata.obs and (adata.obs[clusters].value_counts() > 1).sum() > 1
+    return {} if testable and _holds(adata) == "log" else None

@@ -1,0 +1,88 @@
+"""Changing one value of a config by a dotted key, as `--set` and sweeps do."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ...errors import InputError
+from . import yaml_loader
+from .steps import catalogue, named_arguments, step_name
+from .value_types import CommandLineText, known_name
+
+
+def listed_steps(steps: Any) -> list[tuple[str, Any]]:
+    """Each step's name, and its arguments as they were written."""
+    if steps is None:
+        return [("defaults", None)]
+    if not isinstance(steps, list | tuple) or not steps:
+        raise InputError("steps must be a list: one `- name` or `- name: {argument: value}` a line.")
+    listed = []
+    for number, step in enumerate(steps, 1):
+        if isinstance(step, Mapping) and len(step) != 1:
+            raise InputError(
+                f"Step {number} holds {list(step)}, and must hold one name. "
+                "Start each step with `- `, and indent its arguments further than its name."
+            )
+        name, arguments = next(iter(step.items())) if isinstance(step, Mapping) else (step, None)
+        listed.append((step_name(name), arguments))
+    return listed
+
+
+def with_value(config: dict[str, Any], key: str, value: Any, keys: Sequence[str]) -> dict[str, Any]:
+    """A copy with `key` set: `labels`, `compute.workers`, `pca.n_comps`, `steps.pca.n_comps` or `steps.3.n_comps`."""
+    first, *rest = key.split(".")
+    first = known_name(first, [*keys, *catalogue(), "defaults"], "a setting or a step")
+    if first == "sweep" and rest:
+        rest = [".".join(rest)]
+    if first in keys and not (first == "steps" and rest):
+        return _replaced(config, [first, *rest], value)
+    steps = listed_steps(config.get("steps"))
+    number, path = _find([name for name, _ in steps], rest if first == "steps" else [first, *rest], key)
+    name, arguments = steps[number]
+    steps[number] = name, _replaced(arguments if name == "defaults" else named_arguments(name, arguments), path, value)
+    kept = [{name: arguments} for name, arguments in steps if arguments is not False]
+    return config | {"steps": kept}
+
+
+def _find(names: list[str], path: list[str], key: str) -> tuple[int, list[str]]:
+    """The step that a key means, and the path inside its arguments."""
+    first, *rest = path
+    if first.isdigit():
+        if int(first) >= len(names):
+            raise InputError(f"{key}: the config has {len(names)} steps, numbered from 0.")
+        return int(first), rest[1:] if rest[:1] == [names[int(first)]] else rest
+    name = step_name(first)
+    numbers = [number for number, each in enumerate(names) if each == name]
+    if len(numbers) > 1:
+        raise InputError(f"{key}: the config has several {name} steps. Choose one by number, as steps.{numbers[0]}.")
+    if numbers:
+        return numbers[0], rest
+    if "defaults" not in names:
+        raise InputError(f"{key}: the config has no {name} step. Add it to steps.")
+    return names.index("defaults"), [name, *rest]
+
+
+def _replaced(tree: Any, path: list[str], value: Any) -> Any:
+    if not path:
+        return value
+    branches = dict(tree) if isinstance(tree, Mapping) else {}
+    key = next((each for each in branches if str(each) == path[0]), path[0])
+    return branches | {key: _replaced(branches.get(key), path[1:], value)}
+
+
+def from_command_line(value: Any) -> Any:
+    """With its text marked, so that a path in it starts from the working folder."""
+    if isinstance(value, dict):
+        return {key: from_command_line(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [from_command_line(each) for each in value]
+    return CommandLineText(value) if isinstance(value, str) else value
+
+
+def parse_override(text: str) -> tuple[str, Any]:
+    """`key=value`. A value is YAML if it starts like a list, a mapping or a quotation, and otherwise one scalar."""
+    key, equals, value = (part.strip() for part in text.partition("="))
+    if not equals or not key:
+        raise InputError(f"--set {text} must be written as key=value, such as --set pca.n_comps=30.")
+    is_yaml = value.startswith(("[", "{", "'", '"')) or not re.search(r"[^\w.+~-]|^-+$", value)
+    return key, from_command_line(yaml_loader.parse(value, f"--set {key}") if is_yaml else value)

@@ -1,0 +1,75 @@
+"""Follows the steps on paper, so that a missing column or a wrong order is named before any step runs."""
+
+from anndata import AnnData
+
+from ...adapter.annotations import batches_of, column_of
+from ...adapter.lazy.names import columns_on_disk
+from ...adapter.steps.declaration import Key, entries_in, maker_of
+from ...errors import InputError, suggest
+from ...metrics.labels import encode_labels
+from .model import Config
+from .steps import Step, declared, step_parameters
+
+_SMALL_PANEL = 50  # genes, up to which X itself serves as the embedding
+_PCS, _GRAPH = Key("obsm", "X_pca"), Key("uns", "neighbors")
+
+
+def check_order(config: Config) -> None:
+    """What is wrong on any data."""
+    left_by: dict[str | None, list[str]] = {}  # for X and each layer, the steps that have transformed it
+    for step in config.steps:
+        declaration, done = declared(step.name), left_by.setdefault(step.arguments.get("layer"), [])
+        unfit = [name for name in done if declaration.takes and declared(name).gives not in declaration.takes]
+        if unfit and not step.adapt:
+            remedy = "Keep one of them." if unfit[0] == step.name else f"Move it before {unfit[0]}."
+            raise InputError(f"The step {step.name} cannot come after {unfit[0]}. {remedy}")
+        if declaration.gives:
+            done[:] = [] if declaration.gives == "counts" else [*done, step.name]
+        if declaration.clusters and config.labels and Key("obs", config.labels).among(step.makes):
+            raise InputError(
+                f"The step {step.name} would overwrite the labels in obs[{config.labels!r}]. "
+                f"Give its clusters another name, as with --set {step.name}.key_added=clusters."
+            )
+
+
+def check_against(config: Config, adata: AnnData) -> None:
+    """What is wrong on this input, from its annotations alone."""
+    columns = [str(name) for name in adata.obs.columns]
+    named = {config.labels, config.batch, config.donor} | {key.name for step in config.steps for key in step.needs}
+    for name in filter(named.__contains__, columns_on_disk(adata.obs)):
+        column_of(adata.obs, name)  # says that it was too large to load
+    for key in ("labels", "batch", "donor"):
+        if (name := getattr(config, key)) is not None and name not in columns:
+            raise InputError(f"{key}: the input has no column {name!r} in obs. {suggest(name, columns)}")
+    if config.labels:
+        encode_labels(adata.obs[config.labels])  # refuses a continuous column
+    if config.batch:
+        batches_of(adata, config.batch)  # and one with gaps
+    there = entries_in(adata, [Key(part, "", prefix=True) for part in ("obs", "obsm", "obsp", "uns")])
+    there = [key for key in there if key != _GRAPH or "connectivities" in adata.obsp]
+    few_genes = adata.n_vars <= _SMALL_PANEL
+    for number, step in enumerate(config.steps):
+        later = config.steps[number + 1 :]
+        for needed in step.needs:
+            adapts = step.adapt and needed.part == "obs"
+            on_x = needed == _PCS and few_genes and "use_rep" in step_parameters(step.name)
+            if not (needed.among(there) or adapts or (on_x and not _maker_in(later, needed))):
+                raise _missing(step, needed, later, adata)
+        there += step.makes
+        few_genes |= declared(step.name).narrows(step.arguments)
+
+
+def _maker_in(steps: tuple[Step, ...], key: Key) -> str | None:
+    return next((step.name for step in steps if key.among(step.makes)), None)
+
+
+def _missing(step: Step, key: Key, later: tuple[Step, ...], adata: AnnData) -> InputError:
+    if maker := _maker_in(later, key):
+        remedy = f"Move {maker} before it."
+    elif maker := maker_of(key):
+        remedy = f"Add the step {maker.partition('.')[2]} before it."
+    else:
+        remedy = suggest(key.name, getattr(adata, key.part))
+    if key.part == "obs":
+        return InputError(f"The step {step.name} needs a column {key.name!r} in obs, and finds none. {remedy}")
+    return InputError(f"The step {step.name} needs {key.name!r}, which no earlier step makes. {remedy}")

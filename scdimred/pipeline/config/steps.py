@@ -1,0 +1,104 @@
+"""A step is a public function with its arguments. New public functions become steps with no change here."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cache
+from inspect import Parameter
+from pathlib import Path
+from typing import Any, get_args
+
+from anndata import AnnData
+
+import scdimred
+
+from ...adapter.steps.declaration import Declaration, Key, declaration_of, public_steps
+from ...errors import InputError, check_choice
+from ...selection.conditions import RULES
+from .value_types import conform_all, known_name, parameters_of
+
+NAMESPACES = ("get", "tl", "pp")
+IN_PLACE = {"inplace": True, "copy": False}
+SEEDS = ("random_state", "seed")
+
+Adapt = Callable[[AnnData], dict[str, Any] | None]
+
+
+@cache
+def catalogue() -> dict[str, Callable[..., Any]]:
+    return {name.partition(".")[2]: function for name, function in public_steps().items()} | {"write": scdimred.write}
+
+
+def declared(name: str) -> Declaration:
+    return declaration_of(catalogue()[name])
+
+
+def step_name(written: object) -> str:
+    """`pca` for `pca`, `pp.pca` or `sd.pp.pca`."""
+    *namespaces, name = str(written).split(".")
+    plain = set(namespaces) <= {"sd", "sc", *NAMESPACES}
+    return known_name(name if plain else written, [*catalogue(), "defaults"], "a step")
+
+
+@cache
+def step_parameters(name: str) -> dict[str, Parameter]:
+    """All but the AnnData that comes first."""
+    return dict(list(parameters_of(catalogue()[name]).items())[1:])
+
+
+def lone_parameter(name: str) -> Parameter | None:
+    """What takes a lone value, as in `kmeans: 30`: the first parameter, if that needs a value."""
+    first = next(iter(step_parameters(name).values()), None)
+    return first if first and first.default is Parameter.empty else None
+
+
+def named_arguments(name: str, given: Any) -> Any:
+    lone = lone_parameter(name)
+    return {lone.name: given} if lone and not isinstance(given, Mapping | None) else given
+
+
+def check_arguments(name: str, given: Any, base: Path) -> dict[str, Any]:
+    """Arguments as the step's signature wants them."""
+    arguments = conform_all(named_arguments(name, given), step_parameters(name), name, base)
+    declared(name).check_choices(arguments, f"{name}.")
+    if name == "subset":
+        for column, condition in {**(arguments.get("obs") or {}), **(arguments.get("var") or {})}.items():
+            for rule in condition if isinstance(condition, dict) else ():
+                check_choice(f"A rule for {column}: rule", rule, RULES)
+    for switch, value in IN_PLACE.items():
+        if arguments.get(switch, value) != value:
+            raise InputError(f"{name}.{switch} cannot be changed: the steps of a run work in place. Leave it out.")
+    return arguments
+
+
+@dataclass(frozen=True)
+class Step:
+    """`adapt` looks at the data just before the step, and gives more arguments, or None to skip it."""
+
+    name: str
+    arguments: dict[str, Any] = field(default_factory=dict)
+    adapt: Adapt | None = None
+
+    @property
+    def supervised(self) -> bool:
+        return "labels" in step_parameters(self.name)
+
+    @property
+    def needs(self) -> list[Key]:
+        return declared(self.name).needed(self.arguments)
+
+    @property
+    def makes(self) -> list[Key]:
+        return declared(self.name).made(self.arguments)
+
+    def arguments_for(self, adata: AnnData) -> dict[str, Any] | None:
+        adapted = self.adapt(adata) if self.adapt else {}
+        return None if adapted is None else adapted | self.arguments
+
+    def call(self, adata: AnnData, arguments: dict[str, Any]) -> Any:
+        parameters = step_parameters(self.name)
+        given = arguments | {switch: value for switch, value in IN_PLACE.items() if switch in parameters}
+        for name, value in arguments.items():
+            annotation = parameters[name].annotation
+            if isinstance(value, Path) and AnnData in (kinds := get_args(annotation) or [annotation]):
+                given[name] = value if str in kinds else scdimred.read(value)
+        return catalogue()[self.name](adata, **given)

@@ -1,0 +1,59 @@
+"""YAML in which a value means what it looks like.
+
+PyYAML follows YAML 1.1, where `12:00:00` is 43200, `0123` is 83, `NO` is false and `1e4` is text. Here only plain
+decimal numbers, true, false and null are anything but text, and a key given twice is an error.
+"""
+
+import re
+from pathlib import Path
+from typing import Any, ClassVar
+
+import yaml
+
+from ...errors import InputError
+
+_WHOLE = r"[-+]?(?:0|[1-9][0-9]*(?:_[0-9]{3})*)"
+NUMBER = rf"(?:{_WHOLE}(?:\.[0-9]*)?|[-+]?\.[0-9]+)(?:[eE][-+]?[0-9]+)?|[-+]?\.(?:inf|Inf|INF)"
+_SCALARS = {
+    "null": r"~|null|Null|NULL|",
+    "bool": r"true|True|TRUE|false|False|FALSE",
+    "int": _WHOLE,
+    "float": NUMBER,
+    "merge": r"<<",
+}
+
+
+class _Loader(yaml.SafeLoader):
+    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
+        None: [(f"tag:yaml.org,2002:{kind}", re.compile(f"(?:{pattern})$")) for kind, pattern in _SCALARS.items()]
+    }
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node, seen = super().compose_mapping_node(anchor), set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(problem=f"{key.value!r} is given twice", problem_mark=key.start_mark)
+                seen.add(key.value)
+        return node
+
+
+def parse(text: str | bytes, where: str) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        mark = error.problem_mark
+        place = f"{where}, line {mark.line + 1}" if mark else where
+        raise InputError(
+            f"{place}: {error.problem}.\n{mark.get_snippet() if mark else ''}\nWrite each setting once, as `key: "
+            "value`, indent with spaces, start a comment with #, and quote a value that holds * : or #."
+        ) from None
+    except yaml.YAMLError as error:
+        raise InputError(f"{where} is not YAML text: {error}. Save it as UTF-8.") from None
+
+
+def load(path: Path) -> Any:
+    try:
+        return parse(path.read_bytes(), str(path))
+    except OSError as error:
+        raise InputError(f"The config {path} cannot be read: {error.strerror}.") from None

@@ -1,0 +1,83 @@
+"""Large arrays in files of their own, named by their content, so that the snapshots that hold one share it."""
+
+import os
+import re
+import shutil
+from collections.abc import Iterable
+from contextlib import suppress
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ...engine.archive import Kind, bytes_of, expect, instance_of, replacing
+from ...engine.scratch import ScratchArray
+from .checksums import PIECE, checksum, pieces_of
+
+LARGE = 2**20  # bytes, from which an array gets a file
+NAME = re.compile(r"[0-9a-f]{16}-\d+")
+
+
+def _name_of(content: np.ndarray | Path) -> str:
+    if isinstance(content, Path):
+        return checksum(pieces_of(content))
+    flat = bytes_of(content)
+    pieces: Iterable[Any] = (flat[start : start + PIECE] for start in range(0, len(flat), PIECE))
+    return checksum(pieces)
+
+
+def _link_or_copy(source: Path, target: Path) -> None:
+    target.unlink(missing_ok=True)
+    with suppress(OSError):
+        return os.link(source, target)
+    shutil.copyfile(source, target)
+
+
+def _is_large(value: Any) -> bool:
+    plain = type(value) is np.ndarray and value.dtype.kind in "biuf"
+    return plain and value.nbytes >= LARGE and value.flags.c_contiguous
+
+
+class ArrayFiles:
+    """The arrays of one snapshot. `used` gathers the names of the files that it relies on."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self.used = folder, set[str]()
+
+    def kinds(self) -> tuple[Kind, ...]:
+        return (
+            Kind("array file", _is_large, lambda a: (self._keep(a), a.shape, a.dtype), self._array),
+            Kind("scratch", instance_of(ScratchArray), lambda a: (self._keep(a.path), a.shape, a.dtype), self._scratch),
+        )
+
+    def _keep(self, content: np.ndarray | Path) -> str:
+        self.used.add(name := _name_of(content))
+        if not (self._folder / name).exists():
+            with replacing(self._folder / name) as partial:
+                if isinstance(content, Path):
+                    _link_or_copy(content, partial)
+                else:
+                    partial.write_bytes(content.data)
+        return name
+
+    def _path(self, name: str, shape: tuple[int, ...], dtype: np.dtype) -> Path:
+        expect(isinstance(dtype, np.dtype) and min(shape) >= 0, "an array has no type or shape")
+        expect(NAME.fullmatch(name) and name.endswith(f"-{prod(shape) * dtype.itemsize}"), f"{name} is not its array")
+        return self._folder / name
+
+    def _check(self, path: Path, content: np.ndarray | Path) -> None:
+        if _name_of(content) != path.name:
+            path.unlink()
+            raise OSError(f"{path} fails its checksum")
+
+    def _array(self, name: str, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        path = self._path(name, shape, dtype)
+        self._check(path, content := np.fromfile(path, np.uint8))
+        return content.view(dtype).reshape(shape)
+
+    def _scratch(self, name: str, shape: tuple[int, ...], dtype: np.dtype) -> ScratchArray:
+        path, array = self._path(name, shape, dtype), ScratchArray(shape, dtype)
+        _link_or_copy(path, array.path)
+        self._check(path, array.path)
+        return array

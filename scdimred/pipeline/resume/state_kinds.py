@@ -1,0 +1,101 @@
+"""The types that a run's state is made of: how each is taken apart for a checkpoint, and checked and built again.
+
+A state that holds any other type is not saved. So a step that returns a new class must have it in `RECORDS`.
+"""
+
+from collections.abc import Sequence
+from dataclasses import fields, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+
+from ...adapter.lazy.array import as_element, from_element, lazy_array, matrix_in
+from ...adapter.lazy.names import frame_at, names_on_disk, source_rows
+from ...adapter.lazy.opened import adopt
+from ...engine.archive import Kind, expect, instance_of
+from ...io.formats.anndata_layout import ALIGNED
+from ...matrix.matrix import Matrix
+from ...matrix.recipe import are_positions, matrix_from, recipe_of
+from ...matrix.source import ArraySource, array_source
+from ...matrix.stats_cache import StatsCache
+from ...metrics.classification import ClassificationReport
+from ...stats.totals import Numbers
+from ...tl.cross_validate import CrossValidation
+from .array_files import ArrayFiles
+from .frame_kinds import FRAME_KINDS, columns_of
+from .state import Input, State
+
+RECORDS = (State, StatsCache, CrossValidation, ClassificationReport)  # dataclasses, saved by their fields
+
+
+def _record(kind: type) -> Kind:
+    def parts(value: Any) -> list[Any]:
+        return [{field.name: getattr(value, field.name) for field in fields(kind)}]
+
+    return Kind(kind.__name__, instance_of(kind), parts, lambda values: kind(**values))
+
+
+def _matrix_parts(matrix: Matrix) -> Sequence[Any]:
+    """Its cached statistics are kept, so that a resumed run makes the same passes as an unbroken one."""
+    return matrix.source, recipe_of(matrix, with_tokens=True), matrix.finite, matrix.stats
+
+
+def _matrix(source: Any, recipe: dict[str, Any], finite: bool, stats: StatsCache) -> Matrix:
+    matrix = matrix_from(recipe, source)
+    expect(stats.fits(matrix.shape), "what is known of a matrix does not fit its shape")
+    return replace(matrix, finite=finite, stats=stats)
+
+
+def _anndata_parts(adata: AnnData) -> Sequence[Any]:
+    parts = {
+        part: {key: each for key, each in getattr(adata, part).items() if key is not None}
+        for part in ("layers", *ALIGNED)
+    }
+    parts["obsm"] = {  # a table there has the index of obs, which is saved once
+        key: each.reset_index(drop=True) if isinstance(each, pd.DataFrame) else each
+        for key, each in parts["obsm"].items()
+    }
+    raw = adata.raw and {"X": adata.raw.X, "var": adata.raw.var, "varm": dict(adata.raw.varm)}
+    return adata.X, adata.obs, adata.var, dict(adata.uns), raw, parts
+
+
+def _anndata(x: Any, obs: pd.DataFrame, var: pd.DataFrame, uns: Any, raw: Any, parts: dict[str, Any]) -> AnnData:
+    """The constructor checks that the shapes agree, except those of raw."""
+    expect(raw is None or raw["X"].shape == (len(obs), len(raw["var"])), "raw does not fit the cells")
+    expect(isinstance(obs, pd.DataFrame) and isinstance(var, pd.DataFrame), "obs and var are not tables")
+    parts["obsm"] = {
+        key: each.set_axis(obs.index) if isinstance(each, pd.DataFrame) else each for key, each in parts["obsm"].items()
+    }
+    aligned = {part: parts[part] for part in ("layers", *ALIGNED)}
+    return adopt(AnnData(x, obs=obs, var=var, uns=uns, raw=raw, **aligned))
+
+
+def _unnamed_frame(opened: Input, rows: range | np.ndarray, names: list[str], columns: list[Any]) -> pd.DataFrame:
+    expect(are_positions(rows, opened.n_cells), "a cell is not in the input")
+    return frame_at(dict(zip(names, columns, strict=True)), rows, opened.obs)
+
+
+def state_kinds(opened: Input, arrays: ArrayFiles) -> tuple[Kind, ...]:
+    """The first that matches a value is used."""
+    numbers = {id(source): number for number, source in enumerate(opened.sources)}
+    return (
+        *arrays.kinds(),
+        Kind("input", lambda each: id(each) in numbers, lambda each: [numbers[id(each)]], opened.sources.__getitem__),
+        Kind("array source", instance_of(ArraySource), lambda source: (source.name, source.array), array_source),
+        Kind("lazy scratch", lambda each: from_element(each) is not each, lambda a: [from_element(a)], as_element),
+        Kind("lazy", lambda each: matrix_in(each) is not None, lambda array: [matrix_in(array)], lazy_array),
+        Kind("matrix", instance_of(Matrix), _matrix_parts, _matrix),
+        Kind("numbers", instance_of(Numbers), tuple, Numbers),
+        Kind("anndata", instance_of(AnnData), _anndata_parts, _anndata),
+        Kind(
+            "frame with names on disk",
+            lambda each: isinstance(each, pd.DataFrame) and names_on_disk(each),
+            lambda frame: (source_rows(frame), list(frame), columns_of(frame)),
+            partial(_unnamed_frame, opened),
+        ),
+        *FRAME_KINDS,
+        *map(_record, RECORDS),
+    )

@@ -1,0 +1,1 @@
+"""Running one config, and writing its output folder."""

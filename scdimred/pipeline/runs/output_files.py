@@ -1,0 +1,65 @@
+"""The files that a finished run leaves."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import fields, is_dataclass
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from anndata import AnnData
+
+from ...adapter.steps.declaration import entries_in, remove, usual_results
+from ...adapter.steps.rollback import twin_of
+from ...engine.locks import ForkSafeLock
+from ...files.results import write_result
+from ...files.writing import write
+from ...io.delimited import write_csv
+from ..resume.state import State
+from .output_folder import METRICS, RESULT
+from .run_record import plain
+
+_drawing = ForkSafeLock()  # matplotlib has one style for the whole process, which a report changes and puts back
+
+
+def write_products(state: State, metrics: dict[str, Any], folder: Path, with_result: bool) -> dict[str, Any]:
+    """Fill the empty `folder`, and return `metrics` as they were saved."""
+    returned = {name: _saved(value, folder, name) for name, value in state.returned.items()}
+    metrics = plain(metrics | {"returned": returned})
+    state.adata.uns["scdimred"] = {**state.adata.uns.get("scdimred", {}), "run": json.dumps(metrics)}
+    if with_result:
+        from ...report.page import write_report  # matplotlib is slow to import
+        from ...report.tables import write_tables
+
+        write_result(state.adata, folder / RESULT)
+        write_tables(own := _own_results(state, metrics), metrics, folder)
+        with _drawing.lock:
+            write_report(own, metrics, folder)
+    metrics["files"] = sorted(each.name for each in folder.iterdir() if not each.name.startswith("."))
+    (folder / METRICS).write_text(json.dumps(metrics, indent=2) + "\n")
+    return metrics
+
+
+def _own_results(state: State, metrics: dict[str, Any]) -> AnnData:
+    """The result without what came with the input and could pass for the work of this run."""
+    own = twin_of(state.adata)
+    found = entries_in(own, [key for keys in usual_results().values() for key in keys])
+    ours = {*state.made, *(f"obs/{metrics[role]}" for role in ("labels", "batch"))}
+    remove(own, [key for key in found if f"{key.part}/{key.name}" not in ours])
+    return own
+
+
+def _saved(value: Any, folder: Path, name: str) -> Any:
+    """What a step returned, with each AnnData and table in it replaced by the name of its file."""
+    if isinstance(value, AnnData):
+        write(value, folder / f"{name}.h5ad")
+        return f"{name}.h5ad"
+    if isinstance(value, pd.DataFrame | pd.Series):
+        write_csv(pd.DataFrame(value), folder / f"{name}.csv", index=not isinstance(value.index, pd.RangeIndex))
+        return f"{name}.csv"
+    if is_dataclass(value):
+        properties = [key for key, each in vars(type(value)).items() if isinstance(each, property)]
+        value = {key: getattr(value, key) for key in [*(each.name for each in fields(value)), *properties]}
+    if isinstance(value, Mapping):
+        return {key: _saved(each, folder, f"{name}_{key}") for key, each in value.items()}
+    return value

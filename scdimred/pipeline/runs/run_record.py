@@ -1,0 +1,110 @@
+"""What a run records of itself: the time, memory and notices of each step, and the config as it was resolved."""
+
+import logging
+import resource
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import asdict
+from datetime import UTC, datetime
+from typing import Any
+
+import numpy as np
+import psutil
+
+from ...engine.progress import log
+from ...engine.settings import settings
+from ..config.model import Config, plain_keys
+from ..config.steps import SEEDS, step_parameters
+from ..resume.fingerprints import Stamps, versions
+from ..resume.state import State
+
+SAMPLING_INTERVAL = 0.05  # seconds
+
+_notices: ContextVar[list[str] | None] = ContextVar("notices", default=None)  # runs on other threads have their own
+
+
+def _note(record: logging.LogRecord) -> bool:
+    if (
+        (notices := _notices.get()) is not None
+        and record.levelno >= logging.INFO
+        and record.getMessage() not in notices
+    ):
+        notices.append(record.getMessage())
+    return True
+
+
+log.addFilter(_note)  # unlike a handler, it does not see the records of `progress_log`
+
+
+@contextmanager
+def noting(notices: list[str]) -> Iterator[None]:
+    """Add what this thread and its tasks log about the data to `notices`."""
+    token = _notices.set(notices)
+    try:
+        yield
+    finally:
+        _notices.reset(token)
+
+
+def peak_memory() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+@contextmanager
+def measured(record: dict[str, Any]) -> Iterator[None]:
+    """Adds `seconds`, and `peak_memory`: exact where it is the process's highest yet, and otherwise sampled."""
+    process, finished = psutil.Process(), threading.Event()
+    started, earlier_peak, peak = time.monotonic(), peak_memory(), process.memory_info().rss
+
+    def sample() -> None:
+        nonlocal peak
+        while not finished.wait(SAMPLING_INTERVAL):
+            peak = max(peak, process.memory_info().rss)
+
+    threading.Thread(target=sample, daemon=True).start()
+    try:
+        yield
+    finally:
+        finished.set()
+    record["seconds"] = round(time.monotonic() - started, 4)
+    record["peak_memory"] = peak_memory() if peak_memory() > earlier_peak else max(peak, process.memory_info().rss)
+
+
+def seed_of(name: str, arguments: dict[str, Any]) -> dict[str, Any]:
+    """The seed that a step will use, given or not."""
+    key = next((key for key in SEEDS if key in step_parameters(name)), None)
+    return {"seed": arguments.get(key, step_parameters(name)[key].default)} if key else {}
+
+
+def plain(value: Any) -> Any:
+    """As strict JSON holds it: no NaN or infinity, and text for whatever is not data."""
+    if isinstance(value, dict):
+        return {str(key): plain(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(each) for each in value]
+    if isinstance(value, np.ndarray | np.generic):
+        return plain(value.tolist())
+    if isinstance(value, float) and not np.isfinite(value):
+        return None if np.isnan(value) else "-.inf" if value < 0 else ".inf"
+    return value if isinstance(value, int | float | None) else str(value)  # a subclass of str becomes plain too
+
+
+def provenance(config: Config, state: State, inputs: Stamps, fingerprint: str) -> dict[str, Any]:
+    """Its `config` can be run as it stands, and does the same again."""
+    resolved = {key: getattr(config, key) for key in plain_keys() if key != "overwrite"} | config.reading
+    resolved["compute"] = asdict(config.compute)
+    resolved["steps"] = [{each["name"]: each["arguments"]} for each in state.records[1:] if not each.get("skipped")]
+    return {
+        "fingerprint": fingerprint,
+        "finished": datetime.now(UTC).isoformat(timespec="seconds"),
+        "config": resolved,
+        "inputs": inputs,
+        "versions": versions(),
+        "workers": settings.workers,
+        "memory_budget": settings.memory,
+        "steps": state.records,
+    }

@@ -1,0 +1,116 @@
+"""The figures of a finished run, as metrics.json holds them and as the terminal shows them."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+
+from ...adapter.lazy.array import from_element
+from ...adapter.records.graph import embedding_behind
+from ...adapter.records.trees import level_of
+from ...engine.progress import log
+from ...errors import InputError
+from ...metrics.agreement import clustering_scores
+from ...metrics.mixing import batch_mixing, mixing_by_cluster
+from ..config.model import Config
+from ..config.steps import step_parameters
+from ..resume.state import State
+from .run_record import noting
+
+SCORES = {"rand_index": "Rand index", "adjusted_rand_index": "adjusted Rand", "normalized_mutual_info": "NMI"}
+REPORTING = ("compare", "cross_validate")
+SPLIT_BY_BATCH = 0.25  # a cluster's mixing
+
+
+def metrics_of(config: Config, state: State) -> dict[str, Any]:
+    adata, clusterings = state.adata, {}
+    with noting(state.notices):
+        for key, number in state.clusterings.items():
+            made = {"step": state.records[number]["name"], "n_clusters": int(adata.obs[key].nunique())}
+            clusterings[key] = made | _scores(config, adata.obs, key)
+            if (default := level_of(adata, key)) in state.clusterings:
+                clusterings[key]["level_of"] = default
+            elif informed := [each["name"] for each in state.records[:number] if _shaped_by(config.labels, each)]:
+                log.warning(f"{informed[0]} saw the labels before {key} was made, so its scores may be optimistic.")
+        by_cluster = _cluster_mixing(config.batch, adata, clusterings)
+    return {
+        "n_cells": adata.n_obs,
+        "n_genes": adata.n_vars,
+        "n_cells_read": state.shape_read[0],
+        "n_genes_read": state.shape_read[1],
+        "labels": config.labels,
+        "batch": config.batch,
+        "clusterings": clusterings,
+        "batch_mixing": _mixing(config.batch, state),
+        "cluster_mixing": by_cluster,
+        "notices": state.notices,
+    }
+
+
+def _shaped_by(labels: str | None, record: dict[str, Any]) -> bool:
+    """Whether a step let the labels change the data. One that only reports on them did not."""
+    arguments = record.get("arguments", {})
+    if labels is None or record["name"] in REPORTING:
+        return False
+    columns = map(arguments.get, ("labels", "batch_key", "key", "keys"))
+    return any(labels in (each if isinstance(each, list) else [each]) for each in columns)
+
+
+def _mixing(batch: str | None, state: State) -> dict[str, float]:
+    """By embedding: before and after each correction."""
+    mixing = {}
+    for record in state.records:
+        if record["name"] == "harmony_integrate" and (given := record.get("arguments")):
+            defaults = step_parameters(record["name"])
+            column = batch or np.ravel(given["key"])[0]
+            keys = [given.get(name, defaults[name].default) for name in ("basis", "adjusted_basis")]
+            for key in keys if set(keys) <= set(state.adata.obsm) else ():  # restore_counts drops them
+                mixing[key] = batch_mixing(from_element(state.adata.obsm[key]), state.adata.obs[column].array)
+    return mixing
+
+
+def _cluster_mixing(batch: str | None, adata: AnnData, clusterings: dict[str, Any]) -> dict[str, dict[str, float]]:
+    """By clustering and cluster, in the embedding behind the graph. Clusters that keep to one batch get a notice."""
+    if not (batch and clusterings and "neighbors" in adata.uns) or adata.obs[batch].nunique() < 2:
+        return {}
+    try:
+        embedding = embedding_behind(adata)
+    except InputError:  # restore_counts has dropped it
+        return {}
+    found = mixing_by_cluster(embedding, adata.obs[batch].array, {key: adata.obs[key].array for key in clusterings})
+    for key, mixing in found.items():
+        apart = [cluster for cluster, value in mixing.items() if value < SPLIT_BY_BATCH]
+        if apart and "level_of" not in clusterings[key]:
+            log.warning(
+                f"In {key}, these clusters hardly mix across {batch}: {', '.join(apart)}. Each is a type that some "
+                "batches lack, or a type that is still split by batch. Compare their markers."
+            )
+    return found
+
+
+def _scores(config: Config, obs: pd.DataFrame, key: str) -> dict[str, Any]:
+    if config.labels is None:
+        return {}
+    try:
+        return clustering_scores(obs[config.labels].array, obs[key].array, config.ignore_labels)
+    except InputError as error:  # no labelled cell passed the filters; the clusters are still worth having
+        log.warning(f"{key} cannot be scored. {error}")
+        return {}
+
+
+def summary(metrics: dict[str, Any]) -> str:
+    lines = [
+        f"{metrics['n_cells']:,} of {metrics['n_cells_read']:,} cells and "
+        f"{metrics['n_genes']:,} of {metrics['n_genes_read']:,} genes kept."
+    ]
+    for key, found in metrics["clusterings"].items():
+        scores = ", ".join(f"{words} {found[name]:.4f}" for name, words in SCORES.items() if name in found)
+        against = f"; against {metrics['labels']}: {scores}" if scores else ""
+        lines.append(f"{key}: {found['n_clusters']} clusters{against}")
+    if mixing := [f"{value:.3f} in {key}" for key, value in metrics["batch_mixing"].items() if value is not None]:
+        lines.append(f"Batch mixing, from 0 (apart) to 1 (as by chance): {', '.join(mixing)}")
+    for name, returned in metrics["returned"].items():
+        if isinstance(returned, dict) and isinstance(returned.get("mean"), float):
+            lines.append(f"{name}: mean {returned.get('scoring', 'score')} {returned['mean']:.4f}")
+    return "\n".join(lines)

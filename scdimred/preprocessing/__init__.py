@@ -1,0 +1,1 @@
+"""Normalising, scaling and regressing a Matrix, as deferred transforms."""

@@ -1,0 +1,178 @@
+"""Marker tests, against scanpy, scipy and closed forms."""
+
+import anndata as ad
+import numpy as np
+import pandas as pd
+import pytest
+import scanpy as sc
+import scipy.sparse as sp
+from scipy.stats import mannwhitneyu
+from sklearn.linear_model import LogisticRegression
+from support import FORMS, as_form, counts, logged
+from support.runs import typed_cells
+
+import scdimred as sd
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:scipy", "ignore::RuntimeWarning:scanpy")
+
+
+def labels(n, k=4):
+    return pd.DataFrame(
+        {"g": pd.Categorical(np.random.default_rng(1).integers(k, size=n).astype(str))}, index=map(str, range(n))
+    )
+
+
+def planted(n=300):
+    values, obs = counts(n), labels(n)
+    values[obs["g"] == "1", 100:120] *= 3
+    values[:, 0] = 0
+    return values, obs
+
+
+def by_gene(adata, field, key="rank_genes_groups"):
+    found = adata.uns[key]
+    columns = {g: pd.Series(found[field][g], found["names"][g]) for g in found["names"].dtype.names}
+    return pd.DataFrame(columns).loc[adata.var_names]
+
+
+def one_gene(values, column, **options):
+    adata = ad.AnnData(np.array(values, "f4")[:, None])
+    adata.obs["g"] = pd.Categorical(column)
+    sd.tl.rank_genes_groups(adata, "g", **options)
+    return adata.uns["rank_genes_groups"]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"method": "wilcoxon", "tie_correct": True},
+        {"method": "wilcoxon", "tie_correct": False, "groups": ["1", "3"], "rankby_abs": True},
+        {"method": "wilcoxon", "tie_correct": True, "reference": "2", "groups": ["1", "0"]},
+        {"method": "t-test", "corr_method": "bonferroni"},
+        {"method": "t-test", "reference": "1"},
+        {"method": "t-test_overestim_var", "groups": ["1"]},
+    ],
+)
+@pytest.mark.parametrize("transform", [logged, np.log1p])
+def test_markers_equal_scanpy(options, transform):
+    values, obs = planted()
+    ours = ad.AnnData(sp.csr_matrix(transform(values.astype("f8"))), obs=obs)
+    theirs = ours.copy()
+    sd.tl.rank_genes_groups(ours, "g", **options)
+    sc.tl.rank_genes_groups(theirs, "g", pts=True, **options)
+    for field in ("scores", "pvals", "pvals_adj", "logfoldchanges"):
+        pd.testing.assert_frame_equal(
+            by_gene(ours, field), by_gene(theirs, field), rtol=1e-5, atol=1e-6, check_like=True
+        )
+    a, b = ours.uns["rank_genes_groups"], theirs.uns["rank_genes_groups"]
+    group = a["names"].dtype.names[0]
+    assert list(a["names"][group][:10]) == list(b["names"][group][:10])
+    for key in {"pts", "pts_rest"} & set(b):
+        np.testing.assert_allclose(a[key], b[key][a[key].columns])
+    assert len(sc.get.rank_genes_groups_df(ours, group)) == 200
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_scaling_changes_no_marker(form, tmp_path):
+    values, obs = planted()
+    adata = as_form(values, form, tmp_path, obs=obs)
+    sd.pp.normalize_total(adata, target_sum=1e4)
+    sd.pp.log1p(adata, base=2)
+    sd.tl.rank_genes_groups(adata, "g", method="wilcoxon", key_added="plain")
+    sd.pp.scale(adata)
+    sd.tl.rank_genes_groups(adata, "g", method="wilcoxon")
+    for field in ("scores", "logfoldchanges"):
+        np.testing.assert_allclose(by_gene(adata, field), by_gene(adata, field, "plain"), atol=3e-3)
+    own, rest = (np.expm1(logged(values)[side].mean(axis=0)) + 1e-9 for side in (obs["g"] == "1", obs["g"] != "1"))
+    np.testing.assert_allclose(by_gene(adata, "logfoldchanges")["1"], np.log2(own / rest), atol=1e-4)
+
+
+def test_clipping_in_memory_needs_raw():
+    values, obs = planted()
+    adata = ad.AnnData(logged(values), obs=obs)
+    plain = sd.tl.rank_genes_groups(adata, "g", copy=True)
+    adata.raw = adata.copy()
+    sd.pp.scale(adata, max_value=2)
+    with pytest.raises(sd.InputError, match=r"adata\.raw = adata"):
+        sd.tl.rank_genes_groups(adata, "g", use_raw=False)
+    sd.tl.rank_genes_groups(adata, "g")
+    pd.testing.assert_frame_equal(by_gene(adata, "scores"), by_gene(plain, "scores"))
+
+
+@pytest.mark.parametrize("reference", ["rest", "2"])
+@pytest.mark.parametrize("exact", [True, False])
+def test_ranks_of_signed_values_keep_their_stated_bound(exact, reference):
+    rng, obs = np.random.default_rng(0), labels(5000)
+    values = (rng.normal(size=(5000, 12)) + (obs["g"] == "1").to_numpy()[:, None]) * (rng.random((5000, 12)) < 0.7)
+    adata = ad.AnnData(sp.csr_matrix(values), obs=obs, uns={"scdimred": {"values": {"X": "continuous"}}})
+    adata.X.data[::50] = 0  # stored zeros
+    values = adata.X.toarray()
+    sd.tl.rank_genes_groups(adata, "g", method="wilcoxon", reference=reference, exact=exact, tie_correct=False)
+    x, y = values[obs["g"] == "1"], values[obs["g"] != "1" if reference == "rest" else obs["g"] == "2"]
+    pairs = len(x) * len(y)
+    auc = 0.5 + by_gene(adata, "scores")["1"].to_numpy("f8") * np.sqrt((len(x) + len(y) + 1) / (12 * pairs))
+    bound = adata.uns["rank_genes_groups"]["auc_error_bound"]
+    assert bound == 0 if exact else 0 < bound < 0.03
+    assert np.abs(auc - mannwhitneyu(x, y).statistic / pairs).max() <= min(bound, 1e-3) + 1e-7
+
+
+def test_binned_ranks_of_few_distinct_values_are_exact():
+    values, obs = planted()
+    adata = ad.AnnData(obs=obs, layers={"counts": np.minimum(values, 100)})
+    for exact in (True, False):
+        sd.tl.rank_genes_groups(adata, "g", method="wilcoxon", exact=exact, key_added=str(exact), layer="counts")
+    np.testing.assert_allclose(by_gene(adata, "scores", "False"), by_gene(adata, "scores", "True"), atol=1e-5)
+
+
+@pytest.mark.parametrize("options", [{"exact": True}, {"exact": False}, {"method": "t-test"}])
+def test_workers_and_bands_of_genes_change_no_bit(options):
+    rng = np.random.default_rng(0)
+    adata = ad.AnnData(sp.random(9000, 4000, 0.06, "csr", "f4", rng), obs=labels(9000, 100))
+    for key, settings in {"a": {"workers": 1}, "b": {"workers": 2, "memory": "380MB"}}.items():
+        with sd.settings.override(**settings):
+            sd.tl.rank_genes_groups(adata, "g", key_added=key, n_genes=20, **{"method": "wilcoxon"} | options)
+    for field in ("names", "scores", "pvals"):
+        np.testing.assert_array_equal(adata.uns["a"][field], adata.uns["b"][field])
+
+
+@pytest.mark.parametrize("exact", [True, False])
+def test_ties_are_corrected_by_default(exact):
+    found = one_gene([1] * 10 + [0] * 190, ["a"] * 100 + ["b"] * 100, method="wilcoxon", exact=exact)
+    assert (found["scores"]["a"][0], found["pvals"]["a"][0]) == pytest.approx((3.23631, 0.00121087), rel=1e-5)
+
+
+def test_cells_without_a_label_are_not_the_rest():
+    found = one_gene([1, 2, 3, 1, 2, 3, 9, 9], [*"aaabbb", None, None])
+    assert (found["scores"]["a"][0], found["n_left_out"]) == (0, 2)
+
+
+def test_fold_change_of_counts_is_a_ratio_of_means():
+    assert one_gene([1, 2, 3, 0, 0, 1], list("aaabbb"))["logfoldchanges"]["a"][0] == pytest.approx(np.log2(6))
+
+
+@pytest.mark.parametrize("method", ["t-test", "wilcoxon"])
+def test_small_groups_are_named_and_stop_nothing(method):
+    found = one_gene([1, 2, 3, 0, 0, 1, 5], list("aaabbbc"), method=method)
+    assert (found["names"].dtype.names, list(found["skipped"])) == (("a", "b"), ["c"])
+    assert list(one_gene([1, 2, 3], list("aaa"), method=method)["skipped"]) == ["a"]
+    assert one_gene([0.7] * 7, list("aaabbbb"), method=method)["pvals"]["a"][0] == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"method": "anova"}, "not supported"), ({"reference": "z"}, "no group 'z'"), ({"groups": "a"}, "a list")],
+)
+def test_bad_arguments_are_refused(options, message):
+    with pytest.raises(sd.InputError, match=message):
+        one_gene([1, 2, 3, 4], list("aabb"), **options)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_logreg_finds_scikit_learns_weights(form, tmp_path):
+    cells = typed_cells()
+    values = logged(cells.X.toarray()).astype("f4")
+    sd.tl.rank_genes_groups(adata := as_form(values, form, tmp_path, obs=cells.obs), "cell_type", method="logreg")
+    model = LogisticRegression(tol=1e-9, max_iter=10_000).fit(values.astype(float), cells.obs["cell_type"])
+    for group, weights in zip(model.classes_, model.coef_, strict=True):
+        found = sc.get.rank_genes_groups_df(adata, group)
+        np.testing.assert_allclose(found["scores"], weights[found["names"].astype(int)], atol=0.02 * weights.max())
