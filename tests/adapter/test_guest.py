@@ -72,8 +72,8 @@ assert type(ad.AnnData(theirs)[:1].copy().X) is da.Array and np.asarray(theirs).
 """
 
 FALLBACK = """
-from scdimred.adapter import hooks
-from scdimred.adapter.names import names_on_disk
+from scdimred.adapter.lazy import hooks
+from scdimred.adapter.lazy.names import names_on_disk
 from anndata._io.specs import _REGISTRY
 import dask.array as da, scanpy as sc
 

@@ -215,7 +215,7 @@ def test_workers_end_with_a_driver_that_is_killed(tmp_path):
     script = """if True:
         import os, pathlib, signal, sys, time
         from scdimred.engine.cluster.dispatch import active_client
-        from scdimred.pipeline.compute import Compute
+        from scdimred.pipeline.config.compute import Compute
         with Compute(cluster="local", workers=1).apply(pathlib.Path(sys.argv[1])):
             print(active_client().submit(os.getpid).result(), flush=True)
             busy = active_client().submit(time.sleep, 600)
