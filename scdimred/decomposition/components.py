@@ -23,7 +23,7 @@ class Components:
 
     @property
     def variance(self) -> np.ndarray:
-        """Of the cells along each axis."""
+        """The variance of the cells along each axis."""
         return self.eigenvalues - (self._drift() @ self.axes) ** 2
 
     @property
@@ -36,7 +36,7 @@ class Components:
         return max(1 - float(self.eigenvalues.sum() / self.gene_spread.sum()), 0.0)
 
     def rank(self, precision: float) -> int:
-        """How many of the leading axes stand clear of rounding noise."""
+        """Return how many of the leading axes have more variance than rounding noise."""
         noise = 8 * precision * (self.gene_spread @ self.axes**2) + 1e-13 * self.eigenvalues[0]
         return int(np.cumprod(self.eigenvalues > noise).sum())
 

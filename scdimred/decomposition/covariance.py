@@ -15,14 +15,14 @@ QUICK_RESIDUAL = {"float32": 2e-5, "float64": 1e-12}  # ‖Cv − λv‖ / λ
 
 
 def _largest(matrix: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """Overwrites the symmetric `matrix`."""
+    """Return the largest eigenvalues and their vectors. The symmetric `matrix` is overwritten."""
     wanted = len(matrix) - count, len(matrix) - 1
     values, vectors = scipy.linalg.eigh(matrix.T, subset_by_index=wanted, overwrite_a=True, check_finite=False)
     return values[::-1], vectors[:, ::-1]
 
 
 def _largest_quickly(matrix: np.ndarray, count: int, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray] | None:
-    """By Lanczos iteration in `dtype`, polished in float64. None unless it is shown to be right."""
+    """As `_largest`, by Lanczos iteration in `dtype`, refined in float64. Return None if its checks fail."""
     rough, scale = np.empty(matrix.shape, dtype), matrix.diagonal().max() or 1
     np.divide(matrix, scale, out=rough, casting="same_kind")
     times = partial(scipy.linalg.get_blas_funcs("symv", dtype=dtype), 1.0, rough.T)
@@ -47,7 +47,7 @@ def _largest_quickly(matrix: np.ndarray, count: int, dtype: np.dtype) -> tuple[n
 
 
 def covariance_components(state: Scatter, n_comps: int, zero_center: bool, dtype: np.dtype) -> Components:
-    """`dtype` is that of the values that were summed."""
+    """Return the principal axes of a Scatter. `dtype` is that of the values that were summed."""
     spread = state.scatter / (state.n - 1)
     if not zero_center:
         spread += np.outer(state.mean, state.mean * (state.n / (state.n - 1)))

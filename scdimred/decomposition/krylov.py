@@ -11,7 +11,7 @@ from ..engine import budget
 from ..engine.simd import ROW_STEP
 from ..errors import InputError
 from ..matrix.matrix import Matrix
-from ..stats.matmul import there_and_back
+from ..stats.matmul import gram_product
 from ..stats.moments import moments
 from .components import Components, fix_signs
 
@@ -22,12 +22,12 @@ FLOAT32_SAFE = 1e3  # a gene's squared mean over its variance; float32 cancels a
 
 
 def krylov_components(matrix: Matrix, n_comps: int, zero_center: bool, tolerance: float, seed: int) -> Components:
-    """Iterates until every axis has ‖Cv − λv‖ ≤ tolerance · λ. Eigenvalues are then right to about tolerance²."""
+    """Iterate until every axis has ‖Cv − λv‖ ≤ tolerance · λ. Eigenvalues are then right to about tolerance²."""
     n, n_genes = matrix.shape
     found = moments(matrix)
     center = found.mean if zero_center else np.zeros(n_genes)
     stored_mean = found.mean if matrix.offset is None else found.mean - matrix.offset
-    cancels = (stored_mean**2 > FLOAT32_SAFE * found.variance()).any()
+    cancels = matrix.low_rank is not None or (stored_mean**2 > FLOAT32_SAFE * found.variance()).any()
     dtype = np.dtype(np.float64) if cancels or tolerance < 1e-4 else matrix.dtype
     width = min(-(-(n_comps + 10) // ROW_STEP) * ROW_STEP, n_genes)
     budget.require(2 * 8 * n_genes * width * (MOST_BLOCKS + 3), "The randomized solver")
@@ -49,7 +49,7 @@ def _iterate(
     for passes in range(1, MOST_PASSES + 1):
         block = _orthonormal(block[:, : len(basis) - size], basis[:size])
         new = slice(size, size := size + block.shape[1])
-        basis[new], images[new] = block.T, there_and_back(matrix, center, block, dtype)[0].T / (matrix.shape[0] - 1)
+        basis[new], images[new] = block.T, gram_product(matrix, center, block, dtype)[0].T / (matrix.shape[0] - 1)
         reduced[new, :size] = images[new] @ basis[:size].T
         values, mix = np.linalg.eigh(reduced[:size, :size])
         values, mix = values[::-1], np.ascontiguousarray(mix[:, ::-1].T)

@@ -1,17 +1,23 @@
-"""PCA of a Matrix: chooses the solver and the number of components."""
+"""PCA of a Matrix: the fitted object, and its choice of solver and number of components."""
 
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from numbers import Integral, Real
+from typing import Self
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ..engine import budget
 from ..engine.blas import one_blas_thread
 from ..engine.scratch import ScratchArray
 from ..engine.settings import settings
-from ..errors import InputError
+from ..errors import InputError, check_choice
 from ..matrix.matrix import Matrix
+from ..matrix.source import PARTITION_ROWS
+from ..preprocessing.fitted import check_genes
+from ..preprocessing.scaling import Scaler
 from ..stats.gram import Scatter, scatter, scatter_bytes
 from ..stats.matmul import project
 from .components import Components, too_many
@@ -19,28 +25,134 @@ from .covariance import covariance_components
 from .krylov import krylov_components
 
 DEFAULT_COMPONENTS = 50
-DEFAULT_TOLERANCE = 1e-2
+# The randomized solver's default residual: where it is asked for, and where it stands in for the exact solver.
+RANDOMIZED_TOLERANCE, STAND_IN_TOLERANCE = 1e-2, 1e-3
 MOST_GENES_FOR_COVARIANCE = 5000  # by default; beyond, its G³ eigensolve outweighs a few more passes
 
 
-def default_solver(shape: tuple[int, int]) -> str:
+@dataclass(eq=False)
+class PCA:
+    """Principal components, with the parameters of `pp.pca`.
+
+    `solver` is "covariance_eigh", "randomized", "incremental", or None to choose by shape and budget. A fit sets
+    `components_`, `solver_`, `scaler_` (None without `scale`) and `state_` (None unless incremental).
+    """
+
+    n_comps: float | None = None
+    solver: str | None = None
+    zero_center: bool = True
+    scale: bool = False
+    max_value: float | None = None
+    tolerance: float | None = None
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        check_choice("solver", self.solver, (None, "covariance_eigh", "randomized", "incremental"))
+        self.scaler_: Scaler | None = None
+        self.state_: Scatter | None = None
+
+    def fit(self, matrix: Matrix) -> Self:
+        self._fit(matrix)
+        return self
+
+    def partial_fit(self, matrix: Matrix) -> Self:
+        """Add these cells to those of earlier incremental fits. The result does not depend on their order."""
+        if hasattr(self, "components_") and not self.state_:
+            raise InputError("partial_fit cannot add to this fit, which kept no sums. Fit with solver='incremental'.")
+        self._fit_pooled(matrix.astype(np.float64), [self.state_] if self.state_ else [])
+        return self
+
+    def transform(self, matrix: Matrix, dtype: DTypeLike = np.float32) -> np.ndarray | ScratchArray:
+        """Return the cells' scores, in scratch if they do not fit the budget."""
+        check_genes(matrix, len(self.components_.center))
+        if self.state_:
+            return self._scores(matrix.astype(np.float64), dtype)
+        return self._scores(self.scaler_.transform(matrix) if self.scaler_ else matrix, dtype)
+
+    def fit_transform(
+        self, matrix: Matrix, dtype: DTypeLike = np.float32, earlier: Sequence[Scatter] = ()
+    ) -> np.ndarray | ScratchArray:
+        """Fit and project, reading the cells once if they fit the budget. `earlier` are `state_`s to pool with."""
+        return self._scores(self._fit(matrix, earlier), dtype)
+
+    def _fit(self, matrix: Matrix, earlier: Sequence[Scatter] = ()) -> Matrix:
+        """Fit, and return the cached Matrix that `_scores` takes."""
+        if earlier or self.solver == "incremental":
+            matrix = _with_cache(matrix.astype(np.float64))
+            self._fit_pooled(matrix, earlier)
+            return matrix
+        self.state_, self.scaler_ = None, Scaler(self.zero_center, self.max_value) if self.scale else None
+        matrix = _with_cache(self.scaler_.fit_transform(matrix) if self.scaler_ else matrix)
+        self.solver_ = self.solver or _default_solver(matrix.shape)
+        tolerance = self.tolerance or (RANDOMIZED_TOLERANCE if self.solver else STAND_IN_TOLERANCE)
+        summed: list[Scatter] = []
+
+        def solve(count: int) -> Components:
+            if self.solver_ == "randomized":
+                return krylov_components(matrix, count, self.zero_center, tolerance, self.seed)
+            if not summed:
+                summed.append(_affordable_scatter(matrix, n_copies=3))
+            return covariance_components(summed[0], count, self.zero_center, matrix.dtype)
+
+        self._choose(solve, matrix.shape, matrix.dtype)
+        return matrix
+
+    def _fit_pooled(self, matrix: Matrix, earlier: Sequence[Scatter]) -> None:
+        """Fit to the summed scatter of these cells and earlier ones. In float64, any split agrees to 1e-12."""
+        if self.max_value is not None:
+            raise InputError("An incremental fit cannot clip to max_value: clipping is not additive.")
+        for each in earlier:
+            check_genes(matrix, len(each.mean))
+        with one_blas_thread():
+            pooled = state = sum(earlier, _affordable_scatter(matrix, n_copies=4 + len(earlier)))
+        scaler = None
+        if self.scale:
+            variance = pooled.scatter.diagonal() / max(pooled.n - 1, 1)
+            std = np.sqrt(np.where(variance > 1e-24 * pooled.mean**2, variance, 1))
+            scaler = Scaler.of(pooled.mean, std, self.zero_center)
+            state = Scatter(
+                pooled.n, np.where(self.zero_center, 0, pooled.mean / std), pooled.scatter / np.outer(std, std)
+            )
+        solve = partial(covariance_components, state, zero_center=self.zero_center, dtype=matrix.dtype)
+        self._choose(solve, (state.n, len(state.mean)), matrix.dtype)
+        self.state_, self.scaler_, self.solver_ = pooled, scaler, "incremental"
+
+    def _choose(self, solve: Callable[[int], Components], shape: tuple[int, int], dtype: np.dtype) -> None:
+        with one_blas_thread():
+            self.components_ = _chosen(solve, shape, self.n_comps, self.zero_center, float(np.finfo(dtype).eps))
+
+    def _scores(self, matrix: Matrix, dtype: DTypeLike) -> np.ndarray | ScratchArray:
+        center, axes = self.components_.center, self.components_.axes
+        if self.state_ and self.scaler_:  # an incremental fit never scales the cells, so scale the axes
+            center, axes = self.state_.mean * self.zero_center, axes / self.scaler_.std_[:, None]
+        with one_blas_thread():
+            return project(matrix, center, axes, dtype)
+
+
+def _affordable_scatter(matrix: Matrix, n_copies: int) -> Scatter:
+    budget.require(n_copies * scatter_bytes(matrix.shape[1]), f"The covariance of {matrix.shape[1]} genes")
+    return scatter(matrix)
+
+
+def _default_solver(shape: tuple[int, int]) -> str:
     n, n_genes = shape
-    affordable = budget.fits(scatter_bytes(n_genes) * (2 + (n // 2**14).bit_length()), 0.8)
+    affordable = budget.fits(scatter_bytes(n_genes) * (2 + (n // PARTITION_ROWS).bit_length()), 0.8)
     return "covariance_eigh" if n_genes <= MOST_GENES_FOR_COVARIANCE and affordable else "randomized"
 
 
-def with_cache(matrix: Matrix) -> Matrix:
-    """Keeps the blocks for the projection, and any further pass, in what the budget leaves over."""
+def _with_cache(matrix: Matrix) -> Matrix:
+    """Cache the blocks for the projection and any further pass, in the memory that the fit leaves free."""
     n, n_genes = matrix.shape
-    sums = scatter_bytes(min(n_genes, MOST_GENES_FOR_COVARIANCE)) * (2 + settings.workers + (n // 2**14).bit_length())
+    n_partials = 2 + settings.workers + (n // PARTITION_ROWS).bit_length()
+    sums = scatter_bytes(min(n_genes, MOST_GENES_FOR_COVARIANCE)) * n_partials
     others = sums + 2 * settings.workers * matrix.source.reader_bytes + min(256 * n, budget.usable() // 4)
     return matrix.cached(0.8 * (budget.free() - others))
 
 
-def choose(
+def _chosen(
     solve: Callable[[int], Components], shape: tuple[int, int], n_comps: float | None, zero_center: bool, eps: float
 ) -> Components:
-    """The components that `n_comps` asks for: that many, that share of the variance, or by default up to 50."""
+    """Return the components that `n_comps` asks for: that many, that share of the variance, or by default up to 50."""
     n, n_genes = shape
     if n < 2 or n_genes < 1:
         raise InputError(f"PCA needs at least 2 cells and 1 gene, and there are {n} and {n_genes}.")
@@ -65,45 +177,3 @@ def choose(
     if not count:
         raise too_many(1, 0, "these values")
     return replace(found, axes=found.axes[:, :count], eigenvalues=found.eigenvalues[:count])
-
-
-def components_of_state(state: Scatter, n_comps: float | None, zero_center: bool = True) -> Components:
-    with one_blas_thread():
-        return choose(
-            lambda count: covariance_components(state, count, zero_center, np.dtype(np.float64)),
-            (state.n, len(state.mean)),
-            n_comps,
-            zero_center,
-            float(np.finfo(np.float64).eps),
-        )
-
-
-def fit_pca(
-    matrix: Matrix,
-    n_comps: float | None = None,
-    *,
-    solver: str | None = None,
-    zero_center: bool = True,
-    tolerance: float = DEFAULT_TOLERANCE,
-    seed: int = 0,
-) -> Components:
-    """`solver` is "covariance_eigh" or "randomized". Pass a Matrix `with_cache` to read it only once."""
-    states: list[Scatter] = []
-
-    def solve(count: int) -> Components:
-        if (solver or default_solver(matrix.shape)) == "randomized":
-            return krylov_components(matrix, count, zero_center, tolerance, seed)
-        if not states:
-            budget.require(3 * scatter_bytes(matrix.shape[1]), f"The covariance of {matrix.shape[1]} genes")
-            states.append(scatter(matrix))
-        return covariance_components(states[0], count, zero_center, matrix.dtype)
-
-    with one_blas_thread():
-        return choose(solve, matrix.shape, n_comps, zero_center, float(np.finfo(matrix.dtype).eps))
-
-
-def scores(
-    matrix: Matrix, components: Components, dtype: np.typing.DTypeLike = np.float32
-) -> np.ndarray | ScratchArray:
-    with one_blas_thread():
-        return project(matrix, components.center, components.axes, dtype)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from anndata import AnnData
 
+from .. import preprocessing  # noqa: F401 (registers every transform that a result can name)
 from ..adapter.lazy.provenance import Reading, lazy_matrices, places_of, provenance_of
 from ..engine.progress import log
 from ..errors import InputError

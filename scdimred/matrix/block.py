@@ -1,4 +1,4 @@
-"""A run of rows in CSR form, and the kernels that check and cut one."""
+"""Blocks of consecutive rows in CSR form, and the kernels that check, subset and fill them."""
 
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from ..engine.jit import kernel
 
 
 class Block(NamedTuple):
-    """Rows with no repeated gene, in any order within a row. Its arrays are reused: read them, then let go."""
+    """CSR rows, whose genes are unique but need not be sorted. Readers reuse the arrays, so copy what you keep."""
 
     indptr: np.ndarray  # int64, from 0
     indices: np.ndarray  # uint32, which spares kernels a test for negative indices
@@ -21,11 +21,11 @@ class Block(NamedTuple):
         return len(self.indptr) - 1
 
     def to_csr(self, n_genes: int) -> sp.csr_matrix:
-        """A view of the same values."""
+        """Return a scipy matrix that shares the arrays."""
         return sp.csr_matrix((self.data, self.indices.view(np.int32), self.indptr), shape=(self.n_rows, n_genes))
 
     def locate(self, entry: int) -> tuple[int, int]:
-        """The row and gene of a stored entry."""
+        """Return the row and gene of a stored entry."""
         return int(np.searchsorted(self.indptr, entry, side="right")) - 1, int(self.indices[entry])
 
 
@@ -51,7 +51,7 @@ class Buffers:
 
 @kernel
 def survey_indices(indptr: np.ndarray, indices: np.ndarray) -> tuple[int, bool]:
-    """The largest gene index, and whether indices rise within every row."""
+    """Return the largest gene index, and whether indices rise within every row."""
     if len(indices) == 0:
         return 0, True
     largest, falls = indices[0], np.uint32(0)
@@ -118,7 +118,7 @@ ALL_GENES = np.empty(0, np.int32)
 
 
 def take(block: Block, rows: np.ndarray, new_index: np.ndarray, buffers: Buffers) -> Block:
-    """The given rows, with gene j renumbered to `new_index[j]`, or dropped where that is negative."""
+    """Return the given rows, with gene j renumbered to `new_index[j]`, or dropped where that is negative."""
     room = int(np.diff(block.indptr)[rows].sum()) + 1
     indptr = np.empty(len(rows) + 1, np.int64)
     indices, data = buffers.get("taken indices", room, np.uint32), buffers.get("taken data", room, block.data.dtype)
@@ -127,7 +127,7 @@ def take(block: Block, rows: np.ndarray, new_index: np.ndarray, buffers: Buffers
 
 
 def filled(block: Block, rows: slice, n_genes: int, buffers: Buffers) -> Block:
-    """These rows with every gene stored, in order."""
+    """Return these rows with every gene stored, in order."""
     n_rows = rows.stop - rows.start
     indices = buffers.get("all indices", n_rows * n_genes, np.uint32)
     data = buffers.get("all data", n_rows * n_genes, block.data.dtype)

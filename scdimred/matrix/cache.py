@@ -1,4 +1,4 @@
-"""Keeps the finished blocks of a Matrix in memory, as far as an allowance goes."""
+"""An in-memory cache of the transformed blocks of a Matrix."""
 
 import threading
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ SLAB_BYTES = 2**25  # large enough for huge pages, and for malloc to give it bac
 
 
 class BlockCache:
-    """Partitions are kept whole or not at all, and give the same blocks either way."""
+    """Holds whole partitions, up to `allowance` bytes. A cached partition gives the same blocks as a fresh read."""
 
     def __init__(self, allowance: float, n_genes: int) -> None:
         self._allowance, self._n_genes, self._name = allowance, n_genes, uuid4().hex

@@ -1,4 +1,4 @@
-"""Fewer, longer tasks, for a pass whose partials are large."""
+"""Joining partitions into fewer tasks, for a pass whose partial results are large."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -30,7 +30,7 @@ class _Joined(Source):
 
 
 def with_long_tasks(matrix: Matrix, partial_bytes: float) -> Matrix:
-    """The same values, partitioned to suit partials of this size. A Matrix that has a cache keeps its partitions."""
+    """Return the Matrix with partitions that suit partial results of this size. One with a cache is unchanged."""
     step = min(MOST_JOINED, -(-(len(matrix.source.partition_bounds()) - 1) // FEWEST_TASKS))
     if step < 2 or partial_bytes < LARGE_PARTIAL or matrix.cache or isinstance(matrix.source, _Joined):
         return matrix

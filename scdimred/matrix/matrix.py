@@ -1,9 +1,10 @@
 """The lazy Matrix: a source, the cells and genes kept, and deferred transforms."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
-from typing import Any, Self
+from functools import partial
+from itertools import pairwise, takewhile
+from typing import Self
 
 import numpy as np
 
@@ -11,15 +12,18 @@ from ..engine.threads import spans
 from ..errors import InputError
 from .block import ALL_GENES, Block, Buffers, all_finite, filled, take
 from .cache import BlockCache
+from .offsets import Operation, add_low_rank, chain_of
 from .source import BLOCK_ENTRIES, Source, working_dtype
 from .stats_cache import StatsCache
-from .transforms import Expm1, Index, Log1p, Residual, Scale, Transform
+from .transforms import Expm1, Index, LowRank, Transform
 
 EVERYTHING = slice(None)
 
+Blocks = Iterator[tuple[slice, Block]]
+
 
 class NotFiniteError(InputError):
-    """Arguments: the value, and its row and gene in the source. A scan words it with their names."""
+    """A NaN or infinity, with its row and gene in the source. `scan` reports it with their names."""
 
     def __str__(self) -> str:
         return "The matrix holds {} at row {}, column {}.".format(*self.args)
@@ -27,7 +31,7 @@ class NotFiniteError(InputError):
 
 @dataclass(frozen=True, eq=False)
 class Matrix:
-    """Immutable. Its values are those of its blocks plus `offset`."""
+    """An immutable view of a source. Its values are those of its `blocks` plus `offset`."""
 
     source: Source
     rows: range | np.ndarray  # of the source, in any order
@@ -50,42 +54,60 @@ class Matrix:
 
     @property
     def offset(self) -> np.ndarray | None:
-        """What each gene's zeros have become, where scaling has moved any."""
-        last = self.transforms[-1] if self.transforms else None
-        return last.offset if isinstance(last, Scale) and last.offset.any() else None
+        """What must be added to each gene's values in the blocks, zeros included."""
+        return chain_of(self.transforms).offset
+
+    @property
+    def low_rank(self) -> LowRank | None:
+        """The term that `blocks` includes and `sparse_blocks` leaves out."""
+        return chain_of(self.transforms).low_rank
+
+    @property
+    def has_dense_blocks(self) -> bool:
+        chain = chain_of(self.transforms)
+        return bool(chain.dense) or chain.low_rank is not None
 
     @property
     def keeps_zeros(self) -> bool:
-        return self.offset is None and not any(isinstance(each, Residual) for each in self.transforms)
+        return self.offset is None and not self.has_dense_blocks
+
+    @property
+    def depth_factors(self) -> np.ndarray | None:
+        """What each cell's counts are multiplied by, if a deferred transform normalises them."""
+        return next((factors for each in self.transforms if (factors := each.depth_factors()) is not None), None)
 
     def key(self, statistic: str) -> tuple[object, ...]:
-        """Where `stats` keeps a statistic of these very values."""
+        """Return the key in `stats` for a statistic of these values."""
         return statistic, self.dtype, *(transform.key for transform in self.transforms)
 
     def then(self, transform: Transform) -> Self:
-        """With one more transform. It sees the values of the blocks, without `offset`."""
+        """Return the Matrix with one more transform."""
         return replace(self, transforms=(*self.transforms, transform), cache=None)
 
-    def before(self, kind: type[Transform] | tuple[type[Transform], ...] = Transform) -> Self:
-        """As it was before its first transform of this kind."""
-        kept = next((n for n, transform in enumerate(self.transforms) if isinstance(transform, kind)), None)
-        return replace(self, transforms=self.transforms[:kept], cache=None)
+    def before(self, stop: Callable[[Transform], bool] = lambda _: True) -> Self:
+        """Return the Matrix as it was before the first transform that meets `stop`; by default, before any."""
+        return replace(self, transforms=tuple(takewhile(lambda each: not stop(each), self.transforms)), cache=None)
+
+    def unscaled(self) -> Self:
+        """Return the Matrix as it was before any deferred scaling or regression."""
+        return self.before(lambda each: each.yields == "scaled")
 
     def unlogged(self, base: float | None) -> Self:
-        """Its values before the logarithm, which it must hold."""
-        logged_here = self.transforms and isinstance(self.transforms[-1], Log1p)
-        return self.before(Log1p) if logged_here else self.then(Expm1(base))
+        """Return the values before the logarithm. The Matrix must hold logged values."""
+        if self.transforms and self.transforms[-1].log_base():
+            return replace(self, transforms=self.transforms[:-1], cache=None)
+        return self.then(Expm1(base))
 
     def astype(self, dtype: np.typing.DTypeLike) -> Self:
-        """Read and transformed in another type. An integer type suits only a Matrix without transforms."""
+        """Return the Matrix read and transformed in another type. Integers suit only one without transforms."""
         return self if dtype == self.dtype else replace(self, dtype=np.dtype(dtype), cache=None)
 
     def cached(self, allowance: float) -> Self:
-        """Keeps up to `allowance` bytes of what its first scan reads, for later scans."""
+        """Return a Matrix that keeps up to `allowance` bytes of what its first scan reads, for later scans."""
         return replace(self, cache=BlockCache(allowance, self.shape[1]))
 
     def take(self, rows: Index = EVERYTHING, genes: Index = EVERYTHING) -> Self:
-        """A subset, by slices, masks or positions."""
+        """Return a subset, by slices, masks or positions."""
         some_rows, some_genes = _proper(rows, self.shape[0]), _proper(genes, self.shape[1])
         if some_rows is None and some_genes is None:
             return self
@@ -99,7 +121,7 @@ class Matrix:
         )
 
     def pilot_rows(self, n_runs: int = 32, run_rows: int = 16) -> np.ndarray:
-        """The positions of a sample that is cheap to read: a few runs of rows, evenly spread."""
+        """Return the positions of a sample that is cheap to read: a few runs of rows, evenly spread."""
         starts = np.linspace(0, max(self.shape[0] - run_rows, 0), n_runs).astype(int)
         return np.unique(starts[:, None] + np.arange(min(run_rows, self.shape[0])))
 
@@ -112,8 +134,8 @@ class Matrix:
     def row_numbers(self) -> np.ndarray:
         return _as_array(self.rows)
 
-    def partitions(self) -> list[Any]:
-        """For each partition of the source that holds any of our rows, their positions here, in source order."""
+    def partitions(self) -> list[Index]:
+        """Return the positions of our rows in each partition of the source that has any, in source order."""
         bounds, rows, order = self.source.partition_bounds(), self.rows, None
         if isinstance(rows, range):
             cuts = np.clip(bounds - rows.start, 0, len(rows))
@@ -125,15 +147,25 @@ class Matrix:
         return [piece if order is None else order[piece] for piece in pieces]
 
     def partition(self, positions: Index) -> Self:
-        """One of `partitions`, as a Matrix that is light enough to send to a worker."""
+        """Return one of `partitions` as a Matrix that is small enough to send to a worker."""
         bare = replace(self, stats=StatsCache(), describe=None)
         return replace(bare.take(positions), cache=self.cache)
 
-    def blocks(self) -> Iterator[tuple[slice, Block]]:
-        """The blocks of a `partition`, each with the positions of its rows in it."""
-        return self.cache.through(int(self.rows[0]), self._read()) if self.cache else self._read()
+    def blocks(self) -> Blocks:
+        """Yield the blocks of a `partition`, with the positions of their rows. A `low_rank` term makes them dense."""
+        if (term := self.low_rank) is None:
+            return self.sparse_blocks()
+        return self._densified(self.sparse_blocks(), [partial(add_low_rank, term)])
 
-    def _read(self) -> Iterator[tuple[slice, Block]]:
+    def sparse_blocks(self) -> Blocks:
+        """Yield the blocks without the `low_rank` term, for a statistic that adds it by algebra."""
+        chain = chain_of(self.transforms)
+        blocks = self._read(chain.sparse)
+        if chain.dense:
+            blocks = self._densified(blocks, chain.dense)
+        return self.cache.through(int(self.rows[0]), blocks) if self.cache else blocks
+
+    def _read(self, operations: Sequence[Operation]) -> Blocks:
         if not len(self.rows):
             return
         rows, buffers, done = self.row_numbers().astype(np.int64), Buffers(), 0
@@ -141,7 +173,7 @@ class Matrix:
         if self.genes is not None:
             new_index = np.full(self.source.shape[1], -1, np.int32)
             new_index[self.genes] = np.arange(len(self.genes))
-        repeats, n_sparse = not np.diff(rows).all(), len(self.before(Residual).transforms)
+        repeats = not np.diff(rows).all()
         for first, block in self.source.blocks(rows, self.dtype):
             here = slice(done, done := int(np.searchsorted(rows, first + block.n_rows)))
             if self.genes is not None or repeats or here.stop - here.start != block.n_rows:
@@ -150,25 +182,28 @@ class Matrix:
                 entry = int(np.isfinite(block.data).argmin())
                 row, gene = block.locate(entry)
                 raise NotFiniteError(float(block.data[entry]), int(rows[here][row]), int(self.gene_numbers()[gene]))
-            for transform in self.transforms[:n_sparse]:
-                transform.apply(block, here)
-            if n_sparse == len(self.transforms):
-                yield here, block
-                continue
+            for operation in operations:
+                operation(block, here)
+            yield here, block
+
+    def _densified(self, blocks: Blocks, operations: Sequence[Operation]) -> Blocks:
+        """Fill the blocks, a few rows at a time, and apply the operations."""
+        buffers = Buffers()
+        for here, block in blocks:
             for some in spans(block.n_rows, max(BLOCK_ENTRIES // max(self.shape[1], 1), 1)):
                 dense = filled(block, some, self.shape[1], buffers)
                 there = slice(here.start + some.start, here.start + some.stop)
-                for transform in self.transforms[n_sparse:]:
-                    transform.apply(dense, there)
+                for operation in operations:
+                    operation(dense, there)
                 yield there, dense
 
     def name_entry(self, row: int, gene: int) -> str:
-        """Words for an entry, given by its place in the source."""
+        """Describe an entry, given its row and gene in the source."""
         return self.describe(row, gene) if self.describe else f"row {row}, column {gene}"
 
 
-def _proper(index: Any, length: int) -> Index | None:
-    """The index, or None where it keeps everything in place."""
+def _proper(index: Index, length: int) -> Index | None:
+    """Return the index, or None if it keeps everything in its order."""
     if isinstance(index, slice):
         return None if range(length)[index] == range(length) else index
     whole = index.all() if index.dtype == bool else len(index) == length and (index == np.arange(length)).all()

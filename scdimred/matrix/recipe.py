@@ -1,4 +1,4 @@
-"""A Matrix without its source, as plain values, ranges and arrays. Results and checkpoints both store it so."""
+"""The stored form of a Matrix in results and checkpoints: all but its source, as plain values and arrays."""
 
 from dataclasses import fields
 from typing import Any
@@ -7,11 +7,11 @@ import numpy as np
 
 from .matrix import Matrix
 from .source import Source
-from .transforms import Transform
+from .transforms import TRANSFORMS
 
 
 def recipe_of(matrix: Matrix, with_tokens: bool = False) -> dict[str, Any]:
-    """The transforms' tokens are needed only where its cached statistics, which are filed under them, are kept too."""
+    """Return the stored form. Tokens are the keys of cached statistics, so they are needed only beside those."""
     transforms = [
         {"kind": type(each).__name__}
         | {field.name: getattr(each, field.name) for field in fields(each) if with_tokens or field.name != "token"}
@@ -21,18 +21,20 @@ def recipe_of(matrix: Matrix, with_tokens: bool = False) -> dict[str, Any]:
     return kept | {"dtype": matrix.dtype.name, "values": matrix.values, "transforms": transforms}
 
 
-def are_positions(index: Any, length: int) -> bool:
+def are_positions(index: object, length: int) -> bool:
     if isinstance(index, range):
         return index.step == 1 and (not index or 0 <= index.start < index.stop <= length)
-    is_vector = isinstance(index, np.ndarray) and index.ndim == 1 and index.dtype.kind in "iu"
-    return is_vector and (not len(index) or 0 <= index.min() <= index.max() < length)
+    if not isinstance(index, np.ndarray) or index.ndim != 1 or index.dtype.kind not in "iu":
+        return False
+    return not len(index) or 0 <= index.min() <= index.max() < length
 
 
 def matrix_from(recipe: dict[str, Any], source: Source) -> Matrix:
-    """Kernels trust a Matrix's arrays, so they are checked here. Raises KeyError, TypeError or ValueError."""
-    kinds = {kind.__name__: kind for kind in Transform.__subclasses__()}
+    """Rebuild a Matrix and check its arrays, which kernels trust. Raises KeyError, TypeError or ValueError."""
+    if unknown := {each["kind"] for each in recipe["transforms"]} - TRANSFORMS.keys():
+        raise ValueError(f"this version has no transform called {unknown.pop()!r}")
     transforms = tuple(
-        kinds[each["kind"]](**{key: value for key, value in each.items() if key != "kind"})
+        TRANSFORMS[each["kind"]](**{key: value for key, value in each.items() if key != "kind"})
         for each in recipe["transforms"]
     )
     matrix = Matrix(source, recipe["rows"], recipe["genes"], np.dtype(recipe["dtype"]), transforms, recipe["values"])

@@ -16,7 +16,7 @@ from .transforms import Index
 
 
 def add(left: Any, right: Any) -> Any:
-    """The usual merge: sums of arrays, in place, also inside tuples and dicts. None is nothing to add."""
+    """Merge two partial results by adding their arrays in place, also inside tuples and dicts. None is skipped."""
     if left is None or right is None:
         return right if left is None else left
     if isinstance(left, tuple):
@@ -32,7 +32,7 @@ def scan(
     function: Callable[..., Any],
     *,
     per_cell: Sequence[np.ndarray | None] = (),
-    into: Sequence[Any] = (),
+    into: Sequence[np.ndarray | ScratchArray] = (),
     merge: Callable[[Any, Any], Any] = add,
     label: str,
     partial_bytes: float = 0,
@@ -98,40 +98,43 @@ def _write_to_scratch(outputs: Sequence[ScratchArray | None], rows: Index, array
     return left
 
 
-def _copies(partition: Matrix) -> list[sp.csr_matrix]:
-    return [block.to_csr(partition.shape[1]).copy() for _, block in partition.blocks()]
+def _copies(with_low_rank: bool, partition: Matrix) -> list[sp.csr_matrix]:
+    blocks = partition.blocks() if with_low_rank else partition.sparse_blocks()
+    return [block.to_csr(partition.shape[1]).copy() for _, block in blocks]
 
 
-def load_sparse(matrix: Matrix) -> sp.csr_matrix:
-    """The whole of it in memory, with sorted indices, and without its `offset`."""
-    pieces = scan(matrix, _copies, label="Loading")
+def load_sparse(matrix: Matrix, *, with_low_rank: bool = True) -> sp.csr_matrix:
+    """Load the Matrix as CSR with sorted indices. Its `offset` is left out."""
+    pieces = scan(matrix, partial(_copies, with_low_rank), label="Loading")
     if not pieces:
         return sp.csr_matrix(matrix.shape, dtype=matrix.dtype)
     loaded = sp.vstack(pieces, format="csr") if len(pieces) > 1 else pieces[0]
-    if not isinstance((partitions := matrix.partitions())[0], slice):
-        loaded = loaded[np.argsort(np.concatenate(partitions))]
+    if reordered := [each for each in matrix.partitions() if isinstance(each, np.ndarray)]:
+        loaded = loaded[np.argsort(np.concatenate(reordered))]
     loaded.sort_indices()
     return loaded
 
 
 def _dense_rows(partition: Matrix) -> tuple[None, np.ndarray]:
-    dense = np.empty(partition.shape, partition.dtype)
-    for rows, block in partition.blocks():
+    dense, offset, term = np.empty(partition.shape, partition.dtype), partition.offset, partition.low_rank
+    for rows, block in partition.sparse_blocks():
         block.to_csr(partition.shape[1]).toarray(out=dense[rows])
-        if partition.offset is not None:
-            dense[rows] += partition.offset
+        if term is not None:
+            dense[rows] += term.cells[rows] @ term.genes.T
+        if offset is not None:
+            dense[rows] += offset
     return None, dense
 
 
 def load_dense(matrix: Matrix) -> np.ndarray:
-    """The whole of it in memory."""
+    """Load the Matrix as a dense array."""
     dense = np.empty(matrix.shape, matrix.dtype)
     scan(matrix, _dense_rows, into=[dense], label="Loading")
     return dense
 
 
 def load(matrix: Matrix) -> sp.csr_matrix | np.ndarray:
-    """Sparse where the source is and the zeros are still zeros, otherwise dense."""
+    """Load the Matrix: sparse if the source is and the transforms keep its zeros, otherwise dense."""
     return load_sparse(matrix) if stays_sparse(matrix) else load_dense(matrix)
 
 

@@ -22,7 +22,7 @@ Read = Callable[[int, int], np.ndarray]
 
 
 def working_dtype(stored: DTypeLike) -> np.dtype:
-    """What a stored type is computed in. Sums are float64 either way."""
+    """Return the type that a stored type is computed in. Sums are float64 either way."""
     stored = np.dtype(stored)
     if stored.kind not in "biuf":
         raise InputError(f"The matrix holds {stored} values. It must hold real numbers.")
@@ -30,7 +30,7 @@ def working_dtype(stored: DTypeLike) -> np.dtype:
 
 
 class Source(ABC):
-    """A cells × genes matrix somewhere. It is pickled to cluster workers, so it holds no open file."""
+    """A reader of a cells × genes matrix. It is pickled to cluster workers, so it holds no open file."""
 
     name: str  # for error messages
     shape: tuple[int, int]
@@ -42,14 +42,14 @@ class Source(ABC):
 
     @abstractmethod
     def blocks(self, rows: np.ndarray, dtype: np.dtype) -> Iterator[tuple[int, Block]]:
-        """Runs of consecutive rows, in order and without overlap, that cover the sorted `rows` of one partition.
+        """Yield runs of consecutive rows, in order and without overlap, that cover the sorted `rows` of one partition.
 
         Each comes with the number of its first row. Its indices have been checked, its values are of `dtype`,
         and the caller may overwrite them.
         """
 
     def partition_bounds(self) -> np.ndarray:
-        """The rows at which tasks start, then the end. They depend on the data alone."""
+        """Return the rows at which tasks start, then the end. They depend on the data alone."""
         step = PARTITION_ROWS
         while step > BLOCK_ROWS and self.shape[0] < 8 * step:
             step //= 2
@@ -74,11 +74,11 @@ class Vector(ABC):
 
     @abstractmethod
     def open(self) -> AbstractContextManager[Read]:
-        """`read(start, stop)`, for ranges that move forward. Its result is valid, and writable, until the next."""
+        """Open a `read(start, stop)` for ranges that move forward. A result is writable, and valid until the next."""
 
 
 class ArrayVector(Vector):
-    """Anything that can be sliced. Slices are copied, so the array is never modified."""
+    """A Vector over any array that can be sliced. Slices are copied, so the array is never modified."""
 
     def __init__(self, array: Any) -> None:
         self.array, self.dtype, self.length = array, np.dtype(array.dtype), array.shape[0]
@@ -107,7 +107,7 @@ class CsrSource(Source):
         return InputError(f"{self.name} is damaged: {problem}. Write it again from its origin.")
 
     def offsets(self, start: int, stop: int) -> np.ndarray:
-        """The checked `indptr` of rows `start` to `stop`."""
+        """Return the checked `indptr` of rows `start` to `stop`."""
         with self.indptr.open() as read:
             offsets = read(start, stop + 1).astype(np.int64)
         if (
@@ -138,7 +138,7 @@ class CsrSource(Source):
                 yield start, self._checked(Block(indptr - low, indices, data), start)
 
     def _unsigned(self, indices: np.ndarray, buffers: Buffers) -> np.ndarray:
-        """A negative or huge index becomes one past any gene, for `_checked` to find."""
+        """Convert to uint32. A negative or huge index stays out of range, for `_checked` to report."""
         if indices.dtype == np.int32:
             return indices.view(np.uint32)
         if indices.itemsize > 4:
@@ -158,8 +158,8 @@ class CsrSource(Source):
         return Block(summed.indptr.astype(np.int64), summed.indices.astype(np.uint32), summed.data)
 
 
-def csr_source(name: str, matrix: Any) -> CsrSource:
-    """A scipy CSR matrix in memory."""
+def csr_source(name: str, matrix: sp.csr_matrix) -> CsrSource:
+    """Return a Source for a scipy CSR matrix in memory."""
     return CsrSource(name, matrix.shape, *map(ArrayVector, (matrix.indptr, matrix.indices, matrix.data)))
 
 
@@ -212,15 +212,17 @@ class ArraySource(DenseSource):
         self.array, self.bound_to_process = array, isinstance(array, np.ndarray)
 
 
-def band_blocks(name: str, band: Any, start: int, rows: np.ndarray, dtype: np.dtype) -> Iterator[tuple[int, Block]]:
-    """Blocks of a loaded band of rows that begins at row `start`."""
+def band_blocks(
+    name: str, band: np.ndarray | sp.spmatrix, start: int, rows: np.ndarray, dtype: np.dtype
+) -> Iterator[tuple[int, Block]]:
+    """Yield the blocks of a loaded band of rows that begins at row `start`."""
     inside = rows[np.searchsorted(rows, start) : np.searchsorted(rows, start + band.shape[0])]
     for first, block in array_source(name, band).blocks(inside - start, dtype):
         yield start + first, block
 
 
 class DaskSource(Source):
-    """A dask array that somebody else built. Each band of its chunks is computed by the task that needs it."""
+    """A dask array from outside this package. Each band of its chunks is computed by the task that needs it."""
 
     bound_to_process = True  # its graph may hold the values
 
@@ -242,7 +244,7 @@ class DaskSource(Source):
 
 
 def array_source(name: str, array: Any) -> Source:
-    """A numpy, scipy, dask or scratch array."""
+    """Return a Source for a numpy, scipy, dask or scratch array."""
     if hasattr(array, "__dask_graph__"):
         return DaskSource(name, array)
     if sp.issparse(array):

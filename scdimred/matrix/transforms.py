@@ -1,8 +1,8 @@
-"""Deferred transforms: small records, applied to each block as it is read."""
+"""Deferred transforms: small immutable records that are applied to each block as it is read."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 from uuid import uuid4
 
 import numpy as np
@@ -12,27 +12,76 @@ from .block import Block
 
 Index = slice | np.ndarray
 
+TRANSFORMS: dict[str, type["Transform"]] = {}  # every subclass by name; stored results can name only these
+
+
+class LowRank(NamedTuple):
+    """The matrix `cells @ genes.T`, which is added to sparse values without being formed."""
+
+    cells: np.ndarray  # cells × rank
+    genes: np.ndarray  # genes × rank
+
 
 @dataclass(frozen=True, eq=False)
 class Transform(ABC):
-    """Works on each stored value alone, so rows and genes can be chosen before it runs."""
+    """A function of each value, its cell and its gene. It reads no other value, so subsets are taken before it runs.
 
-    per_cell: ClassVar[tuple[str, ...]] = ()  # fields that follow a subset
-    per_gene: ClassVar[tuple[str, ...]] = ()
-    tables: ClassVar[tuple[str, ...]] = ()  # those of them that have columns
+    A subclass is a frozen dataclass whose fields are arrays, numbers, text or None. They are stored with a result,
+    under the name of the class. Its output is what `apply` leaves, plus `gene_offset`, plus `low_rank`.
+    """
+
+    # The kind of values it gives: "normalized", "log", "continuous", "scaled", or a new name such as "TF-IDF".
+    # Steps that need expression, such as markers, use the values from before the first "scaled" transform.
+    yields: ClassVar[str]
+    per_cell: ClassVar[tuple[str, ...]] = ()  # fields with one row for each cell, which are subset with the cells
+    per_gene: ClassVar[tuple[str, ...]] = ()  # the same for genes
+    tables: ClassVar[tuple[str, ...]] = ()  # those of them that are 2-D
+    dense: ClassVar[bool] = False  # whether `apply` changes zeros, and so needs blocks that store every gene in order
+    absorbs_offset: ClassVar[bool] = False  # whether its fields already allow for the `offset` of its input
 
     token: str = field(default_factory=lambda: uuid4().hex, kw_only=True, repr=False)
 
-    @property
-    def key(self) -> object:
-        """Equal for transforms that do the same, to remember statistics by."""
-        return self.token
+    def __init_subclass__(cls) -> None:
+        known = TRANSFORMS.get(cls.__name__, cls)
+        if known.__module__ != cls.__module__:
+            raise TypeError(f"{known.__module__} already has a transform called {cls.__name__}. Choose another name.")
+        TRANSFORMS[cls.__name__] = cls
 
     @abstractmethod
     def apply(self, block: Block, rows: slice) -> None:
-        """Overwrite the values of `block`, which holds these rows."""
+        """Overwrite `block.data` in place. `rows` are the block's positions in the `per_cell` fields."""
+
+    def gene_offset(self) -> np.ndarray | None:
+        """Return a number for each gene that is added to all its values after `apply`, zeros included."""
+        return None
+
+    def low_rank(self) -> LowRank | None:
+        """Return a term that is added to all values after `apply`, such as minus each cell's mean."""
+        return None
+
+    def slope(self) -> np.ndarray | float | None:
+        """Return each gene's factor if `apply` is linear. Earlier offsets then pass through, and blocks stay sparse."""
+        return None
+
+    def depth_factors(self) -> np.ndarray | None:
+        """Return what each cell is multiplied by, if this scales counts to a common total."""
+        return None
+
+    def log_base(self) -> float | None:
+        """Return the base, if this is log(1 + x)."""
+        return None
+
+    def scaling(self) -> dict[str, bool | float] | None:
+        """Return `zero_center` and `max_value`, if this standardises genes as `pp.scale` does."""
+        return None
+
+    @property
+    def key(self) -> object:
+        """The key of cached statistics. It is equal only for transforms that give the same values."""
+        return self.token
 
     def fits(self, shape: tuple[int, int]) -> bool:
+        """Return whether the fields suit a matrix of this shape. Kernels do not check bounds."""
         lengths = dict.fromkeys(self.per_cell, shape[0]) | dict.fromkeys(self.per_gene, shape[1])
         return all(
             np.ndim(getattr(self, name)) == 1 + (name in self.tables) and len(getattr(self, name)) == length
@@ -50,8 +99,13 @@ class Transform(ABC):
 class Normalize(Transform):
     """Multiplies each cell by a factor that was fixed when it was made."""
 
+    yields = "normalized"
     per_cell = ("factors",)
+
     factors: np.ndarray
+
+    def depth_factors(self) -> np.ndarray:
+        return self.factors
 
     def apply(self, block: Block, rows: slice) -> None:
         _scale_rows(block.indptr, block.data, np.ascontiguousarray(self.factors[rows], block.data.dtype))
@@ -59,7 +113,14 @@ class Normalize(Transform):
 
 @dataclass(frozen=True, eq=False)
 class Log1p(Transform):
+    """Takes log(1 + x), by default to base e."""
+
+    yields = "log"
+
     base: float | None = None
+
+    def log_base(self) -> float:
+        return float(self.base or np.e)
 
     @property
     def key(self) -> object:
@@ -75,6 +136,8 @@ class Log1p(Transform):
 class Expm1(Transform):
     """Undoes a logarithm that was taken elsewhere."""
 
+    yields = "normalized"
+
     base: float | None = None
 
     def apply(self, block: Block, rows: slice) -> None:
@@ -85,46 +148,30 @@ class Expm1(Transform):
 
 @dataclass(frozen=True, eq=False)
 class Scale(Transform):
-    """clip((x − center) / std, low, high) − offset, where `offset` is what a gene's zeros become."""
+    """Gives clip((x − center) / std, low, high). Blocks hold that less `offset`, which is what zeros become."""
 
+    yields = "scaled"
     per_gene = ("center", "std", "offset")
+    absorbs_offset = True  # in `center`
+
     center: np.ndarray
     std: np.ndarray
     offset: np.ndarray
     low: float = -np.inf
     high: float = np.inf
 
-    @classmethod
-    def of(
-        cls, center: np.ndarray, std: np.ndarray, low: float, high: float, never_zero: np.ndarray | bool = False
-    ) -> Self:
-        """A gene that is `never_zero` needs no offset, and is spared the rounding of a large one."""
-        return cls(center, std, np.where(never_zero, 0, np.clip(-center / std, low, high)), low, high)
+    def gene_offset(self) -> np.ndarray | None:
+        return self.offset if self.offset.any() else None
+
+    def slope(self) -> np.ndarray | None:
+        return 1 / self.std if (self.low, self.high) == (-np.inf, np.inf) else None
+
+    def scaling(self) -> dict[str, bool | float]:
+        return {"zero_center": bool(self.center.any()), "max_value": float(self.high)}
 
     def apply(self, block: Block, rows: slice) -> None:
         parameters = map(np.ascontiguousarray, (self.center, self.std, self.offset))
         _standardize(block.indices, block.data, *parameters, float(self.low), float(self.high))
-
-
-@dataclass(frozen=True, eq=False)
-class Residual(Transform):
-    """x − its group's mean − covariates · slopes. No zero stays zero, so it must be given `filled` blocks."""
-
-    per_cell = ("groups", "covariates")
-    per_gene = ("means", "slopes")
-    tables = ("covariates", "means", "slopes")
-
-    groups: np.ndarray
-    covariates: np.ndarray
-    means: np.ndarray  # genes × groups
-    slopes: np.ndarray  # genes × covariates
-
-    def apply(self, block: Block, rows: slice) -> None:
-        values = block.data.reshape(block.n_rows, len(self.means))
-        values -= self.means.T[self.groups[rows]] + self.covariates[rows] @ self.slopes.T
-
-
-CENTERING = (Scale, Residual)  # after these, the values are no longer expression
 
 
 @kernel

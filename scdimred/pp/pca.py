@@ -1,42 +1,33 @@
 """Principal component analysis."""
 
-from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any, Literal
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 from anndata import AnnData
 
 from ..adapter.annotations import gene_mask
 from ..adapter.lazy.array import as_element
+from ..adapter.records.pca import store_pca, stored_states
 from ..adapter.steps.declaration import Arguments, Cost, Size
 from ..adapter.steps.decorator import step
 from ..adapter.values.matrices import matrix_of
-from ..adapter.values.preparation import recipe_of
-from ..decomposition.incremental import standardized, updated
-from ..decomposition.pca import (
-    DEFAULT_COMPONENTS,
-    MOST_GENES_FOR_COVARIANCE,
-    components_of_state,
-    default_solver,
-    fit_pca,
-    scores,
-    with_cache,
-)
+from ..decomposition.pca import DEFAULT_COMPONENTS, MOST_GENES_FOR_COVARIANCE, PCA
 from ..engine.scratch import allocate
 from ..engine.settings import settings
 from ..errors import InputError, check_choice
-from ..files.pca_state import StateSource, pack, unpack
+from ..files.reading import read
 from ..matrix.source import PARTITION_ROWS
-from ..preprocessing.scaling import scaled
-from ..stats.gram import scatter_bytes
+from ..stats.gram import Scatter, scatter_bytes
 
 SOLVERS = (None, "auto", "arpack", "covariance_eigh", "randomized", "incremental")
-RANDOMIZED_TOLERANCE, DEFAULT_TOLERANCE = 1e-2, 1e-3
+
+StateSource: TypeAlias = AnnData | Mapping[str, Any] | str | os.PathLike[str]
 
 
 def _peak_bytes(size: Size, arguments: Arguments) -> float:
-    """The partial covariances, and the selected genes as far as the budget lets them stay in memory."""
+    """Estimate the memory for the partial covariances, and for caching the selected genes if the budget allows."""
     n_partials = size.threads + (size.cells // PARTITION_ROWS).bit_length()
     partials = scatter_bytes(min(size.pca_genes, MOST_GENES_FOR_COVARIANCE)) * n_partials
     spare = settings.memory - size.baseline - size.held_after - partials
@@ -116,50 +107,19 @@ def pca(
         wanted = "highly_variable" in adata.var if use_highly_variable is None else use_highly_variable
         mask_var = "highly_variable" if wanted else None
     genes = np.arange(adata.n_vars) if mask_var is None else np.flatnonzero(gene_mask(adata, mask_var))
-    earlier, genes = unpack(state, adata, layer) if state else ([], genes)
+    earlier: list[Scatter] = []
+    if state:
+        sources = state if isinstance(state, list | tuple) else [state]
+        opened = [each if isinstance(each, AnnData | Mapping) else read(each) for each in sources]
+        earlier, genes = stored_states(opened, adata, layer)
     if not len(genes) or not adata.n_obs:
         raise InputError(f"PCA got {adata.n_obs} cells and {len(genes)} genes. Check the filters and mask_var.")
 
     matrix = matrix_of(adata, layer).take(genes=genes)
     width = n_comps if isinstance(n_comps, int) and n_comps > 0 else DEFAULT_COMPONENTS
     allocate((adata.n_obs, min(width, len(genes))), dtype)  # a full scratch disk is refused before the first pass
-    result: dict[str, Any] = {}
-    model: dict[str, Any] = {"genes": adata.var_names[genes].to_numpy(object)}
-    if incremental:
-        solver, matrix = "incremental", with_cache(matrix.astype(np.float64))
-        pooled = updated(earlier, matrix)
-        result["state"] = pack(pooled, adata, layer, genes)
-        fitted, std = standardized(pooled, zero_center) if scale else (pooled, np.ones(len(genes)))
-        found = components_of_state(fitted, n_comps, zero_center)
-        raw = replace(found, center=pooled.mean * zero_center, axes=found.axes / std[:, None])
-        embedding, mean = scores(matrix, raw, dtype), pooled.mean
-    else:
-        if scale:
-            matrix, mean, std = scaled(matrix, zero_center, max_value)
-        solver = svd_solver if svd_solver in ("covariance_eigh", "randomized") else default_solver(matrix.shape)
-        tolerance = tol or (RANDOMIZED_TOLERANCE if svd_solver == "randomized" else DEFAULT_TOLERANCE)
-        matrix = with_cache(matrix)
-        found = fit_pca(matrix, n_comps, solver=solver, zero_center=zero_center, tolerance=tolerance, seed=random_state)
-        embedding = scores(matrix, found, dtype)
-    if scale:
-        model |= {"mean": mean, "std": std, "max_value": max_value or np.inf}
-
-    loadings = np.zeros((adata.n_vars, found.axes.shape[1]))
-    loadings[genes] = found.axes
-    params: dict[str, Any] = {
-        "zero_center": zero_center,
-        "mask_var": mask_var,
-        "use_highly_variable": isinstance(mask_var, str),
-    }
-    params |= {"scale": scale, "svd_solver": solver, "random_state": random_state}
-    adata.obsm[key_added or "X_pca"], adata.varm[key_added or "PCs"] = as_element(embedding), loadings
-    adata.uns[key_added or "pca"] = result | {
-        "params": params if layer is None else params | {"layer": layer},
-        "variance": found.variance,
-        "variance_ratio": found.variance_ratio,
-        "reconstruction_error": found.reconstruction_error,
-        "residual": found.residual,
-        "passes": found.passes,
-        "model": model | {"center": found.center, "recipe": recipe_of(adata, layer, genes)},
-    }
+    solver = "incremental" if incremental else None if svd_solver in ("auto", "arpack") else svd_solver
+    fitted = PCA(n_comps, solver, zero_center, scale, max_value, tol, random_state)
+    adata.obsm[key_added or "X_pca"] = as_element(fitted.fit_transform(matrix, dtype, earlier))
+    store_pca(adata, fitted, genes, layer, mask_var, key_added)
     return adata if copy else None

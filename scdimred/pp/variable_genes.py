@@ -10,9 +10,8 @@ from ..adapter.subsetting import keep
 from ..adapter.values.expression import counts_of
 from ..adapter.values.held import DESCRIPTIONS, require_counts, require_logged
 from ..adapter.values.matrices import element_of
-from ..engine.progress import log
 from ..errors import InputError
-from ..selection.variable_genes import Cutoffs, by_dispersion, by_standardized_variance
+from ..selection.variable_genes import Cutoffs, VariableGenes
 from ..stats.moments import Groups
 
 SMALLEST_BATCH = {"seurat": 2, "cell_ranger": 2, "seurat_v3": 10, "seurat_v3_paper": 10}
@@ -85,23 +84,16 @@ def highly_variable_genes(
     min_batch_size
         Batches with fewer cells have no vote. Their cells stay.
     """
-    if n_top_genes is not None and (n_top_genes < 1 or n_top_genes % 1):
-        raise InputError(f"n_top_genes={n_top_genes!r} must be a whole number, 1 or more.")
-    if adata.n_obs < 2:
-        raise InputError(f"Variable genes need at least 2 cells, and there are {adata.n_obs}.")
     element, name = element_of(adata, layer), f"highly_variable_genes with flavor={flavor!r}"
     batches = _voting_batches(adata, batch_key, SMALLEST_BATCH[flavor], min_batch_size) if batch_key else None
-    n_top = None if n_top_genes is None else int(n_top_genes)
+    base = None
     if flavor.startswith("seurat_v3"):
         require_counts(element := counts_of(adata, name) if layer is None else element, name)
-        n_top = n_top or 2000
-        table = by_standardized_variance(element.matrix, batches, n_top, span, flavor.endswith("paper"))
     else:
-        cutoffs, base = Cutoffs(min_mean, max_mean, min_disp, max_disp), require_logged(element, name).base
-        table = by_dispersion(element.matrix, flavor, batches, n_top, cutoffs, n_bins, base)
-    chosen = table["highly_variable"].to_numpy()
-    if n_top and chosen.sum() < n_top:
-        log.warning(f"Only {chosen.sum()} genes vary, so those were chosen in place of the {n_top} asked for.")
+        base = require_logged(element, name).base
+    cutoffs = Cutoffs(min_mean, max_mean, min_disp, max_disp)
+    fitted = VariableGenes(flavor, n_top_genes, cutoffs, n_bins, span, base).fit(element.matrix, batches)
+    table, chosen = fitted.table_, fitted.chosen_
     if not inplace:
         return table.set_index(adata.var_names)[chosen if subset else slice(None)]
     adata.var = adata.var.drop(columns=_COLUMNS, errors="ignore").assign(**{c: table[c].to_numpy() for c in table})

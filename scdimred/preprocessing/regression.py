@@ -1,39 +1,42 @@
 """Least squares of every gene on a few numbers a cell, with an intercept for each group."""
 
+from dataclasses import dataclass
+
 import numpy as np
 
 from ..engine import budget
-from ..engine.jit import kernel
+from ..matrix.block import Block
 from ..matrix.matrix import Matrix
-from ..matrix.scan import scan
-from ..matrix.transforms import Residual
+from ..matrix.transforms import Transform
 from ..stats.grouped import grouped_moments
+from ..stats.matmul import cross_products
 from ..stats.moments import Groups, moments
 
 COLLINEAR = 1e-10  # a direction of the covariates with this share of the largest one's variance is rounding
 
 
-@kernel
-def _add_products(
-    indptr: np.ndarray, indices: np.ndarray, data: np.ndarray, covariates: np.ndarray, sums: np.ndarray
-) -> None:
-    for row in range(len(covariates)):
-        genes, values = indices[indptr[row] : indptr[row + 1]], data[indptr[row] : indptr[row + 1]]
-        for column in range(len(sums)):
-            line, factor = sums[column], np.float64(covariates[row, column])
-            for entry in range(len(genes)):
-                line[genes[entry]] += factor * values[entry]
+@dataclass(frozen=True, eq=False)
+class Residual(Transform):
+    """Gives x − its group's mean − covariates · slopes."""
 
+    yields = "scaled"
+    per_cell = ("groups", "covariates")
+    per_gene = ("means", "slopes")
+    tables = ("covariates", "means", "slopes")
+    dense = True
 
-def _products(part: Matrix, covariates: np.ndarray) -> np.ndarray:
-    sums = np.zeros((covariates.shape[1], part.shape[1]))
-    for rows, block in part.blocks():
-        _add_products(*block, covariates[rows], sums)
-    return sums
+    groups: np.ndarray
+    covariates: np.ndarray
+    means: np.ndarray  # genes × groups
+    slopes: np.ndarray  # genes × covariates
+
+    def apply(self, block: Block, rows: slice) -> None:
+        values = block.data.reshape(block.n_rows, len(self.means))
+        values -= self.means.T[self.groups[rows]] + self.covariates[rows] @ self.slopes.T
 
 
 def _orthonormal(columns: list[np.ndarray], groups: Groups) -> np.ndarray:
-    """Cells × directions that span the columns, less their groups' means. Constant and repeated ones fall out."""
+    """Return an orthonormal basis of the columns, centred within groups. Constant and repeated ones add nothing."""
     design, sizes = np.empty((len(groups.codes), len(columns))), groups.sizes()
     for column, values in zip(design.T, columns, strict=True):
         column[:] = values - (np.bincount(groups.codes, values) / sizes)[groups.codes]
@@ -45,16 +48,12 @@ def _orthonormal(columns: list[np.ndarray], groups: Groups) -> np.ndarray:
 
 
 def residuals(matrix: Matrix, columns: list[np.ndarray], groups: Groups) -> Matrix:
-    """What the fit leaves of a Matrix that `keeps_zeros`. Its moments are known, so scaling it needs no pass."""
+    """Return the residuals of the fit. Their moments are cached, so scaling them needs no pass."""
     n_cells, n_genes = matrix.shape
     budget.require(32 * (n_cells * len(columns) + groups.count * n_genes), "Regressing out")
     found = grouped_moments(matrix, groups) if groups.count > 1 else moments(matrix)
     design = _orthonormal(columns, groups)
-    slopes = np.zeros((0, n_genes))
-    if design.shape[1]:
-        slopes = scan(
-            matrix, _products, per_cell=[design], label="Regressing", partial_bytes=8 * len(columns) * n_genes
-        )
+    slopes = cross_products(matrix, design, "Regressing") if design.shape[1] else np.zeros((0, n_genes))
     scatter = np.atleast_2d(found.scatter).sum(axis=0)
     slopes *= scatter > 0
     left = scatter - np.square(slopes).sum(axis=0)

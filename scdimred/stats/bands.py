@@ -1,4 +1,4 @@
-"""Runs of genes to take a pass each, for statistics whose tables would not fit the budget in one."""
+"""Splitting the genes into bands, one for each pass, when a statistic's tables would not fit the budget."""
 
 import numpy as np
 
@@ -9,18 +9,18 @@ SHARE = 0.6  # of what is left of the budget, for the tables of one pass
 
 
 def cut_by_weight(weights: np.ndarray, limit: float) -> list[slice]:
-    """Consecutive runs, each of which weighs at most `limit` without its first member."""
+    """Return consecutive runs, each of which weighs at most `limit` without its first member."""
     starts = np.unique(np.cumsum(weights, dtype=np.float64) // limit, return_index=True)[1].tolist()
     return [slice(start, stop) for start, stop in zip(starts, [*starts[1:], len(weights)], strict=True)]
 
 
 def gene_bands(gene_bytes: np.ndarray) -> list[slice]:
-    """Usually one band of all genes. Bands change no result, so they may follow what is free."""
+    """Return bands that fit the free memory, usually just one. They change no result."""
     budget.give_back(collect=False)
     return cut_by_weight(gene_bytes, max(SHARE * budget.room(), 1))
 
 
 def scan_bands(matrix: Matrix, partial_bytes_each: float, count: int | None = None) -> list[slice]:
-    """Bands of the genes, or of `count` groups, for a scan, which holds a partial a level of its tree and two more."""
+    """Return bands of genes, or of `count` groups, for a scan. It holds a partial per tree level, and two more."""
     n_partials = 2 + len(matrix.source.partition_bounds()).bit_length()
     return gene_bands(np.full(count or matrix.shape[1], n_partials * partial_bytes_each))

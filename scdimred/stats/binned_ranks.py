@@ -22,7 +22,7 @@ KEY_SHIFT = 15  # a value's key is the top of its float32: the sign, the exponen
 
 
 def _choose_bins(matrix: Matrix) -> np.ndarray:
-    """The bin of every key. Bins are narrowest where some gene of a pilot has its values closest together."""
+    """Return the bin of every key. Bins are narrowest where a gene's sampled values are closest together."""
     key_values = (np.arange(2 ** (32 - KEY_SHIFT), dtype=np.uint32) << KEY_SHIFT).view(np.float32)
     pilot, crowding = load_sparse(matrix.pilot()), np.zeros(len(key_values), np.int64)
     keys = (pilot.data.astype(np.float32).view(np.uint32) >> KEY_SHIFT).astype(np.int64)
@@ -76,7 +76,7 @@ def _add_ranks(
 
 
 def _group_sums(bins: np.ndarray, ranks: np.ndarray, part: Matrix, codes: np.ndarray) -> dict[int, np.ndarray]:
-    """For each group present, genes × lanes: Σ rank, Σ value, detections. float32 halves the memory traffic."""
+    """For each group present, each gene's Σ rank, Σ value and detections. float32 halves the memory traffic."""
     present, slots = np.unique(codes, return_inverse=True)
     sums, buffers = np.zeros((len(present), part.shape[1], 4), np.float32), Buffers()
     for rows, block in part.blocks():
@@ -86,7 +86,10 @@ def _group_sums(bins: np.ndarray, ranks: np.ndarray, part: Matrix, codes: np.nda
 
 @kernel
 def _rank_bins(counts: np.ndarray, zero: int, n: int) -> tuple[np.ndarray, np.ndarray]:
-    """Each bin's cells below less cells above, beyond that of zero; and by gene that of zero, Σt and Σt³ of others."""
+    """Return each bin's rank relative to zero's; and by gene, zero's rank and Σt and Σt³ of the other bins' sizes.
+
+    A rank here is the number of cells below the bin less the number above it.
+    """
     ranks, by_gene = np.empty(counts.shape, np.float32), np.zeros((4, counts.shape[1]))
     at_zero, detected, cubes, below = by_gene[0], by_gene[1], by_gene[2], by_gene[3]
     for level in range(len(counts)):
@@ -104,7 +107,7 @@ def _rank_bins(counts: np.ndarray, zero: int, n: int) -> tuple[np.ndarray, np.nd
 
 
 def binned_rank_sums(matrix: Matrix, groups: Groups, reference: int = ALL_CELLS) -> RankSums:
-    """The rank sums of the binned values. Every cell must have a group."""
+    """Return the rank sums of the binned values. Every cell must have a group."""
     bins, sizes = _choose_bins(matrix), groups.sizes()
     base = matrix if reference == ALL_CELLS else matrix.take(groups.codes == reference)
     n_base, zero = base.shape[0], int(bins[0])
@@ -128,11 +131,13 @@ def binned_rank_sums(matrix: Matrix, groups: Groups, reference: int = ALL_CELLS)
             label="Summing ranks",
             partial_bytes=16 * groups.count * width,
         )
-        for group, lanes in sums.items():
-            lead, total, detected = lanes.T[:3].astype(np.float64)
+        for group, table in sums.items():
+            lead, total, detected = table.T[:3].astype(np.float64)
             n, pooled = n_base, base_detected
             if reference != ALL_CELLS:  # under the null hypothesis the group's values tie as the reference's do
                 n, pooled = n + sizes[group], pooled + detected
             others = np.maximum(cubes * (pooled / np.maximum(base_detected, 1)) ** 3 - pooled, 0)
             out[:, group, band] = lead + sizes[group] * at_zero, tie_term(n - pooled) + others, total, detected
+    if matrix.offset is not None:
+        out[2] += np.outer(sizes, matrix.offset)
     return RankSums(out[0], out[1], out[2], out[3], unresolved)

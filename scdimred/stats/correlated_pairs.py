@@ -22,7 +22,7 @@ TILE_GENES = 256
 
 
 class Pairs(NamedTuple):
-    """Sorted by `first`, which is below `second`."""
+    """Pairs of genes with `first` < `second`, sorted by `first`."""
 
     first: np.ndarray
     second: np.ndarray
@@ -76,7 +76,7 @@ def _pair_products(starts: np.ndarray, partners: np.ndarray, part: Matrix) -> np
 
 
 def _above(correlations: np.ndarray, threshold: float, start: int) -> Pairs:
-    """Of a tile whose rows and columns both begin at gene `start`."""
+    """Return the correlated pairs of a tile whose rows and columns both begin at gene `start`."""
     rows, columns = np.nonzero(np.abs(correlations) > threshold)
     rows, columns = rows[rows < columns], columns[rows < columns]
     return Pairs(rows + start, columns + start, correlations[rows, columns])
@@ -101,7 +101,7 @@ def is_screened(shape: tuple[int, int]) -> bool:
 
 
 def correlated_pairs(matrix: Matrix, found: Moments, threshold: float) -> Pairs:
-    """The pairs with |r| > `threshold`. `found` is the moments of `matrix`, in which every gene varies.
+    """Return the pairs with |r| > `threshold`. `found` is the moments of `matrix`, in which every gene varies.
 
     Where `is_screened`, one pass adds the cells with random signs into a few buckets, which keeps correlations to
     within a known error, and a second computes exactly the pairs that came anywhere near.

@@ -14,6 +14,8 @@ from ..engine.simd import ROW_STEP, add_scaled_rows, aligned_zeros
 from ..engine.threads import spans, thread_map
 from ..matrix.matrix import Matrix
 from ..matrix.scan import load_sparse, scan
+from ..matrix.transforms import LowRank
+from .matmul import cross_products
 
 TILE_ROWS = 4096
 TILE_ENTRIES = 2**23
@@ -23,7 +25,7 @@ SPARSE_PAIR, MIXED_PAIR, DENSE_PAIR = 1.0, 0.09, 0.03
 
 @dataclass(frozen=True)
 class Scatter:
-    """All that PCA needs to know about a set of cells. Two sets add exactly."""
+    """The count, mean and scatter matrix of a set of cells. Adding two gives that of their union."""
 
     n: int
     mean: np.ndarray
@@ -46,22 +48,22 @@ class Layout:
     tile_rows: int
 
     def fits(self, sums: tuple[np.ndarray, ...]) -> bool:
-        """Whether these have the shapes of an Accumulator's sums."""
+        """Return whether these have the shapes of an Accumulator's sums."""
         width, n_sparse = self.width, self.n_sparse
         return [each.shape for each in sums] == [(width, width), (n_sparse, width), (n_sparse, n_sparse)]
 
 
 def _round_means(columns: np.ndarray) -> np.ndarray:
-    """Means to about one standard deviation, in few bits: every zero adds their square, and so would its rounding."""
+    """Return the means rounded to a few bits, so that their squares, which every zero adds, are exact."""
     mean, std = columns.mean(axis=0, dtype=np.float64), columns.std(axis=0, dtype=np.float64)
     grid = 2.0 ** np.frexp(std)[1]
     return np.where(std > 0, np.round(mean / grid) * grid, mean)
 
 
-def plan_layout(matrix: Matrix) -> Layout:
-    """From a few runs of rows spread over the matrix. It affects speed and rounding, nothing else."""
+def plan_layout(matrix: Matrix, *, with_low_rank: bool = True) -> Layout:
+    """Choose the dense genes from a sample of rows. The choice affects only speed and rounding."""
     n_genes = matrix.shape[1]
-    pilot = load_sparse(matrix.pilot(8, int(np.clip(2**18 // n_genes, 16, 128))))
+    pilot = load_sparse(matrix.pilot(8, int(np.clip(2**18 // n_genes, 16, 128))), with_low_rank=with_low_rank)
     density = np.bincount(pilot.indices, minlength=n_genes) / pilot.shape[0]
     order = np.argsort(-density, kind="stable")
     widths = np.arange(ROW_STEP, n_genes + ROW_STEP + 1, ROW_STEP)
@@ -204,7 +206,7 @@ class Accumulator:
 
 def _products(layout: Layout, part: Matrix) -> tuple[np.ndarray, ...]:
     accumulator = Accumulator(layout, part.shape[0], part.dtype)
-    for _, block in part.blocks():
+    for _, block in part.sparse_blocks():
         accumulator.add(*block)
     accumulator.flush()
     return accumulator.sums
@@ -221,7 +223,7 @@ def _in_gene_order(
     n: int,
     out: np.ndarray,
 ) -> None:
-    """Rows of the scatter from `first` on, out of the products by slot."""
+    """Fill `out` with the rows of the scatter matrix from `first` on, from the products by slot."""
     width = len(among_dense)
     for row in range(len(out)):
         for gene in range(len(slots)):
@@ -236,7 +238,7 @@ def _in_gene_order(
 
 
 def finished(n: int, offset: np.ndarray | None, layout: Layout, sums: tuple[np.ndarray, ...]) -> Scatter:
-    """The Scatter of the `n` rows whose products are in `sums`."""
+    """Return the Scatter of the `n` rows whose products are in `sums`."""
     among_dense, mixed, _ = sums
     width = layout.width
     is_dense = layout.slots < width
@@ -253,9 +255,20 @@ def scatter_bytes(n_genes: int) -> int:
     return 8 * (n_genes + ROW_STEP) ** 2
 
 
+def _with_low_rank(sparse: Scatter, term: LowRank, matrix: Matrix) -> Scatter:
+    """Return the Scatter of X = S + U·Vᵀ, given that of S."""
+    mean = term.cells.mean(axis=0, dtype=np.float64)
+    centred = term.cells - mean
+    # With C = UᵀX − UᵀU·Vᵀ / 2 for centred U, the scatter grows by V·C and its transpose.
+    cross = cross_products(matrix, centred, "Covariance") - centred.T @ centred @ term.genes.T / 2
+    total = sparse.scatter
+    total += np.hstack([term.genes, cross.T]) @ np.vstack([cross, term.genes.T])
+    return Scatter(sparse.n, sparse.mean + term.genes @ mean, total)
+
+
 def scatter(matrix: Matrix) -> Scatter:
-    """One pass. Entries are right to about 1e-7 of the genes' scatters in float32; use `astype` for float64."""
-    layout = plan_layout(matrix)
+    """Return the Scatter in one pass, or two with a low-rank term. In float32 it is right to about 1e-7."""
+    layout = plan_layout(matrix, with_low_rank=False)
     sums = scan(
         matrix,
         partial(_products, layout),
@@ -264,4 +277,5 @@ def scatter(matrix: Matrix) -> Scatter:
         work_bytes=layout.tile_rows * layout.width * matrix.dtype.itemsize + 2 * TILE_ENTRIES,
         fits=layout.fits,
     )
-    return finished(matrix.shape[0], matrix.offset, layout, sums)
+    found, term = finished(matrix.shape[0], matrix.offset, layout, sums), matrix.low_rank
+    return found if term is None else _with_low_rank(found, term, matrix)

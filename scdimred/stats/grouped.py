@@ -22,13 +22,15 @@ def _add_rows(indptr: np.ndarray, indices: np.ndarray, data: np.ndarray, slots: 
 def _sums(part: Matrix, codes: np.ndarray) -> dict[int, np.ndarray]:
     present, slots = np.unique(codes, return_inverse=True)
     sums = np.zeros((len(present), part.shape[1]))
-    for rows, block in part.blocks():
+    for rows, block in part.sparse_blocks():
         _add_rows(*block, slots[rows], sums)
+    if (term := part.low_rank) is not None:
+        sums += np.transpose([np.bincount(slots, column) for column in term.cells.T]) @ term.genes.T
     return dict(zip(present.tolist(), sums, strict=True))
 
 
 def grouped_sums(matrix: Matrix, groups: Groups) -> np.ndarray:
-    """Groups × genes, exact for counts. Every cell must have a group."""
+    """Return the sums, groups × genes, which are exact for counts. Every cell must have a group."""
     sums = np.zeros((groups.count, matrix.shape[1]))
     for band in scan_bands(matrix, 8 * groups.count):
         part = matrix.take(genes=band)
@@ -39,7 +41,7 @@ def grouped_sums(matrix: Matrix, groups: Groups) -> np.ndarray:
 
 
 def grouped_moments(matrix: Matrix, groups: Groups, *, detected: bool = False) -> Moments:
-    """As `moments`, which it is whenever one pass fits."""
+    """Return `moments` by group, in several passes if the tables of one would not fit the budget."""
     bands = scan_bands(matrix, (32 if detected else 16) * groups.count)
     parts = [moments(matrix.take(genes=band), groups, detected=detected) for band in bands]
     if len(parts) == 1:
@@ -50,14 +52,14 @@ def grouped_moments(matrix: Matrix, groups: Groups, *, detected: bool = False) -
 
 
 def sums_from(found: Moments) -> np.ndarray:
-    """The sums behind the means. Whole ones, which the division rounded, come back whole."""
+    """Return mean × n. A result within rounding of a whole number is made whole, so sums of counts are exact."""
     sums = found.mean * found.n
     whole = np.rint(sums)
     return np.where(np.abs(sums - whole) <= 4 * np.spacing(np.abs(whole)), whole, sums)
 
 
 def crossed(columns: list[Groups]) -> tuple[Groups, np.ndarray]:
-    """The combinations that occur, in lexical order, and each one's code in every column (combinations × columns)."""
+    """Return the combinations that occur, in lexical order, and their codes (combinations × columns)."""
     codes, members = np.zeros(len(columns[0].codes), np.int32), np.zeros((1, 0), np.int64)
     pieces = spans(max(len(codes), 1), 2**22)
     for column in columns:

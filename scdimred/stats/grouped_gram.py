@@ -37,7 +37,7 @@ def scatters(
     copy_rows: np.ndarray | None = None,
     keep: Callable[[Scatter], Any] = lambda each: each,
 ) -> tuple[dict[int, Any], sp.csr_matrix | None]:
-    """What `keep` makes of the Scatter of each group with cells; and the rows `copy_rows`, without `offset`."""
+    """Return `keep(Scatter)` for each group that has cells, and a copy of the rows `copy_rows` without `offset`."""
     layout, sizes, kept = plan_layout(matrix), groups.sizes(), None
     if copy_rows is not None:
         kept = np.full(matrix.shape[0], -1, np.int32)

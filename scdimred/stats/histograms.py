@@ -19,9 +19,9 @@ EDGES_AT_ONCE = 8  # compared in one vector operation
 
 
 def quantile_edges(matrix: Matrix, n_bins: int) -> np.ndarray:
-    """Genes × (n_bins − 1) values that cut each gene's non-zeros into equal parts, judged by a pilot of rows.
+    """Return genes × (n_bins − 1) values that cut each gene's non-zeros into equal parts, in a sample of rows.
 
-    A value equal to an edge goes below it. A gene that the pilot never shows has one bin for all its non-zeros.
+    A value equal to an edge goes below it. A gene that the sample never shows has one bin for all its non-zeros.
     """
     pilot = load_sparse(matrix.pilot(run_rows=32)).tocsc()
     pilot.eliminate_zeros()
@@ -86,7 +86,7 @@ def _counts(edges: np.ndarray, shape: tuple[int, ...], part: Matrix, codes: np.n
 
 
 def histograms(matrix: Matrix, groups: Groups, edges: np.ndarray) -> np.ndarray:
-    """Groups × genes × bins of the non-zero values, for rising `edges`. Every cell must have a group."""
+    """Count, as groups × genes × bins, the non-zero values, for rising `edges`. Every cell must have a group."""
     n_edges = edges.shape[1]
     padded = np.full((len(edges), -(-n_edges // EDGES_AT_ONCE) * EDGES_AT_ONCE), np.inf, matrix.dtype)
     padded[:, :n_edges] = edges

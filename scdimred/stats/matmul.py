@@ -1,6 +1,6 @@
 """Products of a Matrix with a few dense columns."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import numpy as np
@@ -8,18 +8,19 @@ import numpy as np
 from ..engine.jit import kernel
 from ..engine.scratch import ScratchArray, allocate
 from ..engine.simd import ROW_STEP, add_scaled_rows, aligned_zeros
+from ..matrix.block import Block
 from ..matrix.matrix import Matrix
 from ..matrix.scan import scan
 from ..matrix.source import PARTITION_ROWS
 
 PANEL_BYTES = 2**19  # of a table by gene: about what stays in a core's own cache
 
-Between = Callable[..., float]
+Adjust = Callable[..., float]
 
 
 @kernel(inline=True)
 def _panel_stop(indptr: np.ndarray, indices: np.ndarray, row: int, start: int, panel_end: int, n_genes: int) -> int:
-    """Where a row's entries in this panel end. In an unsorted row any cut will do: the last panel takes the rest."""
+    """Return where a row's entries in this panel end. Any cut suits an unsorted row: the last panel takes the rest."""
     stop = indptr[row + 1]
     while start < stop and panel_end < n_genes:
         middle = (start + stop) >> 1
@@ -57,13 +58,19 @@ def _transposed_times(
                 add_scaled_rows(out, genes[entry], right, (row,), (values[entry],))
 
 
-def _tiled(row: np.ndarray, n_rows: int) -> np.ndarray:
-    (rows := aligned_zeros((n_rows, len(row)), row.dtype))[:] = row
-    return rows
+def _block_products(part: Matrix, right: np.ndarray, base: np.ndarray) -> Iterator[tuple[slice, Block, np.ndarray]]:
+    """Yield each sparse block with its rows of (X − center) · right. `right` and `base` come from `_prepared`."""
+    term = part.low_rank
+    reduced = None if term is None else term.genes.T @ right
+    for rows, block in part.sparse_blocks():
+        product = aligned_zeros((block.n_rows, len(base)), base.dtype)
+        product[:] = base if term is None else base + term.cells[rows] @ reduced
+        _times(*block, right, product)
+        yield rows, block, product
 
 
 def _prepared(matrix: Matrix, center: np.ndarray, right: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
-    """`right` padded to whole vectors, and what a row without entries gives."""
+    """Return `right` padded to the SIMD width, and its product with a row of zeros."""
     padded = aligned_zeros((len(right), -(-right.shape[1] // ROW_STEP) * ROW_STEP), dtype)
     padded[:, : right.shape[1]] = right
     zeros = -center if matrix.offset is None else matrix.offset - center
@@ -74,16 +81,15 @@ def _project(
     right: np.ndarray, base: np.ndarray, n_columns: int, dtype: np.dtype, part: Matrix
 ) -> tuple[None, np.ndarray]:
     out = np.empty((part.shape[0], n_columns), dtype)
-    for rows, block in part.blocks():
-        _times(*block, right, sums := _tiled(base, block.n_rows))
-        out[rows] = sums[:, :n_columns]
+    for rows, _, product in _block_products(part, right, base):
+        out[rows] = product[:, :n_columns]
     return None, out
 
 
 def project(
     matrix: Matrix, center: np.ndarray, right: np.ndarray, dtype: np.typing.DTypeLike = np.float32
 ) -> np.ndarray | ScratchArray:
-    """(X − center) · right, summed in float64, in memory or in scratch as the budget allows."""
+    """Return (X − center) · right, summed in float64, in memory or in scratch as the budget allows."""
     out = allocate((matrix.shape[0], right.shape[1]), dtype)
     padded, base = _prepared(matrix, center, right, np.dtype(np.float64))
     function = partial(_project, padded, base, right.shape[1], out.dtype)
@@ -91,35 +97,64 @@ def project(
     return out
 
 
-def _there_and_back(
-    right: np.ndarray, base: np.ndarray, between: Between | None, part: Matrix, *per_cell: np.ndarray
+def _gram_product(
+    right: np.ndarray, base: np.ndarray, adjust: Adjust | None, part: Matrix, *per_cell: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, float]:
     out, totals, number = aligned_zeros(right.shape, right.dtype), np.zeros(len(base)), 0.0
-    for rows, block in part.blocks():
-        projected = _tiled(base, block.n_rows)
-        _times(*block, right, projected)
-        number += between(projected, *(column[rows] for column in per_cell)) if between else 0
+    term = part.low_rank
+    for rows, block, projected in _block_products(part, right, base):
+        number += adjust(projected, *(column[rows] for column in per_cell)) if adjust else 0
         _transposed_times(*block, projected, out)
+        if term is not None:
+            out += term.genes @ (term.cells[rows].T @ projected)
         totals += projected.sum(axis=0, dtype=np.float64)
     return out.astype(np.float64), totals, number
 
 
-def there_and_back(
+def gram_product(
     matrix: Matrix,
     center: np.ndarray,
     right: np.ndarray,
     dtype: np.dtype,
-    between: Between | None = None,
+    adjust: Adjust | None = None,
     per_cell: Sequence[np.ndarray] = (),
 ) -> tuple[np.ndarray, np.ndarray, float]:
-    """(X − center)ᵀ · P for P = (X − center) · right, in one pass with partitions summed in `dtype`; P's column sums.
+    """Return (X − center)ᵀ · P for P = (X − center) · right, the column sums of P, and the sum of `adjust`.
 
-    `between(rows of P, *per_cell)` may first rewrite P, which is padded with more columns. What it returns is summed.
+    It takes one pass, and sums each partition in `dtype`. `adjust(rows of P, *per_cell)` may overwrite those rows,
+    which have extra columns of padding, before the second product. It returns a number, such as a loss.
     """
     padded, base = _prepared(matrix, center, right, dtype)
-    function = partial(_there_and_back, padded, base, between)
+    function = partial(_gram_product, padded, base, adjust)
     product, totals, number = scan(
         matrix, function, per_cell=per_cell, label="Iterating", partial_bytes=8 * padded.size, work_bytes=padded.nbytes
     )
     zeros = -center if matrix.offset is None else matrix.offset - center
     return (product + np.outer(zeros, totals))[:, : right.shape[1]], totals[: right.shape[1]], number
+
+
+@kernel
+def _add_products(
+    indptr: np.ndarray, indices: np.ndarray, data: np.ndarray, columns: np.ndarray, sums: np.ndarray
+) -> None:
+    for row in range(len(columns)):
+        genes, values = indices[indptr[row] : indptr[row + 1]], data[indptr[row] : indptr[row + 1]]
+        for column in range(len(sums)):
+            line, factor = sums[column], np.float64(columns[row, column])
+            for entry in range(len(genes)):
+                line[genes[entry]] += factor * values[entry]
+
+
+def _cross_products(part: Matrix, columns: np.ndarray) -> np.ndarray:
+    sums = np.zeros((columns.shape[1], part.shape[1]))
+    for rows, block in part.sparse_blocks():
+        _add_products(*block, columns[rows], sums)
+    if (term := part.low_rank) is not None:
+        sums += columns.T @ term.cells @ term.genes.T
+    return sums
+
+
+def cross_products(matrix: Matrix, centred: np.ndarray, label: str) -> np.ndarray:
+    """Return centredᵀ · X, for a few per-cell columns that each sum to zero, so that `offset` drops out."""
+    partial_bytes = 8 * centred.shape[1] * matrix.shape[1]
+    return scan(matrix, _cross_products, per_cell=[centred], label=label, partial_bytes=partial_bytes)

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -11,12 +10,12 @@ from ..engine.simd import add_lanes
 from ..matrix.block import Block, Buffers
 from ..matrix.matrix import Matrix
 from ..matrix.scan import scan
-from ..matrix.transforms import Log1p, Normalize, log1p
+from ..matrix.transforms import Log1p, LowRank, Normalize, log1p
 
 # Raw sums lose a variance that is this small beside the squared mean. Those genes are summed again about the mean.
 ILL_CONDITIONED = 1e-6
 
-Sums = dict[int, np.ndarray]  # genes × lanes for each group present: a partition seldom holds every group
+Sums = dict[int, np.ndarray]  # genes × sums for each group present: a partition seldom holds every group
 
 
 @dataclass(frozen=True)
@@ -36,15 +35,15 @@ class Groups:
 
 @dataclass(frozen=True)
 class Moments:
-    """Genes lie on the last axis, after the groups if there are any. Zeros count; a constant gene has `scatter` 0."""
+    """Means and scatters, zeros included. Genes are on the last axis, after the groups if there are any."""
 
     n: np.ndarray  # broadcasts against the others
     mean: np.ndarray
-    scatter: np.ndarray  # Σ (x − mean)²
+    scatter: np.ndarray  # Σ (x − mean)²; exactly 0 for a constant gene
     detected: np.ndarray | None = None  # how many values are not zero, where that was asked for
 
     def variance(self, ddof: int = 1) -> np.ndarray:
-        """NaN where the cells are too few."""
+        """Return the variance, or NaN where the cells are too few."""
         return self.scatter / np.where(self.n > ddof, self.n - ddof, np.nan)
 
 
@@ -82,6 +81,20 @@ def _add_paired_powers(
                 add_lanes(table, genes[entry], (a, b, a * a, b * b))
 
 
+@kernel
+def _add_cross_terms(
+    indptr: np.ndarray, indices: np.ndarray, x: np.ndarray, slots: np.ndarray, term: LowRank, squares: np.ndarray
+) -> None:
+    """Add 2·x·t to `squares` (slots × genes) for each stored x, where t is the low-rank term at its place."""
+    for row in range(len(slots)):
+        if slots[row] >= 0:
+            for entry in range(indptr[row], indptr[row + 1]):
+                gene, t = indices[entry], 0.0
+                for k in range(term.cells.shape[1]):
+                    t += np.float64(term.cells[row, k]) * term.genes[gene, k]
+                squares[slots[row], gene] += 2 * t * x[entry]
+
+
 @kernel(fast=True)
 def _normalize_rows(indptr: np.ndarray, data: np.ndarray, target: float, factors: np.ndarray) -> None:
     for row in range(len(factors)):
@@ -95,7 +108,7 @@ def _normalize_rows(indptr: np.ndarray, data: np.ndarray, target: float, factors
 
 
 def _slots(codes: np.ndarray | None, n_rows: int) -> tuple[np.ndarray, np.ndarray]:
-    """The groups present, and each row's place among them."""
+    """Return the groups present, and each row's index among them."""
     if codes is None:
         return np.zeros(1, np.int64), np.zeros(n_rows, np.int64)
     present = np.unique(codes[codes >= 0])
@@ -111,16 +124,24 @@ def _entry_groups(block: Block, codes: np.ndarray | None, rows: slice) -> np.nda
 
 
 def _powers(ceiling: np.ndarray | None, part: Matrix, codes: np.ndarray | None) -> Sums:
-    """Lanes: Σx, Σx²."""
+    """Return Σx and Σx², after lowering the values to any `ceiling`."""
     present, slots = _slots(codes, part.shape[0])
     sums, ceiling = np.zeros((len(present), part.shape[1], 2)), None if ceiling is None else ceiling[present]
-    for rows, block in part.blocks():
+    term = part.low_rank if ceiling is None else None  # clipping needs the full values
+    for rows, block in part.blocks() if term is None else part.sparse_blocks():
         add_powers(*block, slots[rows], sums, ceiling)
+        if term is not None:
+            _add_cross_terms(*block, slots[rows], term._replace(cells=term.cells[rows]), sums[..., 1])
+    if term is not None:
+        for slot, table in enumerate(sums):
+            cells = term.cells[slots == slot].astype(np.float64)
+            table[:, 0] += term.genes @ cells.sum(axis=0)
+            table[:, 1] += (term.genes @ (cells.T @ cells) * term.genes).sum(axis=1)
     return _by_group(present, sums)
 
 
 def _powers_and_detections(about: np.ndarray | None, part: Matrix, codes: np.ndarray | None) -> Sums:
-    """Lanes: Σd, the count, Σd², the count; over the values that are not zero, with d = x − `about`."""
+    """Return Σd, the count, Σd² and the count again, over the values that are not zero, with d = x − `about`."""
     present, slots = _slots(codes, part.shape[0])
     sums = np.zeros((len(present), part.shape[1], 4))
     for rows, block in part.blocks():
@@ -131,8 +152,8 @@ def _powers_and_detections(about: np.ndarray | None, part: Matrix, codes: np.nda
     return _by_group(present, sums)
 
 
-def _plain_and_logged_powers(target: float | None, part: Matrix) -> Any:
-    """Lanes: Σx, Σlog1p(x) and their squares. With a `target`, of the rows scaled to it, and also their factors."""
+def _plain_and_logged_powers(target: float | None, part: Matrix) -> np.ndarray | tuple[np.ndarray, np.ndarray]:
+    """Return the sums of x, log1p(x) and their squares. With a `target`, scale the cells to it and add the factors."""
     _, slots = _slots(None, part.shape[0])
     sums, factors, buffers = np.zeros((1, part.shape[1], 4)), np.empty(part.shape[0], part.dtype), Buffers()
     for rows, block in part.blocks():
@@ -149,7 +170,7 @@ def _remember_plain_and_logged(matrix: Matrix, sums: np.ndarray) -> None:
 
 
 def normalized_with_moments(matrix: Matrix, target: float) -> Matrix:
-    """Cells scaled to `target`. The pass for their totals also gathers what gene selection and scaling will need."""
+    """Scale the cells to `target`. The same pass caches the moments that gene selection and scaling will need."""
     factors = np.empty(matrix.shape[0], matrix.dtype)
     sums = scan(matrix, partial(_plain_and_logged_powers, target), into=[factors], label="Normalising")
     result = matrix.then(Normalize(factors))
@@ -158,11 +179,10 @@ def normalized_with_moments(matrix: Matrix, target: float) -> Matrix:
 
 
 def _overall_powers(matrix: Matrix) -> np.ndarray:
-    """Σx and Σx², from the cache where known. Normalised values and their logarithms share one pass."""
+    """Return Σx and Σx², from the cache where known. Normalised values and their logarithms share one pass."""
     if matrix.key("powers") not in matrix.stats.per_gene:
-        kinds = [transform.key if isinstance(transform, Log1p) else type(transform) for transform in matrix.transforms]
-        if kinds in ([Normalize], [Normalize, Log1p().key]):
-            plain = matrix.before(Log1p)
+        plain = matrix.before(lambda each: each.depth_factors() is None)
+        if len(plain.transforms) == 1 and matrix.key("") in (plain.key(""), plain.then(Log1p()).key("")):
             sums = scan(plain, partial(_plain_and_logged_powers, None), label="Gene statistics")
             _remember_plain_and_logged(plain, sums)
         else:
@@ -170,24 +190,24 @@ def _overall_powers(matrix: Matrix) -> np.ndarray:
     return matrix.stats.per_gene[matrix.key("powers")]
 
 
-def _grouped(matrix: Matrix, function: partial, groups: Groups | None, n_lanes: int) -> np.ndarray:
-    """Lanes × groups × genes."""
+def _grouped(matrix: Matrix, function: partial, groups: Groups | None, n_sums: int) -> np.ndarray:
+    """Scan with one of the functions above, and return sums × groups × genes."""
     count = 1 if groups is None else groups.count
     found = scan(
         matrix,
         function,
         per_cell=[None if groups is None else groups.codes],
         label="Gene statistics",
-        partial_bytes=8 * n_lanes * count * matrix.shape[1],
+        partial_bytes=8 * n_sums * count * matrix.shape[1],
     )
-    sums = np.zeros((n_lanes, count, matrix.shape[1]))
-    for group, lanes in found.items():
-        sums[:, group] = lanes.T
+    sums = np.zeros((n_sums, count, matrix.shape[1]))
+    for group, table in found.items():
+        sums[:, group] = table.T
     return sums
 
 
 def moments(matrix: Matrix, groups: Groups | None = None, *, detected: bool = False) -> Moments:
-    """One pass, or none where the Matrix knows them already; one more over any ill-conditioned genes."""
+    """Return each gene's moments: in one pass unless they are cached, and one more for ill-conditioned genes."""
     n = (np.array([matrix.shape[0]]) if groups is None else groups.sizes())[:, None]
     counts = None
     if detected:
@@ -198,9 +218,9 @@ def moments(matrix: Matrix, groups: Groups | None = None, *, detected: bool = Fa
         total, squares = _grouped(matrix, partial(_powers, None), groups, 2)
     mean = total / np.where(n > 0, n, np.nan)
     scatter = np.where(n > 1, squares - total * mean, 0)
-    shaky = ((scatter < ILL_CONDITIONED * squares) & (n > 1)).any(axis=0)
-    if shaky.any():
-        mean[:, shaky], scatter[:, shaky] = _about_mean(matrix.take(genes=shaky), groups, n, mean[:, shaky])
+    inexact = ((scatter < ILL_CONDITIONED * squares) & (n > 1)).any(axis=0)
+    if inexact.any():
+        mean[:, inexact], scatter[:, inexact] = _about_mean(matrix.take(genes=inexact), groups, n, mean[:, inexact])
     if matrix.offset is not None:
         mean += matrix.offset
     pick = slice(None) if groups else 0
@@ -216,5 +236,5 @@ def _about_mean(matrix: Matrix, groups: Groups | None, n: np.ndarray, rough: np.
 
 
 def clipped_sums(matrix: Matrix, groups: Groups | None, ceiling: np.ndarray) -> np.ndarray:
-    """Σx and Σx², each groups × genes, after lowering every value to its group's and gene's `ceiling`."""
+    """Return Σx and Σx², each groups × genes, after lowering every value to its group's and gene's `ceiling`."""
     return _grouped(matrix, partial(_powers, ceiling), groups, 2)

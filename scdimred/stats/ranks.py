@@ -35,7 +35,7 @@ def tie_term(size: np.ndarray) -> np.ndarray:
 
 
 def _by_gene(n_groups: int, part: Matrix, codes: np.ndarray) -> list[sp.csc_matrix]:
-    """The partition in gene order, with each cell's group in place of its row."""
+    """Return the partition in gene order, with each cell's group in place of its row."""
     pieces = [block.to_csr(part.shape[1]).copy() for _, block in part.blocks()]
     columns = sp.vstack(pieces, format="csr").tocsc()
     columns.eliminate_zeros()
@@ -49,7 +49,7 @@ def _are_pieces(shape: tuple[int, int], pieces: list[sp.csc_matrix]) -> bool:
 
 @kernel
 def _gather(order: np.ndarray, genes: np.ndarray, starts: np.ndarray) -> np.ndarray:
-    """`order` regrouped by gene, and otherwise kept."""
+    """Return `order` sorted by gene, stably."""
     places, gathered = starts.copy(), np.empty_like(order)
     for entry in order:
         gene = genes[entry]
@@ -113,8 +113,9 @@ def _rank_span(pieces: list[sp.csc_matrix], sizes: np.ndarray, reference: int, o
 
 
 def exact_rank_sums(matrix: Matrix, groups: Groups, reference: int = ALL_CELLS) -> RankSums:
-    """One pass for each band of genes whose values fit the budget. Every cell must have a group."""
-    entries, sizes = gene_totals(matrix.before()).detected, groups.sizes()
+    """Return the rank sums, in one pass for each band of genes that fits the budget. Every cell must have a group."""
+    sizes, (n, n_genes) = groups.sizes(), matrix.shape
+    entries = np.full(n_genes, n) if matrix.has_dense_blocks else gene_totals(matrix.before()).detected
     budget.require(64 * entries.max(), "Exact ranks")
     out = np.empty((4, groups.count, matrix.shape[1]))
     for band in gene_bands(entries * 3 * (4 + matrix.dtype.itemsize)):
@@ -125,4 +126,6 @@ def exact_rank_sums(matrix: Matrix, groups: Groups, reference: int = ALL_CELLS) 
         rank = partial(_rank_span, pieces, sizes, reference, out[:, :, band])
         thread_map(rank, spans, task_bytes=64 * (SORT_ENTRIES + entries.max()))
         del pieces, rank
+    if matrix.offset is not None:
+        out[2] += np.outer(sizes, matrix.offset)
     return RankSums(out[0], out[1], out[2], out[3], np.zeros(matrix.shape[1]))

@@ -34,7 +34,7 @@ class Limits(NamedTuple):
 
 
 class Numbers(NamedTuple):
-    """Whether any value is of each sort."""
+    """Whether the matrix has any fractional, negative or large value."""
 
     fractional: bool
     negative: bool
@@ -97,12 +97,14 @@ def _partition_totals(limits: Limits, composition: Composition, part: Matrix) ->
 
 
 def survey(matrix: Matrix, limits: Limits = NO_LIMITS, composition: Composition = NO_COMPOSITION) -> np.ndarray:
-    """Fill the cache, and return the sums of `composition`.
+    """Compute and cache the totals of cells and genes, and return the sums of `composition`.
 
-    Gene totals are also kept for the cells within `limits`, which saves the filter that follows a pass.
+    Gene totals are also kept for the cells within `limits`, so that a filter by those limits needs no new pass.
     """
     if not matrix.keeps_zeros:
-        raise InputError("A scaled matrix has no counts to total. Do this step before pp.scale and pp.regress_out.")
+        raise InputError(
+            "A scaled matrix has no counts to total. Do this step before pp.scale, pp.regress_out or other centring."
+        )
     cells = Totals(np.empty(matrix.shape[0], np.int32), np.empty(matrix.shape[0]))
     parts = np.empty((len(composition), matrix.shape[0]), matrix.dtype)
     function = partial(_partition_totals, limits, composition)
@@ -110,9 +112,9 @@ def survey(matrix: Matrix, limits: Limits = NO_LIMITS, composition: Composition 
     stats, key, numbers = matrix.stats, matrix.key("totals"), Numbers(*(sorts > 0).tolist())
     stats.per_cell.update({(*key, field): values for field, values in cells._asdict().items()})
     stats.per_gene[key] = genes.sum(axis=0).T
-    stats.foreseen = None if limits is NO_LIMITS else (limits.mask(cells), {key: genes[1].T})
-    # Any subset of counts is counts; a subset may lose a value that was amiss.
-    (stats.overall if numbers.fractional or numbers.negative else stats.lasting)[key] = numbers
+    stats.next_filter = None if limits is NO_LIMITS else (limits.mask(cells), {key: genes[1].T})
+    # Any subset of counts is counts, but a subset of other values may lose the fractional or negative ones.
+    (stats.overall if numbers.fractional or numbers.negative else stats.inherited)[key] = numbers
     return parts
 
 
@@ -134,10 +136,10 @@ def gene_totals(matrix: Matrix) -> Totals:
 
 
 def known_numbers(matrix: Matrix) -> Numbers | None:
-    return (matrix.stats.lasting | matrix.stats.overall).get(matrix.key("totals"))
+    return (matrix.stats.inherited | matrix.stats.overall).get(matrix.key("totals"))
 
 
 def numbers_in(matrix: Matrix) -> Numbers:
     if known_numbers(matrix) is None:
         survey(matrix)
-    return (matrix.stats.lasting | matrix.stats.overall)[matrix.key("totals")]
+    return (matrix.stats.inherited | matrix.stats.overall)[matrix.key("totals")]

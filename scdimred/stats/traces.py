@@ -25,7 +25,7 @@ class Traces(NamedTuple):
 
 
 def traces_in(sample: sp.csr_matrix, bases: Sequence[float], std: np.ndarray | None = None) -> Traces:
-    """What a sample of cells shows, if anything. Its values are above zero. Genes may have been divided by `std`."""
+    """Infer what was done to a sample of cells, whose stored values are positive and may be divided by `std`."""
     cells = sample[np.diff(sample.indptr) > 0]
     cells = cells[:: max(min(cells.nnz // MOST_VALUES, cells.shape[0] // FEWEST_CELLS), 1)].astype(np.float64)
     if not cells.nnz:
@@ -75,7 +75,7 @@ def _by_cell(cells: sp.csr_matrix, bases: Sequence[float]) -> Traces:
 
 
 def _rounding(values: np.ndarray) -> float:
-    """The last decimal place, if the values were rounded, as in a table. Only the totals can then be trusted."""
+    """Return the step that the values were rounded to, or 0. After rounding, only the totals can be trusted."""
     for step in (0.1, 0.01, 0.001) if len(values) > 1000 and (values % 1 > 0).mean() > 0.6 else ():
         if np.abs(values / step - np.rint(values / step)).max() < 0.01:
             return step

@@ -9,7 +9,8 @@ from anndata import AnnData
 
 from ..adapter.annotations import batches_of, column_of
 from ..adapter.lazy.array import as_element
-from ..adapter.records.reference import aligned_genes, prepared_like, projection_of
+from ..adapter.records.pca import stored_projection
+from ..adapter.records.reference import aligned_genes, prepared_like
 from ..adapter.steps.decorator import step
 from ..adapter.values.matrices import embedding_of
 from ..engine import budget
@@ -111,7 +112,7 @@ def ingest(
         with settings.override(memory=budget.RUNTIME + REFERENCE_BYTES):
             reference = read(reference)
         budget.give_back()
-    model, var, recipe = projection_of(reference)
+    model, var, preparation = stored_projection(reference)
     methods = ["pca", "umap"][: 1 + ("X_umap" in reference.obsm)] if embedding_method is None else embedding_method
     methods = _listed(methods)
     if "umap" in methods and "X_umap" not in reference.obsm:
@@ -122,7 +123,7 @@ def ingest(
     adata = adata if inplace else adata.copy()
     batches = batches_of(adata, batch_key)[0] if batch_key else Groups(np.zeros(adata.n_obs, np.int8), 1)
     columns = _shared_genes(adata, var, min_shared)
-    matrix = prepared_like(adata, reference, recipe)
+    matrix = prepared_like(adata, reference, preparation)
     genes, model = columns[columns >= 0], model.of_genes(columns >= 0)
 
     harmony = reference.uns.get("harmony", {}).get("params", {})
@@ -133,7 +134,7 @@ def ingest(
     def at_landmarks(key: str) -> np.ndarray:
         return Points(embedding_of(reference, key), "euclidean").take(rows)
 
-    scores, targets = model.scores(matrix.take(genes=genes)), at_landmarks(space)
+    scores, targets = model.transform(matrix.take(genes=genes)), at_landmarks(space)
     moved = aligned(scores, batches, targets, sigma, random_state)
     embeddings = {space: moved, "X_pca": scores} if "pca" in methods else {}
     record = {"n_shared_genes": len(genes), "n_reference_genes": len(var), "space": space}

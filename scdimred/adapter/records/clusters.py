@@ -8,15 +8,15 @@ from anndata import AnnData
 
 from ...errors import InputError, suggest
 from ...matrix.matrix import Matrix
-from ...matrix.transforms import Scale
-from ...preprocessing.normalization import normalized
+from ...preprocessing.normalization import Normalizer
 from ...stats.totals import numbers_in
 from ..annotations import column_of, gene_mask
 from ..values.expression import find_expression
 from ..values.held import held_in
 from ..values.matrices import element_of, matrix_of
+from ..values.preparation import stored_scaler
 
-ROUNDING = 1e-4  # a logged value under this, once scaling is undone, was a zero
+ROUNDING = 1e-4  # genes whose means are all under this are residuals
 
 
 def cluster_column(labels: np.ndarray) -> pd.Categorical:
@@ -58,7 +58,7 @@ def normalized_expression(adata: AnnData) -> tuple[Matrix | None, pd.Index]:
         if found and found.held.kind in ("counts", "normalized", "unlogged", "log"):
             genes = found.var.index.isin(adata.var_names[variable]) if use_raw else variable
             if genes.any():
-                matrix = normalized(found.matrix, 1e4)[0] if found.held.kind == "counts" else found.matrix
+                matrix = Normalizer(1e4).fit_transform(found.matrix) if found.held.kind == "counts" else found.matrix
                 matrix = matrix.unlogged(found.held.base) if found.held.kind == "log" else matrix
                 return matrix.take(genes=genes), found.var.index[genes]
     scaled = adata.X is not None and held_in(element_of(adata)).kind == "scaled"
@@ -70,9 +70,7 @@ def normalized_expression(adata: AnnData) -> tuple[Matrix | None, pd.Index]:
 def _unclipped(adata: AnnData, genes: np.ndarray) -> Matrix | None:
     """Logged values that were scaled in memory. The few that were clipped stay too low, which changes little here."""
     matrix = matrix_of(adata).take(genes=genes)
-    mean, std = (adata.var[name].to_numpy(np.float64)[genes] for name in ("mean", "std"))
-    if not mean.max(initial=0) > ROUNDING or not (std > 0).all():  # residuals have a mean of 0
+    scaler = stored_scaler(adata, {"zero_center": numbers_in(matrix.pilot()).negative}, genes)
+    if scaler is None or not scaler.mean_.max(initial=0) > ROUNDING or not (scaler.std_ > 0).all():
         return None
-    center = mean * numbers_in(matrix.pilot()).negative - ROUNDING
-    logged = matrix.then(Scale.of(-center / std, 1 / std, 0, np.inf, never_zero=True))
-    return logged.unlogged(adata.uns["log1p"].get("base"))
+    return scaler.inverse_transform(matrix, low=0).unlogged(adata.uns["log1p"].get("base"))

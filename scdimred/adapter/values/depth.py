@@ -8,21 +8,20 @@ import numpy as np
 from anndata import AnnData
 
 from ...errors import InputError
-from ...matrix.transforms import Expm1, Normalize
 from ...stats.totals import cell_totals
 from .expression import counts_of, counts_under, find_unscaled
 from .held import held_in, traces_of
 from .matrices import element_of
 from .notes import Element, entries_of, holds_for
-from .preparation import recipe_of
+from .preparation import Preparation, stored_normalization
 
 COLUMN, RECORD = "n_counts_of_all_genes", "restore_counts"  # in obs and in uns
 
 
 def _share_left(adata: AnnData) -> float:
-    """The share that is left of the genes that X was normalised over; 0 if it is small but not on record."""
-    if record := adata.uns.get("normalize_total"):
-        return adata.n_vars / len(record["genes"])
+    """Return the share of the normalised genes that is left; 0 if it seems small but is not on record."""
+    if record := stored_normalization(adata):
+        return adata.n_vars / len(record.genes)
     if adata.X is None or "highly_variable" not in adata.var or adata.var["highly_variable"].mean() < 0.5:
         return 1
     values = find_unscaled(adata)
@@ -30,7 +29,7 @@ def _share_left(adata: AnnData) -> float:
 
 
 def counts_for_cell_totals(adata: AnnData, step: str) -> Element:
-    """The counts, unless X was normalised and then cut to a few genes, whose totals say little about a cell."""
+    """Return the counts. Refuse if X was normalised and then cut to a few genes, whose totals say little."""
     if _share_left(adata) < 0.5 and adata.X is not None and held_in(element_of(adata)).kind != "counts":
         raise InputError(
             f"{step} would total only the {adata.n_vars} genes that are left of those that X was normalised over. Do "
@@ -39,19 +38,18 @@ def counts_for_cell_totals(adata: AnnData, step: str) -> Element:
     return counts_of(adata, step)
 
 
-def _earlier_totals(adata: AnnData, counts: Element) -> tuple[np.ndarray, Any]:
-    """The totals, NaN where they cannot be had any more, and the genes that they are of."""
-    record, values = adata.uns.get("normalize_total"), find_unscaled(adata) if adata.X is not None else None
-    if record and values and (target := recipe_of(adata).get("target_sum")):
-        for transform in values.matrix.transforms:
-            if isinstance(transform, Normalize):
-                return target / transform.factors.astype(np.float64), record["genes"]
-        unlogged = values.matrix.then(Expm1(values.held.base)) if values.held.base else values.matrix
+def _earlier_totals(adata: AnnData, counts: Element) -> tuple[np.ndarray, np.ndarray]:
+    """Return the totals that X was normalised by (NaN if they are lost), and the genes that they are of."""
+    record, values = stored_normalization(adata), find_unscaled(adata) if adata.X is not None else None
+    if record and values and (target := Preparation.of(adata).target_sum):
+        if (factors := values.matrix.depth_factors) is not None:
+            return target / factors.astype(np.float64), record.genes
+        unlogged = values.matrix.unlogged(values.held.base) if values.held.base else values.matrix
         left, normalized = (cell_totals(each).total for each in (counts.matrix, unlogged))
-        return left * target / np.where(normalized > 0, normalized, 1), record["genes"]
+        return left * target / np.where(normalized > 0, normalized, 1), record.genes
     if adata.raw is not None and (raw := counts_under(element_of(adata, use_raw=True))):
-        counted = raw.var.index.isin(record["genes"]) if record else np.ones(len(raw.var), bool)
-        if counted.sum() >= (len(record["genes"]) if record else adata.n_vars + 1):
+        counted = raw.var.index.isin(record.genes) if record else np.ones(len(raw.var), bool)
+        if counted.sum() >= (len(record.genes) if record else adata.n_vars + 1):
             return cell_totals(raw.matrix.take(genes=counted)).total, raw.var.index[counted].to_numpy(object)
     return np.full(adata.n_obs, np.nan), np.empty(0, object)
 
@@ -64,7 +62,7 @@ def keep_earlier_totals(adata: AnnData, counts: Element) -> None:
 
 
 def earlier_totals(adata: AnnData, counts: Element) -> tuple[np.ndarray, np.ndarray] | None:
-    """The totals that were kept for these very counts, and the genes that they are of."""
+    """Return the totals that were stored for these counts, and the genes that they are of."""
     record: Mapping[str, Any] | None = adata.uns.get(RECORD)
     if record is None or COLUMN not in adata.obs or not holds_for({"entries": json.loads(record["entries"])}, counts):
         return None

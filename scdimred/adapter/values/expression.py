@@ -12,12 +12,11 @@ from ...engine.progress import log
 from ...errors import InputError
 from ...matrix.matrix import Matrix
 from ...matrix.source import array_source
-from ...matrix.transforms import CENTERING, Normalize
-from ...preprocessing.unscaling import unscaled_values
 from ...stats.totals import numbers_in
 from .held import Held, held_in, refusal
 from .matrices import element_of
 from .notes import Element, holds_for, sample_of
+from .preparation import stored_scaler
 
 JUST_COUNTS = re.compile(r"(?:(?:raw|umi|rna|x)[-_. ]?)?(?:counts?|umis?|raw)(?:[-_. ](?:raw|rna))?", re.IGNORECASE)
 PART_OF_COUNTS = re.compile(r"spliced|ambiguous|nascent|mature|spanning|intron", re.IGNORECASE)
@@ -67,7 +66,7 @@ def _raw_of_same_genes(adata: AnnData) -> Iterator[Element]:
 def counts_under(element: Element) -> Element | None:
     """The element itself if it holds counts, or the counts under its deferred transforms."""
     stored = element._replace(matrix=element.matrix.before())
-    if any(isinstance(each, Normalize) for each in element.matrix.transforms):  # as only counts can be
+    if element.matrix.depth_factors is not None:  # only counts can be normalised
         return stored
     return stored if held_in(stored).kind == "counts" else None
 
@@ -90,7 +89,7 @@ def find_counts(adata: AnnData) -> Element | None:
     others = [
         counts for name in layers if "count" in name.lower() and (counts := counts_under(element_of(adata, name)))
     ]
-    detected = sample_of(element_of(adata).matrix.before(CENTERING)) != 0 if others else None
+    detected = sample_of(element_of(adata).matrix.unscaled()) != 0 if others else None
     alike = [each for each in others if not ((sample_of(each.matrix) != 0) != detected).nnz]
     return alike[0] if len(alike) == 1 else None
 
@@ -110,20 +109,18 @@ def counts_of(adata: AnnData, step: str, remedy: str = "") -> Element:
 
 def _unscaled(adata: AnnData, element: Element, use_raw: bool = True) -> Expression | None:
     """The values from before pp.scale and pp.regress_out, or None where they are gone."""
-    element = element._replace(matrix=element.matrix.before(CENTERING))
+    element = element._replace(matrix=element.matrix.unscaled())
     held = held_in(element)
     if held.kind != "scaled":
         return Expression(element, held)
     if held.before is None or element.name == "raw":
         return None
     copies = [element_of(adata, name) for name in _layers(adata)] + list(_raw_of_same_genes(adata) if use_raw else ())
-    for other in (each._replace(matrix=each.matrix.before(CENTERING)) for each in copies):
+    for other in (each._replace(matrix=each.matrix.unscaled()) for each in copies):
         if held.before.note and holds_for(held.before.note, other):
             return Expression(other, held.before)
-    if held.scaling is None or not {"mean", "std"} <= set(adata.var):
-        return None
-    center, std = adata.var["mean"].to_numpy() * held.scaling["zero_center"], adata.var["std"].to_numpy()
-    if (restored := unscaled_values(element.matrix, center, std, held.scaling["max_value"])) is None:
+    scaler = stored_scaler(adata, held.scaling)
+    if scaler is None or (restored := scaler.restored(element.matrix)) is None:
         return None
     element = element._replace(matrix=Matrix.of(array_source(element.name, restored)))
     if held.before.note is None:

@@ -17,7 +17,6 @@ from ...io.storage.deferred import DeferredSource
 from ...matrix.matrix import Matrix
 from ...matrix.scan import scan
 from ...matrix.source import Source
-from ...matrix.transforms import CENTERING, Expm1, Log1p, Normalize, Scale
 from ...stats.totals import Numbers, known_numbers, numbers_in
 from ...stats.traces import Traces, traces_in
 from .notes import Element, Note, add_note, entries_of, notes_for, sample_of, untied_kind
@@ -36,14 +35,12 @@ DESCRIPTIONS = {
 USUAL_BASES = (np.e, 2.0, 10.0)
 GLIMPSED_ROWS, GLIMPSED_FILES = 64, 8
 
-_YIELDS = {Normalize: "normalized", Log1p: "log", Expm1: "normalized"} | dict.fromkeys(CENTERING, "scaled")
-
 
 @dataclass(frozen=True)
 class Held:
     """What an array holds, and how that is known."""
 
-    kind: str  # a key of DESCRIPTIONS
+    kind: str  # a key of DESCRIPTIONS, or whatever a transform `yields`
     known_by: Literal["record", "values", "mark", "guess"]  # a mark is `uns["log1p"]`, which may be of another array
     base: float | None = None  # of logged values
     before: "Held | None" = None  # of scaled values, where we scaled them
@@ -59,7 +56,7 @@ class Held:
         if self.known_by == "guess" and self.kind == "log":
             return "values that are not whole numbers, and may be logged already"
         whole = self.kind == "counts" and self.known_by == "values"
-        return DESCRIPTIONS[self.kind] + " (all values are whole numbers)" * whole
+        return DESCRIPTIONS.get(self.kind, f"{self.kind} values") + " (all values are whole numbers)" * whole
 
 
 def held_in(element: Element) -> Held:
@@ -109,15 +106,13 @@ def _scaled_by_first_release(element: Element) -> Held:
 
 def _after_transforms(element: Element) -> Held:
     matrix, last = element.matrix, element.matrix.transforms[-1]
-    if not isinstance(last, CENTERING):
-        return Held(_YIELDS[type(last)], "record", float(last.base or np.e) if isinstance(last, Log1p) else None)
-    earlier = held_in(element._replace(matrix=matrix.before(CENTERING)))
+    if last.yields != "scaled":
+        return Held(last.yields, "record", last.log_base())
+    earlier = held_in(element._replace(matrix=matrix.unscaled()))
     if earlier.kind == "scaled":
         return Held("scaled", "record", before=earlier.before)
-    if isinstance(last, Scale) and len(matrix.before(CENTERING).transforms) + 1 == len(matrix.transforms):
-        scaling = {"zero_center": bool(last.center.any()), "max_value": float(last.high)}
-        return Held("scaled", "record", before=earlier, scaling=scaling)
-    return Held("scaled", "record", before=earlier)
+    scaled_once = len(matrix.unscaled().transforms) + 1 == len(matrix.transforms)
+    return Held("scaled", "record", before=earlier, scaling=last.scaling() if scaled_once else None)
 
 
 def _may_be(kind: str, numbers: Numbers) -> bool:
