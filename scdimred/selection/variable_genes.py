@@ -1,15 +1,18 @@
 """Highly variable genes, in the flavours of Seurat and Cell Ranger. Each returns scanpy's columns."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import starmap
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import pandas as pd
 
+from ..engine.progress import log
 from ..engine.threads import spans
 from ..errors import InputError
 from ..matrix.matrix import Matrix
+from ..preprocessing.fitted import Fitted, check_genes
 from ..stats.grouped import grouped_moments
 from ..stats.moments import Groups, clipped_sums, moments
 
@@ -26,6 +29,9 @@ class Cutoffs(NamedTuple):
     def passed(self, means: np.ndarray, scores: np.ndarray) -> np.ndarray:
         scores = np.nan_to_num(scores)
         return (self.min_mean < means) & (means < self.max_mean) & (self.min_disp < scores) & (scores < self.max_disp)
+
+
+USUAL_CUTOFFS = Cutoffs(0.0125, 3, 0.5, np.inf)
 
 
 def _best(count: int, varies: np.ndarray, *keys: np.ndarray) -> np.ndarray:
@@ -150,3 +156,39 @@ def by_standardized_variance(
         "variances_norm": score_sums / len(leaders),
     }
     return pd.DataFrame(columns if batches is None else columns | {"highly_variable_nbatches": votes})
+
+
+@dataclass(eq=False)
+class VariableGenes(Fitted):
+    """Keeps the highly variable genes, with the parameters of `pp.highly_variable_genes`.
+
+    The seurat_v3 flavours take counts, and the others values logged to `log_base`. A fit sets `table_`, with scanpy's
+    columns, and the mask `chosen_`.
+    """
+
+    flavor: str = "seurat"
+    n_top: int | None = None
+    cutoffs: Cutoffs = USUAL_CUTOFFS
+    n_bins: int = 20
+    span: float = 0.3
+    log_base: float | None = None
+
+    def fit(self, matrix: Matrix, batches: Groups | None = None) -> Self:
+        if self.n_top is not None and (self.n_top < 1 or self.n_top % 1):
+            raise InputError(f"n_top_genes={self.n_top!r} must be a whole number, 1 or more.")
+        if matrix.shape[0] < 2:
+            raise InputError(f"Variable genes need at least 2 cells, and there are {matrix.shape[0]}.")
+        n_top = None if self.n_top is None else int(self.n_top)
+        if self.flavor.startswith("seurat_v3"):
+            n_top = n_top or 2000
+            self.table_ = by_standardized_variance(matrix, batches, n_top, self.span, self.flavor.endswith("paper"))
+        else:
+            self.table_ = by_dispersion(matrix, self.flavor, batches, n_top, self.cutoffs, self.n_bins, self.log_base)
+        self.chosen_ = self.table_["highly_variable"].to_numpy()
+        if n_top and (found := self.chosen_.sum()) < n_top:
+            log.warning(f"Only {found} genes vary, so those were chosen in place of the {n_top} asked for.")
+        return self
+
+    def transform(self, matrix: Matrix) -> Matrix:
+        check_genes(matrix, len(self.chosen_))
+        return matrix.take(genes=self.chosen_)
