@@ -17,8 +17,8 @@ from ..matrix.matrix import Matrix
 from ..matrix.scan import load_dense, scan
 from ..matrix.source import csr_source
 from ..matrix.transforms import Normalize
-from ..preprocessing.normalization import normalized
-from ..preprocessing.scaling import scaled
+from ..preprocessing.normalization import Normalizer
+from ..preprocessing.scaling import Scaler
 from ..selection.variable_genes import Cutoffs, binned_dispersions
 from ..stats.bands import cut_by_weight
 from ..stats.grouped import grouped_moments
@@ -126,7 +126,8 @@ def _score(options: Options, loaded: dict[int, list[tuple]], task: tuple[int, in
     if n_genes < 2:
         return None
     totals = np.maximum(cell_totals(counts).total, 1e-9).astype(np.float32)
-    cells = _principal_scores(scaled(normalized(counts, 1e6)[0])[0], min(options.n_comps, n - 1, n_genes), options.seed)
+    scaled = Scaler().fit_transform(Normalizer(1e6).fit_transform(counts))
+    cells = _principal_scores(scaled, min(options.n_comps, n - 1, n_genes), options.seed)
     # Normalising, scaling and projecting are linear, so a doublet lies between its parents, nearer the deeper one.
     parents = np.random.default_rng(options.seed).integers(n, size=(max(int(n * options.ratio), 1), 2))
     weights = totals[parents] / totals[parents].sum(axis=1, keepdims=True)

@@ -11,6 +11,7 @@ import scipy.sparse as sp
 
 from ..clustering.kmeans import fit_kmeans
 from ..decomposition.krylov import krylov_components
+from ..decomposition.projection import Projection
 from ..engine import budget
 from ..engine.scratch import read_rows
 from ..engine.threads import spans
@@ -22,7 +23,6 @@ from ..matrix.source import csr_source
 from ..stats.grouped import grouped_moments
 from ..stats.matmul import project
 from ..stats.moments import Groups, moments
-from .projection import Projection
 
 SAMPLE_CELLS, OWN_GENES, OWN_COMPONENTS = 2**13, 2000, 20
 CELLS_PER_GROUP, MOST_GROUPS = 20, 200

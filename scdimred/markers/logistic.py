@@ -7,7 +7,7 @@ import numpy as np
 from ..engine import budget
 from ..engine.progress import log
 from ..matrix.matrix import Matrix
-from ..stats.matmul import there_and_back
+from ..stats.matmul import gram_product
 from ..stats.moments import Groups, moments
 
 TOLERANCE = 1e-5  # of the gradient of the mean loss; at 1e-4, the order of the best genes has not settled
@@ -37,7 +37,7 @@ def logistic_weights(matrix: Matrix, groups: Groups) -> np.ndarray:
     def objective(flat: np.ndarray) -> tuple[float, np.ndarray]:
         table = flat.reshape(n_genes + 1, groups.count)
         weights, errors = table[:-1], partial(_errors, table[-1].copy())
-        slopes, totals, loss = there_and_back(matrix, center, weights, matrix.dtype, errors, [groups.codes])
+        slopes, totals, loss = gram_product(matrix, center, weights, matrix.dtype, errors, [groups.codes])
         return (loss + np.square(weights).sum() / 2) / n, np.append(slopes + weights, totals) / n
 
     options = {"maxfun": MOST_PASSES, "gtol": TOLERANCE, "ftol": 0}

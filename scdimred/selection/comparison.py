@@ -9,14 +9,13 @@ import numpy as np
 import pandas as pd
 
 from ..clustering.kmeans import fit_kmeans
-from ..decomposition.pca import fit_pca, scores, with_cache
+from ..decomposition.pca import PCA
 from ..engine import budget
 from ..matrix.matrix import Matrix
 from ..matrix.scan import load_sparse
 from ..matrix.source import array_source
 from ..metrics.agreement import clustering_scores
 from ..metrics.classification import Scoring, Tally
-from ..preprocessing.scaling import scaled
 from ..stats.pooling import pooled
 from .panels import METHODS, Recipe, Study
 from .prediction import GenesByFold, needs_diagonal, predict_folds
@@ -61,9 +60,9 @@ class _Comparison:
 
     def _components(self) -> np.ndarray:
         genes = (self._by_dispersion() if self.log_base else self._by_variance())[:PCA_GENES]
-        matrix = with_cache(scaled(self.cells.matrix.take(genes=np.sort(genes)))[0])
+        matrix = self.cells.matrix.take(genes=np.sort(genes))
         wanted = min(max(self.sizes), len(self.cells) - 1, len(genes))
-        embedding = scores(matrix, fit_pca(matrix, wanted if wanted > 50 else None, seed=self.recipe.seed))
+        embedding = PCA(wanted if wanted > 50 else None, scale=True, seed=self.recipe.seed).fit_transform(matrix)
         self.embedded = replace(self.cells, matrix=Matrix.of(array_source("the principal components", embedding)))
         return np.arange(embedding.shape[1])
 

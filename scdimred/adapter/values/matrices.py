@@ -15,13 +15,12 @@ from ...errors import InputError, suggest
 from ...matrix.matrix import Matrix
 from ...matrix.scan import load, load_dense
 from ...matrix.source import array_source
-from ...matrix.transforms import CENTERING
 from ..lazy.array import from_element, lazy_array, matrix_in
 from ..lazy.names import cell_names
 from ..steps.declaration import Key, way_to
 from ..witnesses import cell_ids
 from .held import write_note
-from .notes import Element, add_note
+from .notes import Element, add_note, recognisable_part
 
 
 def _element(adata: AnnData, layer: str | None, use_raw: bool) -> tuple[str, Any]:
@@ -77,7 +76,7 @@ def set_matrix(adata: AnnData, matrix: Matrix, layer: str | None = None) -> None
     """Replace X or a layer by its transformed self. The old array is left as it was."""
     name, old = _element(adata, layer, use_raw=False)
     new = array_like(old, matrix)
-    if isinstance(new, da.Array) and not matrix.values and matrix.before(CENTERING).transforms == matrix.transforms:
+    if isinstance(new, da.Array) and not matrix.values and recognisable_part(matrix).transforms == matrix.transforms:
         add_note(adata.uns, name, None)  # nothing need be read: its transforms tell, and so do its values once loaded
     else:
         write_note(adata.uns, Element(name, matrix, adata.var, adata.uns, lambda: cell_ids(adata.obs)))

@@ -16,7 +16,6 @@ import scipy.sparse as sp
 from ...matrix.matrix import Matrix
 from ...matrix.scan import load_dense, load_sparse
 from ...matrix.source import array_source
-from ...matrix.transforms import CENTERING
 from ..witnesses import find_witnesses, witnesses
 
 N_ENTRIES = 1024  # enough that some outlast a subset of both the cells and the genes
@@ -42,6 +41,11 @@ def sample_of(matrix: Matrix) -> sp.csr_matrix:
     return sample
 
 
+def recognisable_part(matrix: Matrix) -> Matrix:
+    """Return the Matrix with only its leading normalisation and logarithm, which the values alone give away."""
+    return matrix.before(lambda each: each.depth_factors() is None and each.log_base() is None)
+
+
 def _values_at(matrix: Matrix, rows: np.ndarray, genes: np.ndarray) -> np.ndarray:
     (rows, down), (genes, across) = (np.unique(each, return_inverse=True) for each in (rows, genes))
     return load_dense(replace(matrix.take(rows, genes), finite=False))[down, across]
@@ -53,21 +57,25 @@ def _rounded(values: np.ndarray) -> list[float]:
 
 def entries_of(element: Element) -> tuple[dict[str, Any], dict[str, Any]]:
     """A sample of the element's values with their cells and genes: as they are, and before any deferred scaling."""
-    matrix, unscaled = element.matrix, element.matrix.before(CENTERING)
-    sample = sample_of(unscaled)
+    matrix, plain = element.matrix, recognisable_part(element.matrix)
+    sample = sample_of(plain)
     chosen = np.unique(np.linspace(0, sample.nnz - 1, min(N_ENTRIES, sample.nnz)).astype(int))
     rows, genes = np.searchsorted(sample.indptr, chosen, side="right") - 1, sample.indices[chosen]
     places = {
         "cells": witnesses(element.cells(), matrix.pilot_rows()[rows]),
         "genes": witnesses(element.var.index, genes),
     }
-    values = before = sample.data[chosen]
-    if len(unscaled.transforms) < len(matrix.transforms):  # the sample is scaled here, which saves reading it again
+
+    def entries(transformed: Matrix) -> dict[str, Any]:
+        """The later transforms are applied to the sample here, which saves reading it again."""
+        if len(transformed.transforms) == len(plain.transforms):
+            return places | {"values": _rounded(sample.data[chosen])}
         columns, across = np.unique(genes, return_inverse=True)
-        scaling = matrix.take(matrix.pilot_rows(), columns).transforms[len(unscaled.transforms) :]
+        later = transformed.take(matrix.pilot_rows(), columns).transforms[len(plain.transforms) :]
         loaded = Matrix.of(array_source(element.name, sample[:, columns].toarray()))
-        values = load_dense(replace(loaded, transforms=scaling))[rows, across]
-    return places | {"values": _rounded(values)}, places | {"values": _rounded(before)}
+        return places | {"values": _rounded(load_dense(replace(loaded, transforms=later))[rows, across])}
+
+    return entries(matrix), entries(matrix.unscaled())
 
 
 def holds_for(note: Note, element: Element) -> bool:
