@@ -1,13 +1,10 @@
-"""Columns of `obs` and `var`, and genes by name."""
-
-from collections.abc import Iterable
+"""Columns of `obs` and `var`, with errors that say how to get one that is missing."""
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from ..errors import InputError, suggest
-from ..io.combine.gene_alignment import ID_COLUMNS, SYMBOL_COLUMNS
+from ..errors import InputError
 from ..stats.moments import Groups
 from .lazy.names import columns_on_disk
 from .steps.declaration import Key, way_to
@@ -31,34 +28,6 @@ def batches_of(adata: AnnData, key: str) -> tuple[Groups, pd.Index]:
         raise InputError(f"obs[{key!r}] is continuous, so it cannot name batches. Choose another column.")
     batches = pd.Categorical(column).remove_unused_categories()
     return Groups(batches.codes, len(batches.categories)), batches.categories
-
-
-def gene_aliases(var: pd.DataFrame) -> list[pd.Index]:
-    """Every list of names that the genes go by: the index, then columns of symbols and of ids."""
-    columns = [name for name in var.columns if str(name).lower() in SYMBOL_COLUMNS + ID_COLUMNS]
-    return [var.index.astype(str), *(pd.Index(var[name].astype(str)) for name in columns)]
-
-
-def match_genes(var: pd.DataFrame, names: Iterable[str]) -> np.ndarray:
-    """The position of each gene given by symbol or id, or −1. Of several genes with one name, the first."""
-    wanted = pd.Index([names] if isinstance(names, str) else list(names)).astype(str)
-    found = np.full(len(wanted), -1)
-    for alias in gene_aliases(var):
-        firsts = np.flatnonzero(~alias.duplicated())
-        found = np.where(found < 0, np.append(firsts, -1)[alias[firsts].get_indexer(wanted)], found)
-    return found
-
-
-def find_genes(var: pd.DataFrame, names: Iterable[str]) -> np.ndarray:
-    """As `match_genes`, but a gene that is not there is an error."""
-    names = [names] if isinstance(names, str) else list(names)
-    found = match_genes(var, names)
-    if (found < 0).any():
-        name, others = names[int(found.argmin())], int((found < 0).sum()) - 1
-        known = (each for alias in gene_aliases(var) for each in alias)
-        also = f" (nor {others} more of those named)" if others else ""
-        raise InputError(f"There is no gene {name!r}{also}. {suggest(name, known)}")
-    return found
 
 
 def gene_mask(adata: AnnData, mask: str | np.ndarray | pd.Series) -> np.ndarray:

@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pandas as pd
 
-from .annotations import gene_aliases
+from .genes import gene_aliases
 
 _HUMAN = (
     *(198695, 198712, 198727, 198763, 198786, 198804, 198840, 198886, 198888, 198899, 198938, 212907, 228253),

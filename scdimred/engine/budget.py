@@ -1,11 +1,17 @@
-"""Decisions that follow from the memory budget.
+"""The memory budget, and the one account of what the process holds against it.
 
-Whatever can change a result (a refusal, another route) is decided from sizes alone, with `require` and `fits`.
-Only concurrency and caching look at what the process holds right now, with `free`.
+A step runs inside `holding`, with the sizes of its AnnData's annotations and results. It asks for working memory with
+`require`, and enters any table that it keeps during a pass with a further `holding`.
+
+Whatever can change a result is decided from the budget and the data's shape alone, with `fits`. Only concurrency and
+caching look at the resident memory of the moment, with `free`.
 """
 
 import ctypes
 import gc
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 import psutil
 
@@ -13,6 +19,8 @@ from ..errors import InputError
 from .settings import settings
 
 RUNTIME = 300 * 10**6  # the interpreter, the libraries and the compiled kernels
+
+_account: ContextVar[Mapping[str, float] | None] = ContextVar("account", default=None)  # bytes, by what holds them
 
 
 def format_size(n_bytes: float) -> str:
@@ -25,18 +33,36 @@ def usable() -> int:
     return max(settings.memory - RUNTIME, 0)
 
 
+def held() -> float:
+    """Bytes in the account."""
+    return sum((_account.get() or {}).values())
+
+
+@contextmanager
+def holding(sizes: Mapping[str, float]) -> Iterator[None]:
+    """Enter these bytes in the account for a `with` block. They replace any entries of the same names."""
+    token = _account.set({**(_account.get() or {}), **sizes})
+    try:
+        yield
+    finally:
+        _account.reset(token)
+
+
 def fits(n_bytes: float, share: float = 1.0) -> bool:
-    """Whether `n_bytes` take no more than `share` of the usable budget."""
+    """Whether `n_bytes` take no more than `share` of the usable budget, whatever is held."""
     return n_bytes <= share * usable()
 
 
 def require(n_bytes: float, purpose: str) -> None:
-    """Refuse, before any work, a step that cannot run within the budget."""
-    if not fits(n_bytes):
-        raise InputError(
-            f"{purpose} needs a memory budget of at least {format_size(1.01 * (RUNTIME + n_bytes))}, and it is "
-            f"{format_size(settings.memory)}. Raise sd.settings.memory, or --memory."
-        )
+    """Refuse, before any work, a step whose `n_bytes` do not fit in the budget beside what is held."""
+    if fits(needed := n_bytes + held()):
+        return
+    large = [f"{name} ({format_size(size)})" for name, size in (_account.get() or {}).items() if size > needed / 10]
+    includes = f"That includes {' and '.join(large)}. " if large else ""
+    raise InputError(
+        f"{purpose} needs a memory budget of at least {format_size(1.01 * (RUNTIME + needed))}, and it is "
+        f"{format_size(settings.memory)}. {includes}Raise sd.settings.memory, or --memory."
+    )
 
 
 def free() -> int:
@@ -45,8 +71,8 @@ def free() -> int:
 
 
 def room() -> float:
-    """Bytes to size a pass by: what is free, but not so little that the passes become countless."""
-    return max(min(free(), usable()), usable() / 3)
+    """Bytes that one pass may use: what is free and not held, but enough to keep the number of passes small."""
+    return max(min(free(), usable() - held()), usable() / 3)
 
 
 def give_back(collect: bool = True) -> None:

@@ -63,7 +63,8 @@ def sketch_size_for(n_cells: int, n_dims: int, k: int) -> int | None:
     if budget.fits(n_cells * cell_bytes, WHOLE_SHARE):
         return None
     columns = COLUMN_BYTES * n_cells
-    budget.require(columns + SMALLEST_SKETCH * cell_bytes / SKETCH_SHARE, f"The neighbour graph of {n_cells:,} cells")
+    smallest = SMALLEST_SKETCH * cell_bytes / SKETCH_SHARE
+    budget.require(max(columns - budget.held(), 0) + smallest, f"The neighbour graph of {n_cells:,} cells")
     return min(int(SKETCH_SHARE * (budget.usable() - columns) / cell_bytes), LARGEST_SKETCH)
 
 
@@ -110,4 +111,5 @@ def _cell_bytes(n_dims: int, k: int) -> int:
 
 
 def _require(n_nodes: int, n_dims: int, k: int) -> None:
-    budget.require(n_nodes * _cell_bytes(n_dims, k), f"A graph of {n_nodes:,} cells with {k + 1} neighbours")
+    node_bytes = _cell_bytes(n_dims, k) - 4 * n_dims  # the embedding is in the account already
+    budget.require(n_nodes * node_bytes, f"A graph of {n_nodes:,} cells with {k + 1} neighbours")

@@ -8,7 +8,7 @@ import pandas as pd
 from anndata import AnnData
 from matplotlib.axes import Axes
 
-from ..adapter.annotations import find_genes
+from ..adapter.genes import find_genes
 from ..adapter.records.summaries import categories_of, top_markers
 from ..adapter.steps.decorator import step
 from ..adapter.values.expression import expression_of

@@ -13,7 +13,7 @@ from matplotlib.cm import ScalarMappable
 from matplotlib.colors import Normalize, to_hex, to_rgba_array
 from matplotlib.lines import Line2D
 
-from ..adapter.annotations import find_genes
+from ..adapter.genes import find_genes
 from ..adapter.records.summaries import categories_of
 from ..adapter.steps.decorator import step
 from ..adapter.values.expression import expression_of

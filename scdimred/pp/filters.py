@@ -7,7 +7,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from anndata import AnnData
 
-from ..adapter.annotations import batches_of, column_of, find_genes
+from ..adapter.annotations import batches_of, column_of
+from ..adapter.genes import find_genes
 from ..adapter.steps.decorator import step
 from ..adapter.subsetting import apply_filter, filter_entries
 from ..adapter.values.depth import counts_for_cell_totals

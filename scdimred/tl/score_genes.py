@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from ..adapter.annotations import find_genes, match_genes
+from ..adapter.genes import find_genes, match_genes
 from ..adapter.steps.decorator import step
 from ..adapter.values.expression import expression_of
 from ..engine.progress import log

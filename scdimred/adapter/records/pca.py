@@ -12,7 +12,7 @@ from ...decomposition.projection import Projection
 from ...errors import InputError
 from ...preprocessing.scaling import Scaler
 from ...stats.gram import Scatter
-from ..annotations import find_genes
+from ..genes import find_genes
 from ..values.preparation import Preparation, stored_normalization
 from .reference import numbered
 

@@ -7,7 +7,7 @@ from anndata import AnnData
 from ...errors import InputError
 from ...matrix.matrix import Matrix
 from ...preprocessing.normalization import Logarithm, Normalizer
-from ..annotations import gene_aliases, match_genes
+from ..genes import gene_aliases, match_genes
 from ..values.expression import counts_of, find_counts, unscaled
 from ..values.held import require_counts
 from ..values.preparation import Normalization, Preparation, stored_normalization

@@ -15,7 +15,8 @@ from ...errors import InputError, check_choice, check_count
 from ...metrics.classification import Scoring
 from ...selection.models import RIDGE, Model, describe_estimator
 from ...selection.panels import METHODS, WRAPPERS, Recipe
-from ..annotations import find_genes, gene_aliases, gene_mask, match_genes
+from ..annotations import gene_mask
+from ..genes import find_genes, gene_aliases, match_genes
 from ..labelled import Labelled
 
 Options = Mapping[str, Any]  # the arguments of tl.select_features

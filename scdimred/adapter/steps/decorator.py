@@ -10,6 +10,7 @@ from anndata import AnnData
 from ...engine import budget
 from ...engine.blas import one_blas_thread
 from ...errors import InputError
+from ..memory import held_by
 from .declaration import Declaration, entries_in
 from .outdating import outdate, stamp
 from .rollback import all_or_nothing, twin_of
@@ -50,7 +51,7 @@ def step(function: Any = None, /, **declared: Any) -> Any:
         adata = _usable(arguments.get(parameters[0]), function.__name__)
         declaration.check_choices(arguments)
         budget.give_back()
-        with one_blas_thread():
+        with one_blas_thread(), budget.holding(held_by(adata)):
             change = partial(run, adata, arguments, partial(function, *args, **kwargs))
             return all_or_nothing(adata, change, declaration.drops_cells)
 

@@ -17,6 +17,11 @@ LEAST_SHARED = 0.02  # of the shorter of two lists of genes; species share a few
 ENSEMBL = r"ENS[A-Z]*\d{6,}"
 
 
+def without_version(names: pd.Index) -> pd.Index:
+    """Cut the version off Ensembl ids. Other names keep their dots, since AC004556.1 and AC004556.3 are two genes."""
+    return names.str.replace(rf"^({ENSEMBL})\.\d+", r"\1", regex=True)
+
+
 def _column(var: pd.DataFrame, names: Sequence[str]) -> pd.Index | None:
     key = next((key for name in names for key in var if str(key).lower() == name), None)
     return None if key is None or var[key].isna().any() else pd.Index(var[key].astype(str), dtype=object)
@@ -43,7 +48,7 @@ def _ids(var: pd.DataFrame) -> pd.Index | None:
         ids = var.index if _mostly(var.index, ENSEMBL) else None
     if ids is None or not _mostly(ids, rf"{ENSEMBL}\.\d"):
         return ids
-    return ids.str.replace(rf"^({ENSEMBL})\.\d+", r"\1", regex=True)
+    return without_version(ids)
 
 
 def _symbols(var: pd.DataFrame) -> pd.Index:
