@@ -53,14 +53,16 @@ def test_regression_equals_dense_ridge():
 
 
 def test_same_bits_on_disk_and_at_any_worker_count():
-    adata = shifted(40_000, 20, donor=4)
+    adata = shifted(120_000, 20, donor=4)
+    del adata.obsm["truth"]
     options = {"nclust": 20, "max_iter_harmony": 2}
     with sd.settings.override(workers=2):
-        sd.pp.harmony_integrate(adata, "donor", adjusted_basis="in memory", **options)
-    with sd.settings.override(workers=1, memory="312MB"):
         sd.pp.harmony_integrate(adata, "donor", **options)
-    assert not isinstance(adata.obsm["X_pca_harmony"], np.ndarray)
-    np.testing.assert_array_equal(dense(adata.obsm["X_pca_harmony"]), adata.obsm["in memory"])
+    in_memory = adata.obsm.pop("X_pca_harmony")
+    with sd.settings.override(workers=1, memory="336MB"):
+        sd.pp.harmony_integrate(adata, "donor", **options)
+    assert isinstance(in_memory, np.ndarray) and not isinstance(adata.obsm["X_pca_harmony"], np.ndarray)
+    np.testing.assert_array_equal(dense(adata.obsm["X_pca_harmony"]), in_memory)
 
 
 def test_thousands_of_batches():
