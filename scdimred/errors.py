@@ -1,4 +1,4 @@
-"""The error for anything the user can put right, and helpers that word it."""
+"""The error for problems that the user can fix, and checks of arguments that raise it."""
 
 from collections.abc import Collection, Iterable
 from difflib import get_close_matches
@@ -14,7 +14,7 @@ class InputError(ValueError):
 
 
 def suggest(name: object, known: Iterable[object]) -> str:
-    """A sentence that offers the nearest known name, or else lists the first few."""
+    """Return a sentence that suggests the nearest known name, or else lists the first few."""
     names = {str(each).lower(): str(each) for each in known}
     if nearest := get_close_matches(str(name).lower(), names, n=1):
         return f"Did you mean {names[nearest[0]]!r}?"
@@ -28,7 +28,7 @@ def check_choice(argument: str, value: object, choices: Collection[object]) -> N
 
 
 def check_numbers(least: float, *, whole: bool = False, **arguments: Any) -> None:
-    """Each argument must be finite, and `least` or more."""
+    """Check that each argument is a finite number of at least `least`."""
     for name, value in arguments.items():
         is_number = isinstance(value, Integral if whole else Real) and not isinstance(value, bool)
         if not (is_number and least <= float(value) < inf):
@@ -36,7 +36,7 @@ def check_numbers(least: float, *, whole: bool = False, **arguments: Any) -> Non
 
 
 def check_count(name: str, value: Any) -> None:
-    """None, or a whole number from 1."""
+    """Check that an argument is None or a positive integer."""
     if value is not None:
         check_numbers(1, whole=True, **{name: value})
 

@@ -1,1 +1,1 @@
-"""AnnData to Matrix and back. The only user of anndata's private API."""
+"""Conversion between AnnData and Matrix. No other folder uses anndata's private API."""

@@ -1,6 +1,6 @@
 """Subsetting an AnnData in place.
 
-anndata's own way makes a view and copies it: every column twice, and a hash table of the names.
+anndata would make a view and copy it, which holds every column twice and builds a hash table of the names.
 """
 
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ def _cut(array: Any, *index: slice | np.ndarray) -> Any:
 
 
 def _cut_frame(adata: AnnData, axis: str, mask: np.ndarray) -> None:
-    """One column at a time, so that the old and new frames are never both whole."""
+    """Subset `obs` or `var` one column at a time, so that the old and new frames are never both in memory."""
     make = frame_maker(getattr(adata, axis), mask)
     columns = {name: column.array for name, column in getattr(adata, axis).items()}
     setattr(adata, f"_{axis}", None)
@@ -40,7 +40,7 @@ def _cut_frame(adata: AnnData, axis: str, mask: np.ndarray) -> None:
 
 
 def keep(adata: AnnData, *, cells: np.ndarray | None = None, genes: np.ndarray | None = None) -> None:
-    """Keep the cells and genes under these masks. Categories that are left empty go, as in anndata."""
+    """Keep the cells and genes under these masks. As in anndata, unused categories are dropped."""
     rows, columns = (ALL if mask is None or mask.all() else mask for mask in (cells, genes))
     indices = {"layers": (rows, columns), "obsm": (rows,), "obsp": (rows, rows), "varm": (columns,)}
     indices["varp"] = (columns, columns)
@@ -63,7 +63,7 @@ def keep(adata: AnnData, *, cells: np.ndarray | None = None, genes: np.ndarray |
 def filter_entries(
     axis: str, column: str, mask: np.ndarray, limits: Any, samples: Sequence[Any] = ("",)
 ) -> pd.DataFrame:
-    """The rows of `uns["filters"]` for one condition: its (low, high) limits, for all rows or for each sample."""
+    """Return the rows of `uns["filters"]` for one condition. `limits` is (low, high), overall or per sample."""
     low, high = np.asarray(limits, float).reshape(-1, 2).T
     table = {"axis": axis, "column": column, "sample": list(map(str, samples)), "min": low, "max": high}
     return pd.DataFrame(table | {"failed": int((~mask).sum()), "tested": len(mask)})
@@ -72,6 +72,7 @@ def filter_entries(
 def apply_filter(
     adata: AnnData, entries: list[pd.DataFrame], cells: np.ndarray | None = None, genes: np.ndarray | None = None
 ) -> None:
+    """Keep these cells and genes, and append the `entries` to `uns["filters"]`."""
     keep(adata, cells=cells, genes=genes)
     table = pd.concat([adata.uns.get("filters"), *entries], ignore_index=True)
     adata.uns["filters"] = table.astype(dict.fromkeys(("axis", "column", "sample"), object))

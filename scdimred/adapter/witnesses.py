@@ -9,18 +9,18 @@ from .lazy.names import names_on_disk, source_rows
 
 
 def cell_ids(obs: pd.DataFrame) -> pd.Index:
-    """What tells the cells apart without reading anything: their names, or their rows in the input."""
+    """Return identifiers of the cells that need no reading: their names, or else their rows in the input."""
     return pd.Index(source_rows(obs), copy=False) if names_on_disk(obs) else obs.index
 
 
 def witnesses(ids: pd.Index, positions: np.ndarray) -> dict[str, Any]:
-    """A record of these entries of `ids`, as JSON holds it."""
+    """Record the names and positions of these entries of `ids`, as JSON, for `find_witnesses`."""
     names = [name if isinstance(name, int) else str(name) for name in ids[positions].tolist()]
     return {"names": names, "positions": positions.tolist(), "length": len(ids)}
 
 
 def find_witnesses(ids: pd.Index, record: dict[str, Any]) -> np.ndarray:
-    """The position in `ids` of each witness, or −1 where it is gone or its name is not unique."""
+    """Return the position in `ids` of each recorded entry, or −1 if it is gone or its name is not unique."""
     names, positions = pd.Index(record["names"]), np.array(record["positions"], int)
     same_length = len(ids) == record["length"]
     if same_length and (ids[positions].astype(str) == names.astype(str)).all():

@@ -1,1 +1,1 @@
-"""Clusters from embeddings and graphs. Knows nothing of AnnData."""
+"""Clustering of embeddings and graphs, independent of AnnData."""

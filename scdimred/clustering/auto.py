@@ -1,4 +1,4 @@
-"""Clustering without a resolution: cut the graph too finely, and join the pieces into a tree."""
+"""Clustering without a resolution: over-cluster the graph into pieces, and merge those into a tree."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,18 +16,18 @@ from .profiles import GeneProfiles, GeneTest, Profiles, embedding_profiles, gap_
 from .sizes import renumber_by_size
 from .tree import LEVELS, Tree, average_linkage
 
-RESOLUTIONS = 2.0, 10.0  # between them it is √n / 100, so that the pieces grow in number and in size together
-MOST_PIECES = 1024  # the largest ones; past these are only scraps of a disconnected graph, which stay roots
-MOST_DETECTED = 0.98  # of all values: with fewer zeros than this leaves, no gene is ever off
-PLAIN_EVIDENCE = 3.0  # groups that differ so plainly are apart at the fine level, however alike their markers
+RESOLUTIONS = 2.0, 10.0  # bounds on √n / 100, with which pieces grow in both number and size
+MOST_PIECES = 1024  # only the largest are merged; the rest are fragments of a disconnected graph, and stay roots
+MOST_DETECTED = 0.98  # if a larger share of the values is non-zero, genes are not treated as on or off
+PLAIN_EVIDENCE = 3.0  # groups with more evidence are split at the fine level, however alike their markers
 BYTES_PER_PROFILE_VALUE = 128
-OVERALL_SCORE = 1.25  # the root mean square of all genes' scores, which noise takes up to 1
+OVERALL_SCORE = 1.25  # threshold for the root mean square of all genes' scores, which is up to 1 for noise
 N_MARKERS = 5
 
 
 @dataclass(frozen=True)
 class Pieces:
-    """A fine cut of a graph. Its profiles are sums over cells, and cover the `joinable` pieces."""
+    """An over-clustering of a graph, with gene and embedding profiles of the `joinable` pieces."""
 
     labels: np.ndarray
     joinable: np.ndarray
@@ -37,7 +37,7 @@ class Pieces:
 
     @classmethod
     def of(cls, graph: Level, embedding: np.ndarray, expression: Matrix | None, n_iterations: int, seed: int) -> Self:
-        """`expression` holds normalised counts."""
+        """Over-cluster a graph and profile the pieces. `expression` holds normalised counts."""
         resolution = float(np.clip(np.sqrt(len(embedding)) / 100, *RESOLUTIONS))
         (labels,) = leiden_each(graph, [resolution], n_iterations=n_iterations, seed=seed)
         joinable, groups = _largest(graph, labels)
@@ -53,12 +53,12 @@ class Pieces:
 
     @property
     def rule(self) -> str:
-        """What tells the pieces apart: a key of `WEIGHTS`."""
+        """The kind of features that pieces are compared by: a key of `WEIGHTS`."""
         return "markers" if self.genes and self.genes.detected.mean() < MOST_DETECTED else "embedding"
 
     @cached_property
     def likeness(self) -> np.ndarray:
-        """For each pair of joinable pieces, the chance that they are one type."""
+        """For each pair of joinable pieces, the probability that they are the same cell type."""
         return chance_of_one_type(self.features(self.rule), WEIGHTS[self.rule])
 
     def features(self, rule: str) -> Features:
@@ -73,7 +73,7 @@ class Pieces:
 
 
 def _largest(graph: Level, labels: np.ndarray) -> tuple[np.ndarray, Groups]:
-    """Number the pieces from the largest, in place. Returns those that can be joined, and their cells."""
+    """Renumber the pieces by size, in place. Return those that can be joined, and their cells."""
     renumber_by_size(labels)
     has_edges = np.bincount(labels, graph.strengths) > 0
     joinable = np.flatnonzero(has_edges if has_edges.any() else [True])[:MOST_PIECES].astype(np.int32)
@@ -84,7 +84,7 @@ def _largest(graph: Level, labels: np.ndarray) -> tuple[np.ndarray, Groups]:
 
 @dataclass(frozen=True)
 class Splits:
-    """A tree, and for each of its splits the `evidence` that the sides differ, and the genes that each has more of."""
+    """A tree with, for each split, the `evidence` that its two sides differ and the marker genes of each."""
 
     tree: Tree
     evidence: np.ndarray
@@ -92,7 +92,10 @@ class Splits:
 
 
 def join_pieces(pieces: Pieces, leaf_sizes: np.ndarray) -> Splits:
-    """A split's strength is the chance that a cell from each side differs in type, or 0 where it may be noise."""
+    """Merge the pieces into a tree by average linkage.
+
+    A split's strength is the probability that two cells, one from each side, differ in type; 0 if it may be noise.
+    """
     sizes, n_joined = pieces.places.sizes, len(pieces.joinable)
     children, strengths = average_linkage(1 - pieces.likeness, sizes)
 
@@ -110,7 +113,7 @@ def join_pieces(pieces: Pieces, leaf_sizes: np.ndarray) -> Splits:
     heights = np.zeros(n_joined + len(children))
     for split, pair in enumerate(children):
         below = heights[pair].max()
-        if below or evidence[split] > 1:  # a real split needs those above it
+        if below or evidence[split] > 1:  # every ancestor of a real split is kept too
             least = LEVELS["_fine"] if evidence[split] > PLAIN_EVIDENCE else 0
             heights[n_joined + split] = max(strengths[split], least, below)
     order = np.argsort(heights[n_joined:], kind="stable")
@@ -120,7 +123,7 @@ def join_pieces(pieces: Pieces, leaf_sizes: np.ndarray) -> Splits:
 
 
 def _markers(scores: np.ndarray, means: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each side's best genes. One that both sides express, as a ribosomal gene, counts for less."""
+    """Return the top genes of each side. Those that both sides express, such as ribosomal genes, count for less."""
     scores = scores * (1 - means.min(axis=0) / means.max(axis=0).clip(1e-12))
     order = np.argsort(scores, kind="stable")
     higher, lower = order[::-1][:N_MARKERS], order[:N_MARKERS]

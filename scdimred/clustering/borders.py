@@ -1,4 +1,4 @@
-"""Moving the cells on the borders between pieces. A cell's few edges say less than its place among whole pieces."""
+"""Reassigning cells on the borders between pieces, since the embedding places a cell better than its few edges."""
 
 import numpy as np
 
@@ -8,13 +8,13 @@ from ..stats.moments import Groups
 from .leiden import Level
 from .profiles import embedding_profiles
 
-EDGE_POWER = 2.0  # of the share of a cell's edges that lead to a piece, as that piece's prior
-LEAST_SHARE = 0.1  # of its edges: with fewer to a piece, a cell is not on its border
+EDGE_POWER = 2.0  # a piece's prior is the share of the cell's edges that lead to it, to this power
+LEAST_SHARE = 0.1  # a cell can only join a piece that has this share of its edge weight
 TASK_CELLS = 2**14
 
 
 def redraw_borders(graph: Level, embedding: np.ndarray, pieces: Groups) -> np.ndarray:
-    """For each cell, the piece among its neighbours' that a linear discriminant finds most likely; −1 if none."""
+    """Return each cell's most likely piece among those of its neighbours, by a linear discriminant; −1 if none."""
     places = embedding_profiles(embedding, pieces)
     precision = np.linalg.pinv(np.average(places.spreads, axis=0, weights=places.sizes), hermitian=True)
     slopes = places.means @ precision

@@ -26,7 +26,7 @@ TILE_PRODUCTS = 2**16  # points × centres whose products stay in cache
 
 @dataclass(frozen=True)
 class KMeansFit:
-    """Each point's label is its nearest centre; `inertia` is the sum of the squared distances to them."""
+    """A k-means result: the centres, each point's nearest centre, and the sum of squared distances to it."""
 
     centers: np.ndarray
     labels: np.ndarray
@@ -36,10 +36,10 @@ class KMeansFit:
 def fit_kmeans(
     points: Any, n_clusters: int, *, n_init: int = 10, max_iter: int = 300, seed: int = 0, greedy: bool = True
 ) -> KMeansFit:
-    """The best of `n_init` k-means++ starts, on the rows of a numpy, scratch, zarr or dask array.
+    """Fit k-means, keeping the best of `n_init` k-means++ starts.
 
-    `greedy=False` seeds with one candidate a centre on a few rows a centre, which suits hundreds of centres.
-    A cluster stays empty only if there are fewer distinct points than clusters.
+    `greedy=False` seeds from a small sample with one candidate per centre, which is faster for hundreds of centres. A
+    cluster stays empty only if there are fewer distinct points than clusters.
     """
     n_points, n_dims = points.shape
     check_numbers(1, whole=True, n_clusters=n_clusters, n_init=n_init, max_iter=max_iter)
@@ -66,7 +66,7 @@ def fit_kmeans(
 
 
 def nearest_centers(points: Any, centers: np.ndarray) -> np.ndarray:
-    """For each row of `points`, the number of the nearest row of `centers`, as int32."""
+    """Return the number of each point's nearest centre, as int32."""
     labels = np.empty(points.shape[0], np.int32)
 
     def task(rows: slice) -> None:
@@ -123,7 +123,7 @@ def _lloyd(points: Any, centers: np.ndarray, max_iter: int, tolerance: float = T
             break
         previous = inertia
         centers = np.where(size[:, None] > 0, sum(sums) / np.maximum(size, 1)[:, None], centers).astype(np.float32)
-        if len(empty := np.flatnonzero(size == 0)):  # restart these at the points that are served worst
+        if len(empty := np.flatnonzero(size == 0)):  # restart these at the points farthest from their centres
             worst = np.argsort(-np.concatenate(reach), kind="stable")[: len(empty)]
             centers[empty] = np.concatenate(farthest)[worst]
     return KMeansFit(centers, labels, float(inertia))
@@ -133,7 +133,7 @@ def _assign(
     points: Any, rows: slice, centers: np.ndarray, labels: np.ndarray
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Fill `labels[rows]`, yielding each block of points with its labels."""
-    origin = centers.mean(axis=0, dtype=np.float64).astype(np.float32)  # far from it, float32 products cancel
+    origin = centers.mean(axis=0, dtype=np.float64).astype(np.float32)  # centring avoids cancellation in float32
     shifted = np.asarray(centers - origin, np.float32)
     half_norms = 0.5 * np.einsum("ij,ij->i", shifted, shifted)
     tile_rows = max(128, min(TILE_PRODUCTS // len(centers), 1024))
@@ -147,7 +147,7 @@ def _assign(
 
 @kernel
 def _closest(products: np.ndarray, half_norms: np.ndarray, nearest: np.ndarray) -> None:
-    """`products` is centres × points, so that the inner loop vectorises."""
+    """Find each point's nearest centre. `products` is centres × points, so that the inner loop vectorises."""
     lowest = np.full(len(nearest), np.inf, np.float32)
     nearest[:] = 0
     for center in range(len(half_norms)):
@@ -188,7 +188,7 @@ def _accumulate(
 
 @kernel(fast=True)
 def _plus_plus(columns: np.ndarray, draws: np.ndarray) -> np.ndarray:
-    """k-means++ on dims × points: each centre is the best of a row of `draws`, drawn by squared distance."""
+    """Choose k-means++ seeds from dims × points. Each row of `draws` samples the candidates for one centre."""
     n_dims, n_points = columns.shape
     chosen = np.empty(len(draws), np.int64)
     closest = np.full(n_points, np.inf, np.float32)

@@ -17,11 +17,11 @@ from .leiden_kernels import accept_moves, grow_parts, merge_rows, propose_moves,
 
 VISITS_PER_NODE = 3  # in a large level; what is left to gain is found more cheaply a level up
 MIN_VISITS = 2**16
-ROUGH_NODES = 2**14  # with more, a first iteration joins nodes without moving them: the next one mends that
-ROUGH_RESOLUTION = 1.2  # joining blurs borders, and the next iteration merges far more easily than it splits
-FAVOR = 2.0  # in a level that large, for parts that have begun to grow: larger parts leave fewer levels
+ROUGH_NODES = 2**14  # above this, the first iteration only merges nodes, and the next one corrects them
+ROUGH_RESOLUTION = 1.2  # higher in that iteration, since the next one merges far more easily than it splits
+FAVOR = 2.0  # in a level that large, favours parts that have already grown, which leaves fewer levels
 ORDER_RUNS = 2**12  # nodes are shuffled in this many runs, so that a large graph is still read in sequence
-BATCHES = 8  # of a level's nodes: those of one batch choose their moves side by side
+BATCHES = 8  # per level; the nodes of one batch choose their moves in parallel
 BATCHED_NODES, BATCHED_EDGES = 2**13, 2**19  # with fewer, nodes move one by one
 TASK_EDGES = 2**16
 MAX_TASKS = 32
@@ -29,17 +29,17 @@ BYTES_PER_EDGE, BYTES_PER_NODE = 14, 80  # beside the graph: two coarser levels,
 
 
 class Level(NamedTuple):
-    """A graph whose rows may have gaps between them, so that tasks can write it side by side."""
+    """One level's graph, in CSR form with gaps allowed between rows, so that tasks can write it in parallel."""
 
     starts: np.ndarray
     stops: np.ndarray
     neighbors: np.ndarray
     weights: np.ndarray
-    strengths: np.ndarray  # these include the edges inside a node, which its row leaves out
+    strengths: np.ndarray  # weighted degrees, including the edges inside a node, which its row leaves out
 
     @classmethod
     def of(cls, graph: Any) -> "Level":
-        """Shares the arrays of a CSR graph that has positive float32 weights and int32 indices."""
+        """Wrap a CSR graph with positive weights. Float32 weights and int32 indices are not copied."""
         offsets = graph.indptr.astype(np.uint64)
         weights = graph.data.astype(np.float32, copy=False)
         neighbors = graph.indices.astype(np.int32, copy=False).view(np.uint32)
@@ -47,7 +47,7 @@ class Level(NamedTuple):
 
 
 def leiden(graph: Level, resolution: float = 1.0, *, n_iterations: int = 2, seed: int = 0) -> np.ndarray:
-    """Each node's community, from 0. A negative `n_iterations` goes on while modularity rises."""
+    """Return each node's community, from 0. A negative `n_iterations` continues while modularity rises."""
     rng, penalty = np.random.default_rng(seed), resolution / (graph.strengths.sum() or 1.0)
     labels, best = np.arange(len(graph.strengths), dtype=np.uint32), -np.inf
     for number in count() if n_iterations < 0 else range(n_iterations):
@@ -62,7 +62,7 @@ def leiden(graph: Level, resolution: float = 1.0, *, n_iterations: int = 2, seed
 
 
 def leiden_each(graph: Level, resolutions: list[float], *, n_iterations: int = 2, seed: int = 0) -> list[np.ndarray]:
-    """`leiden` at each resolution, side by side as far as the budget allows."""
+    """Run `leiden` at each resolution, in parallel as far as the budget allows."""
     run = partial(leiden, graph, n_iterations=n_iterations, seed=seed)
     work_bytes = BYTES_PER_EDGE * len(graph.neighbors) + BYTES_PER_NODE * len(graph.strengths)
     budget.require(work_bytes, "Leiden clustering")
@@ -72,7 +72,7 @@ def leiden_each(graph: Level, resolutions: list[float], *, n_iterations: int = 2
 
 
 def modularity(graph: Level, labels: np.ndarray, resolution: float = 1.0) -> float:
-    """The share of the weight that lies inside communities, less `resolution` times the share expected there."""
+    """Return the share of the weight inside communities, less `resolution` times the share expected by chance."""
     total = graph.strengths.sum()
     if not total:
         return 0.0
@@ -82,7 +82,7 @@ def modularity(graph: Level, labels: np.ndarray, resolution: float = 1.0) -> flo
 
 
 def aggregate(graph: Level, labels: np.ndarray) -> Level:
-    """The graph with one node for each label."""
+    """Return the graph in which the nodes of each label are merged into one."""
     labels = labels.astype(np.uint32, copy=False)
     members, bounds, room, tasks = _groups(graph, labels, np.arange(len(labels), dtype=np.uint32))
     n_groups = len(bounds) - 1
@@ -120,7 +120,7 @@ def _iterate(
 
 
 def _move_nodes(graph: Level, communities: np.ndarray, order: np.ndarray, penalty: float) -> None:
-    """Move each node to the community that gains most, then again those that a neighbour has left behind."""
+    """Move each node to the community with the best gain, then revisit the nodes whose neighbours moved away."""
     n_nodes, degree = len(order), max((graph.stops - graph.starts).mean(), 1)
     totals = np.bincount(communities, graph.strengths, 2 * n_nodes)  # each node has a vacant community of its own
     nodes, visits_left = order, max(VISITS_PER_NODE * n_nodes, MIN_VISITS)
@@ -169,7 +169,7 @@ def _without_gaps(labels: np.ndarray) -> np.ndarray:
 def _groups(
     graph: Level, labels: np.ndarray, order: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, list[tuple[int, int]]]:
-    """Nodes by label, each label's first node and first edge, and ranges of labels with equal work."""
+    """Sort nodes by label. Also return each label's node and edge offsets, and ranges of labels of equal work."""
     members, bounds, edges = sort_by_label(graph.starts, graph.stops, labels, order, int(labels.max()) + 1)
     n_tasks = min(int(edges[-1]) // (2 * TASK_EDGES) + 1, MAX_TASKS)
     cuts = edges.searchsorted(np.arange(1, n_tasks) * edges[-1] // n_tasks)

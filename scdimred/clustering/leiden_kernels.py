@@ -1,4 +1,4 @@
-"""The loops of the Leiden algorithm. Each takes the arrays of a `Level` first."""
+"""The numba kernels of the Leiden algorithm. Each takes the arrays of a `Level` first."""
 
 import numpy as np
 
@@ -6,7 +6,7 @@ from ..engine.jit import kernel
 from ..engine.simd import prefetch
 
 MIN_GAIN = 1e-6  # of a node's strength: below it, a gain is rounding
-AHEAD = 6  # nodes
+AHEAD = 6  # how many nodes ahead to prefetch
 
 
 @kernel(fast=True)
@@ -49,7 +49,7 @@ def _tally(links: np.ndarray, linked: np.ndarray, n_linked: int, label: int, wei
 
 @kernel(inline=True)
 def _look_ahead(starts: np.ndarray, neighbors: np.ndarray, weights: np.ndarray, nodes: np.ndarray, place: int) -> None:
-    """Rows are met in no order that the processor could guess, and waiting for them would take most of the time."""
+    """Prefetch the rows of upcoming nodes. Their order is random, so cache misses would take most of the time."""
     prefetch(starts, nodes[np.uint64(min(place + 2 * AHEAD, len(nodes) - 1))])
     start = np.int64(starts[nodes[np.uint64(min(place + AHEAD, len(nodes) - 1))]])
     for edge in (start, start + 16):
@@ -75,9 +75,9 @@ def propose_moves(
     links: np.ndarray,
     linked: np.ndarray,
 ) -> None:
-    """Find each node's best community, and how much more weight links it there. `at_once` also moves it.
+    """Find each node's best community, and its lead in edge weight over the current one. `at_once` also moves it.
 
-    The neighbours that a move leaves behind are marked in `again`, unless that is empty.
+    Neighbours outside the new community are marked in `again` for another visit, unless that array is empty.
     """
     for place in range(len(nodes)):
         _look_ahead(starts, neighbors, weights, nodes, place)
@@ -88,7 +88,7 @@ def propose_moves(
             inside, outside = inside + weight, outside + (weights[edge] - weight)
         cost, targets[place] = penalty * strength, own
         staying = inside - cost * (totals[own] - strength) + MIN_GAIN * strength
-        if staying >= outside:  # as for most nodes: no tally could show a better one
+        if staying >= outside:  # true for most nodes: no other community can be better
             continue
         n_linked = _tally(links, linked, 0, np.uint32(len(communities) + node), np.float32(0))
         for edge in range(starts[node], stops[node]):
@@ -126,7 +126,7 @@ def accept_moves(
     targets: np.ndarray,
     leads: np.ndarray,
 ) -> None:
-    """Make the proposed moves in turn, if they still gain at the sizes that the communities then have."""
+    """Apply the proposed moves in turn, if they still gain given the communities' updated sizes."""
     for place in range(len(nodes)):
         node, target = nodes[place], targets[place]
         own, strength = communities[node], strengths[node]
@@ -147,10 +147,10 @@ def grow_parts(
     favor: float,
     parts: np.ndarray,
 ) -> None:
-    """Inside each community, let every node that is still alone join the linked part that gains most.
+    """Refine each community: every node that is still alone joins the linked part with the best gain.
 
-    The gain of a part that has begun to grow counts `favor` times. `parts` starts as each node's place in `members`,
-    where a community is one run. So whatever other tasks write to it, their nodes stay outside this one's runs.
+    The gain of a part that has already grown counts `favor` times. `parts` starts as each node's position in `members`,
+    where each community is contiguous, so the writes of other tasks never point into this one's range.
     """
     for community in range(len(bounds) - 1):
         first, size = bounds[community], bounds[community + 1] - bounds[community]
@@ -168,7 +168,7 @@ def grow_parts(
             for edge in range(starts[node], stops[node]):
                 part = min(np.uint64(parts[neighbors[edge]] - first), np.uint64(size))
                 n_linked = _tally(links, linked, n_linked, part, weights[edge])
-            links[place] = 0  # a loop is no reason to stay alone
+            links[place] = 0  # ignore self-loops
             best, best_gain, cost = np.uint32(place), 0.0, penalty * strengths[node]
             for slot in range(n_linked):
                 other = linked[slot]

@@ -1,6 +1,6 @@
-"""The chance that two pieces of a graph are one cell type: a logistic regression on a few numbers.
+"""The probability that two pieces of a graph are the same cell type, by logistic regression on a few features.
 
-`benchmarks/fit_likeness.py` makes the weights.
+`benchmarks/fit_likeness.py` fits the weights.
 """
 
 import numpy as np
@@ -20,9 +20,9 @@ WEIGHTS = {
     },
     "embedding": {"intercept": -1.83, "direction": 2.17, "border": 2.36},
 }
-STANDARD_ERRORS = 1.0  # taken off each difference, as the largest of many overstate themselves
-FITTED_CELLS, USUAL_CELLS = (100, 14_000), 2000  # larger studies name finer types, as far as the fitted sets go
-LEAST_BORDER = 0.01  # of a piece's weight: a few stray edges are no border
+STANDARD_ERRORS = 1.0  # subtracted from each difference, since the largest of many are overestimates
+FITTED_CELLS, USUAL_CELLS = (100, 14_000), 2000  # larger studies annotate finer types, within the fitted range
+LEAST_BORDER = 0.01  # of a piece's weight; keeps a few stray edges from counting as a border
 
 Features = dict[str, np.ndarray]  # each pieces × pieces
 
@@ -32,7 +32,7 @@ def chance_of_one_type(features: Features, weights: dict[str, float]) -> np.ndar
 
 
 def marker_features(genes: GeneProfiles) -> Features:
-    """Types switch genes on and off. Donors, depth and protocols mostly shift genes that stay on."""
+    """Compare pieces by the genes that are on or off. Donors, depth and protocols mostly shift genes that stay on."""
     sizes, means = genes.groups.sizes, genes.groups.means
     (n_pieces, n_genes), rates = means.shape, genes.detected.astype(np.float32)
     rate_variances = ((rates * (1 - rates) + 1 / sizes[:, None]) / sizes[:, None]).astype(np.float32)
@@ -46,7 +46,7 @@ def marker_features(genes: GeneProfiles) -> Features:
         switched = np.copysign((step**2 / (np.maximum(rates[piece], rates[others]) + 1e-6) - error).clip(0), step)
         switched.sort(axis=1)
         ours, theirs = switched[:, -n_top:].clip(0).mean(axis=1), (-switched[:, :n_top]).clip(0).mean(axis=1)
-        on_off[piece, others] = np.sqrt(ours * theirs)  # depth alone gives only one side genes of its own
+        on_off[piece, others] = np.sqrt(ours * theirs)  # needs markers on both sides; depth gives only one
         doubt[piece, others] = np.exp(-(test.evidence(piece, others) ** 2) / 2)
 
     thread_map(compare, range(1, n_pieces), task_bytes=32 * means.size)
@@ -66,7 +66,7 @@ def marker_features(genes: GeneProfiles) -> Features:
 
 
 def embedding_features(places: Profiles, weights_between: np.ndarray, strengths: np.ndarray) -> Features:
-    """For data without genes that can be off. `strengths` are the pieces' total weights in the graph."""
+    """Compare pieces by position and shared edges, for data without zeros. `strengths` are their total weights."""
     borders = weights_between.sum(axis=1) + LEAST_BORDER * strengths
     return {
         "direction": _cosines(places.means - np.average(places.means, axis=0, weights=places.sizes)),

@@ -1,7 +1,7 @@
-"""Groups of cells, summarised by their genes or by their place in an embedding, and whether two of them differ.
+"""Summaries of groups of cells, by genes or by an embedding, and tests of whether two groups differ.
 
-A clustering parts even pure noise, so an ordinary test between its groups always succeeds. The tests here allow for
-the difference that the clustering itself can make.
+Clustering splits even pure noise, so an ordinary test between clusters is always significant. The tests here allow for
+the difference that the clustering itself can create.
 """
 
 from dataclasses import dataclass
@@ -15,8 +15,8 @@ from ..stats.grouped import grouped_moments
 from ..stats.moments import Groups
 
 FALSE_DISCOVERY_RATE = 0.05
-FEWEST_GENES = 3  # that must differ, as the carriers of one chance count of a rare gene can form a community
-CLEAR_DEVIATIONS = 3  # of counting: chance puts no group so far off, so one gene is enough
+FEWEST_GENES = 3  # that must differ, since cells with a chance count of one rare gene can form a community
+CLEAR_DEVIATIONS = 3  # Poisson standard deviations; beyond this, one gene is enough
 CLOUD_GAP = 4.0  # standard deviations: a cut through one normal cloud gives 2.6, and through a uniform one 3.5
 COVARIANCE_CELLS = 4096
 TINY = 1e-12
@@ -24,14 +24,14 @@ TINY = 1e-12
 
 @dataclass(frozen=True)
 class Profiles:
-    """For each group its size, mean and spread: the variances of genes, or the covariance matrix of an embedding."""
+    """Each group's size, mean and spread. The spread is the variances of genes, or an embedding's covariance."""
 
     sizes: np.ndarray
     means: np.ndarray
     spreads: np.ndarray
 
     def joined(self, children: np.ndarray) -> "Profiles":
-        """These groups, followed by the union of each pair of `children`, which may name earlier unions."""
+        """Append the profile of the union of each pair in `children`, which may refer to earlier unions."""
         sizes, means, spreads = (
             np.concatenate([each, np.empty_like(each[: len(children)])])
             for each in (self.sizes, self.means, self.spreads)
@@ -58,9 +58,9 @@ def embedding_profiles(embedding: np.ndarray, groups: Groups) -> Profiles:
 
 
 def gap_evidence(nodes: Profiles, pairs: np.ndarray) -> np.ndarray:
-    """For each pair of groups in an embedding, above 1 where they are further apart than two parts of one cloud.
+    """Score the gap between each pair of groups in an embedding. Above 1, they are not two parts of one cloud.
 
-    They must be `CLOUD_GAP` apart along the line that joins them, and further than two tails of the noise reach.
+    They must be `CLOUD_GAP` apart along the line between them, and further apart than two tails of the noise.
     """
     steps, spreads = nodes.means[pairs[:, 0]] - nodes.means[pairs[:, 1]], nodes.spreads[pairs].mean(axis=1)
     squares, tiny = np.square(steps).sum(axis=1), np.finfo(float).tiny
@@ -71,17 +71,17 @@ def gap_evidence(nodes: Profiles, pairs: np.ndarray) -> np.ndarray:
 
 
 def _tail_means(shares: np.ndarray) -> np.ndarray:
-    """The mean of the top `shares` of a standard normal variable."""
+    """Return the mean of a standard normal variable over each of these upper `shares` of its distribution."""
     return np.exp(-(ndtri(np.minimum(shares, 1 - TINY)) ** 2) / 2) / np.sqrt(2 * np.pi) / shares
 
 
 @dataclass(frozen=True)
 class GeneProfiles:
-    """Of normalised counts. Their mean does not depend on a cell's depth, as the mean of their logarithms does."""
+    """Profiles of groups in normalised counts. Unlike the mean of logarithms, their mean does not depend on depth."""
 
     groups: Profiles
     detected: np.ndarray  # groups × genes, as shares of the cells
-    count_size: float  # what one count is worth: the variance over the mean, within groups, of the median gene
+    count_size: float  # the size of one count: the median gene's variance over its mean, within groups
 
     @classmethod
     def of(cls, expression: Matrix, groups: Groups) -> Self:
@@ -94,7 +94,7 @@ class GeneProfiles:
 
 
 class GeneTest:
-    """Compares groups gene by gene. `n_cells` are all that were clustered."""
+    """A gene-by-gene test between clusters. `n_cells` is the number of cells that were clustered."""
 
     def __init__(self, groups: Profiles, count_size: float, n_cells: float) -> None:
         n_genes = groups.means.shape[1]
@@ -109,7 +109,7 @@ class GeneTest:
         self.critical = -ndtri(FALSE_DISCOVERY_RATE / 2 * ranks / n_genes).astype(np.float32)  # Benjamini–Hochberg
 
     def scores(self, group: int, others: np.ndarray | slice) -> np.ndarray:
-        """Others × genes: z-scores that are positive where `group` has more."""
+        """Return z-scores, others × genes, that are positive where `group` has the higher mean."""
         size, sizes = self.sizes[group], self.sizes[others, None]
         ours, theirs = self.variances[group], self.variances[others]
         # Welch's error, or the pooled one if it is larger: a small group may lack a rare gene by chance.
@@ -118,7 +118,7 @@ class GeneTest:
         return (self.means[group] - self.means[others]) / np.sqrt(sampling + selection)
 
     def evidence(self, group: int, others: np.ndarray | slice) -> np.ndarray:
-        """For each other group, the scores over their critical values. Above 1, the two differ."""
+        """Return, for each other group, the best ratio of a score to its critical value. Above 1, the two differ."""
         scores = np.abs(self.scores(group, others))
         ours, theirs = self.means[group], self.means[others]
         clear = (ours - theirs) ** 2 > self.clear * np.maximum(ours, theirs)

@@ -8,7 +8,7 @@ CHUNK_CELLS = 2**22  # numpy widens labels to int64 to count them or to index by
 
 
 def renumber_by_size(labels: np.ndarray) -> np.ndarray:
-    """Make the largest cluster 0, and so on, in place. Returns the old label of each new one."""
+    """Renumber clusters in place, from 0 for the largest. Return the old label of each new one."""
     chunks, n_labels = spans(len(labels), CHUNK_CELLS), int(labels.max()) + 1
     sizes = np.sum([np.bincount(labels[chunk], minlength=n_labels) for chunk in chunks], axis=0)
     old_labels = np.argsort(-sizes, kind="stable")

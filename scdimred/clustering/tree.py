@@ -4,14 +4,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-LEVELS = {"": 0.45, "_coarse": 0.75, "_fine": 0.25}  # the suffix of each stored level, and its weakest split
+LEVELS = {"": 0.45, "_coarse": 0.75, "_fine": 0.25}  # each stored level's suffix, and its least split strength
 
 
 @dataclass(frozen=True)
 class Tree:
-    """The leaves are nodes 0 to `n_leaves` − 1. Split i is node `n_leaves` + i, and the weakest comes first.
+    """A binary tree of clusters, or several: a leaf that is in no split is a root of its own.
 
-    A leaf that no split names is a root of its own.
+    The leaves are nodes 0 to `n_leaves` − 1. Split i is node `n_leaves` + i, and splits are sorted weakest first.
     """
 
     leaf_sizes: np.ndarray
@@ -36,23 +36,23 @@ class Tree:
         return self.n_roots + int(np.count_nonzero(self.strengths >= strength))
 
     def tops(self, n_clusters: int) -> np.ndarray:
-        """For each leaf, the highest node above it that stays whole when only the strongest splits are made."""
+        """Return each leaf's highest unsplit ancestor, when the strongest splits are made to give `n_clusters`."""
         top = np.arange(self.n_leaves + len(self.children))
         for split in reversed(range(self.n_leaves - n_clusters)):
             top[self.children[split]] = top[self.n_leaves + split]
         return top[: self.n_leaves]
 
     def cut(self, n_clusters: int) -> np.ndarray:
-        """Each leaf's cluster, from 0 for the largest."""
+        """Return each leaf's cluster, from 0 for the largest."""
         clusters = np.unique(self.tops(n_clusters), return_inverse=True)[1]
         by_size = np.argsort(-np.bincount(clusters, self.leaf_sizes), kind="stable")
         return np.argsort(by_size).astype(np.int32)[clusters]
 
 
 def average_linkage(distances: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The nodes that each join unites, and their mean distance over all pairs of cells, ascending.
+    """Cluster by average linkage. Return each merge's two nodes, and its height, in ascending order.
 
-    scipy's linkage cannot weigh a leaf by its cells.
+    Leaves are weighted by their numbers of cells, which scipy's linkage cannot do.
     """
     n_leaves, distances, sizes = len(sizes), distances.astype(float), sizes.astype(float)
     np.fill_diagonal(distances, np.inf)

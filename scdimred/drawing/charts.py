@@ -17,7 +17,7 @@ MOST_ANNOTATED_SIDE = 25
 
 
 def literal(text: object) -> str:
-    """Text that matplotlib shows as typed, and not as a formula."""
+    """Escape text so that matplotlib does not read it as a formula."""
     return str(text).replace("$", r"\$")
 
 
@@ -31,7 +31,7 @@ def _plain(ax: Axes, x: str, y: str) -> None:
 
 
 def _log_x(ax: Axes, low: float, high: float) -> None:
-    """A logarithmic axis in plain numbers, where the range calls for one."""
+    """Make the x axis logarithmic, with plain numbers as labels, if the range is wide."""
     if low > 0 and high / low > 20:
         ax.set_xscale("log")
         ax.xaxis.set(major_formatter=StrMethodFormatter("{x:,.10g}"), minor_formatter=NullFormatter())
@@ -46,12 +46,12 @@ def variance_ratio(ax: Axes, ratios: np.ndarray, log: bool = False) -> None:
 
 
 def distribution(ax: Axes, values: np.ndarray, limits: Sequence[float], name: str) -> None:
-    """A histogram with the filters' limits."""
+    """Draw a histogram, with lines at the filters' limits."""
     if len(values := values[np.isfinite(values)]):
         low, high = min([float(values.min()), *limits]), max([float(values.max()), *limits])
         _log_x(ax, low, high)
         edges = np.geomspace(low, high, 51) if ax.get_xscale() == "log" else np.linspace(low, high + (low == high), 51)
-        if values.dtype.kind != "f":  # bins must hold whole numbers alike, or they comb
+        if values.dtype.kind != "f":  # put edges between integers, or the bars look like a comb
             edges = np.unique(np.round(np.append(edges, high + 1))) - 0.5
         ax.stairs(*np.histogram(values, edges), fill=True, color=BLUE)
     for limit in limits:
@@ -96,7 +96,7 @@ def comparison(ax: Axes, table: pd.DataFrame, score: str) -> None:
 
 
 def along_diagonal(counts: pd.DataFrame) -> pd.DataFrame:
-    """Clusters (columns) ordered by the label (row) that most of their cells have."""
+    """Sort the clusters (columns) by the label (row) that most of their cells have."""
     return counts.iloc[:, np.lexsort((-counts.max().to_numpy(), counts.to_numpy().argmax(axis=0)))]
 
 
@@ -105,7 +105,7 @@ def row_shares(counts: pd.DataFrame) -> np.ndarray:
 
 
 def confusion(ax: Axes, counts: pd.DataFrame, cmap: Any = "Blues") -> None:
-    """Shaded by the share of each true class, with the counts written in where they fit."""
+    """Draw a confusion matrix, shaded by the share of each true class, with the counts where they fit."""
     shares, side = row_shares(counts), max(counts.shape)
     image = ax.imshow(shares, cmap=cmap, vmin=0, vmax=1, aspect="auto")
     size = float(np.clip(400 / side, 5, 9))

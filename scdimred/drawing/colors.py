@@ -1,4 +1,4 @@
-"""Colours for categories that stay apart for colour-blind readers too."""
+"""A palette for categories that colour-blind readers can also tell apart."""
 
 from functools import cache
 
@@ -7,7 +7,7 @@ import numpy as np
 # Petroff's ten, "Accessible Color Sequences for Data Visualization" (2021), as matplotlib ships them.
 FIRST = ("#3f90da", "#ffa90e", "#bd1f01", "#832db6", "#92dadd", "#a96b59", "#e76300", "#b9ac70", "#717581", "#94a4a2")
 MISSING = "#d9d9d9"
-MOST = 512  # then they repeat
+MOST = 512  # distinct colours; beyond this they repeat
 
 # Linear RGB as seen with normal vision, and roughly without red and without green cones.
 _VISIONS = np.array(
@@ -16,14 +16,14 @@ _VISIONS = np.array(
 
 
 def _as_seen(rgb: np.ndarray) -> np.ndarray:
-    """Visions × colours × (lightness, red–green, yellow–blue)."""
+    """Convert RGB to perceived colours: visions × colours × (lightness, red–green, yellow–blue)."""
     opponents = np.array([[0.25, 0.68, 0.07], [0.9, -0.9, 0], [0.2, 0.3, -0.5]])
     return np.cbrt(np.einsum("vij,nj->vni", _VISIONS, rgb**2.2)) @ opponents.T
 
 
 @cache
 def palette(count: int) -> tuple[str, ...]:
-    """After the first ten, each colour is the one farthest from all before it in the worst of three visions."""
+    """Return `count` colours. After the first ten, each is the farthest from the others in the worst of 3 visions."""
     grid = np.stack(np.meshgrid(*[np.linspace(0.1, 0.95, 12)] * 3), axis=-1).reshape(-1, 3)
     grid = grid[np.abs(_as_seen(grid)[0, :, 0] - 0.6) < 0.27]  # neither near black nor near white
     rgb = np.vstack(

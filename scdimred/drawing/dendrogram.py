@@ -1,4 +1,4 @@
-"""A tree of clusters, with its root on the left and a row for each cluster of one cut."""
+"""Drawing a tree of clusters, with its root on the left and a row for each cluster of one cut."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ GENE_STYLE: dict[str, Any] = {"size": 7, "style": "italic", "va": "bottom", "bbo
 
 
 def default_rows(tree: Tree) -> int:
-    """The fine level, unless that is too many to read."""
+    """Return the number of clusters at the fine level, capped at what is readable."""
     return min(tree.n_clusters_at(min(LEVELS.values())), max(MOST_ROWS, tree.n_roots))
 
 
@@ -34,7 +34,7 @@ def draw(
     genes: Sequence[tuple[str, str]],
     n_genes: int = 2,
 ) -> None:
-    """`genes` has, for each split, those of its left and of its right side, joined by commas."""
+    """Draw the tree down to `n_rows` clusters. `genes` has each split's left and right markers, comma-separated."""
     first_split, sizes = tree.n_leaves + tree.n_leaves - n_rows, tree.node_sizes()
     tips = tree.tops(n_rows)
     names = defaultdict[int, list[str]](list)

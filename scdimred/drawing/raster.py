@@ -1,4 +1,4 @@
-"""Embeddings of any size as grids. A bin takes the mean colour of its cells, so all count and none is on top."""
+"""Rasterising embeddings of any size. A bin gets the mean colour of its cells, so no cell hides another."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -12,12 +12,12 @@ from ..engine.threads import spans
 
 CHUNK_CELLS = 2**19
 
-Channels = Callable[[slice], np.ndarray]  # channels × these cells
+Channels = Callable[[slice], np.ndarray]  # gives the values of some cells, as channels × cells
 
 
 @dataclass(frozen=True)
 class View:
-    """Some dimensions of an embedding that may be on disk, and the box that holds them."""
+    """The plotted dimensions of an embedding, which may be on disk, and their bounding box."""
 
     embedding: Any
     dimensions: Sequence[int]
@@ -34,16 +34,16 @@ class View:
         return cls(embedding, dimensions, low - margin, high + margin)
 
     def unit(self, points: np.ndarray) -> np.ndarray:
-        """Dimensions × cells, scaled to run from 0 to 1."""
+        """Scale dimensions × cells so that the bounding box runs from 0 to 1."""
         return (points - self.low[:, None].astype(np.float32)) / (self.high - self.low)[:, None].astype(np.float32)
 
     def at(self, cells: np.ndarray) -> np.ndarray:
-        """Dimensions × these sorted cells."""
+        """Return the coordinates of these sorted cells, as dimensions × cells."""
         chunks = _chunks(self.embedding, self.dimensions)
         return np.hstack([p[:, cells[(cells >= rows.start) & (cells < rows.stop)] - rows.start] for rows, p in chunks])
 
     def binned(self, channels: Channels, side: int) -> np.ndarray:
-        """The count of cells, then the sum of each channel, in each bin of a grid. Cells with a NaN are left out."""
+        """Return each grid bin's number of cells, then its sum of each channel. Cells with a NaN are left out."""
         shape = (side,) * len(self.dimensions)
         sums = np.zeros((1 + len(channels(slice(0, 0))), np.prod(shape) + 1))
         for rows, points in _chunks(self.embedding, self.dimensions):
@@ -62,12 +62,12 @@ def _chunks(embedding: Any, dimensions: Sequence[int]) -> Iterator[tuple[slice, 
 
 
 def category_channels(codes: np.ndarray, colors: np.ndarray) -> Channels:
-    """`colors` is RGB by code, with a last row for cells that have none."""
+    """Colour cells by category. `colors` has an RGB row for each code, and a last row for missing values."""
     return lambda rows: colors.T[:, codes[rows]]
 
 
 def dot_width(n_cells: int, side: int) -> int:
-    """Pixels across one cell: the fewer the cells, the larger, and never too small to see a lone one."""
+    """Return a dot's width in pixels: larger for fewer cells, and always enough to see a single cell."""
     return int(np.clip(round(0.4 * side / np.sqrt(max(n_cells, 1))), 3, side // 80)) | 1
 
 
@@ -85,7 +85,7 @@ def _spread(sums: np.ndarray, ahead: int, behind: int, pixels: np.ndarray) -> No
 
 
 def picture(sums: np.ndarray, width: int, colors_of: Callable[[np.ndarray], np.ndarray] | None = None) -> np.ndarray:
-    """RGBA bytes, top row first, from `View.binned` in two dimensions. `colors_of` maps mean channels to RGB."""
+    """Render 2-D `View.binned` sums as RGBA bytes, top row first. `colors_of` maps mean channels to RGB."""
     side = sums.shape[1]
     spread = np.zeros((side, side, len(sums)), np.float32)
     _spread(np.ascontiguousarray(sums), width // 2, (width - 1) // 2, spread)
@@ -99,7 +99,7 @@ def picture(sums: np.ndarray, width: int, colors_of: Callable[[np.ndarray], np.n
 
 
 def balanced_sample(codings: Sequence[np.ndarray], n_cells: int, size: int) -> np.ndarray:
-    """Sorted cells: a uniform sample, plus the first few of every category, so that none is absent."""
+    """Return a sorted uniform sample of cells, plus a few of each category that would be rare or absent in it."""
     picked = [np.random.default_rng(0).choice(n_cells, min(size, n_cells), replace=False)]
     for codes in codings:
         counts = np.bincount(codes[picked[0]].astype(int) + 1, minlength=int(codes.max(initial=0)) + 2)
@@ -114,7 +114,7 @@ def balanced_sample(codings: Sequence[np.ndarray], n_cells: int, size: int) -> n
 
 
 def label_places(points: np.ndarray, codes: np.ndarray) -> dict[int, np.ndarray]:
-    """For each category, its cell nearest to its median: a place that is on the category, whatever its shape."""
+    """Return a position for each category's label: its cell nearest to the median, so that it lies on the group."""
     places = {}
     for code in np.unique(codes[(codes >= 0) & np.isfinite(points).all(axis=0)]):
         own = points[:, codes == code]

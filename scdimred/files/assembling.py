@@ -1,4 +1,4 @@
-"""A Dataset as an AnnData, and back."""
+"""Conversion between the Dataset of `io` and an AnnData."""
 
 from copy import deepcopy
 from dataclasses import dataclass
@@ -32,7 +32,7 @@ def _lazy(element: Any) -> Any:
 
 def _obs_without_names(dataset: Dataset) -> pd.DataFrame:
     columns, cells = {name: column.array for name, column in dataset.obs.items()}, dataset.cells
-    if isinstance(cells, _NamesOf) and names_on_disk(cells.adata.obs):  # they stay the cells of the first reading
+    if isinstance(cells, _NamesOf) and names_on_disk(cells.adata.obs):  # keep the index, so that the two still align
         return frame_at(columns, source_rows(cells.adata.obs), cells.adata.obs)
     text: dict[str, ReadNames] = {name: partial(_some, column) for name, column in dataset.text.items()}
     obs = frame_without_names(columns, len(cells), partial(_some, cells), text)
@@ -41,6 +41,7 @@ def _obs_without_names(dataset: Dataset) -> pd.DataFrame:
 
 
 def assemble(dataset: Dataset) -> AnnData:
+    """Build an AnnData with lazy matrices. Cell names stay on disk if they do not fit the budget."""
     if (fit := names_fit(n_cells := len(dataset.cells))) or not hooks.FOR_NAMES:
         if not fit:
             budget.require(BYTES_A_NAME * n_cells, "Loading the cell names, with this version of anndata or pandas,")
@@ -76,7 +77,7 @@ class _NamesOf:
 
 
 def dismantle(adata: AnnData) -> Dataset:
-    """It shares the arrays, and has annotations of its own."""
+    """Return an AnnData as a Dataset that shares its arrays and has copies of its annotations."""
     if adata.isbacked:
         raise InputError(f"This AnnData is in backed mode. Open it with sd.read({str(adata.filename)!r}) instead.")
     adata, name = adata.copy() if adata.is_view else adata, "The AnnData"

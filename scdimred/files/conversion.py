@@ -1,4 +1,4 @@
-"""`sd.convert`: anything that `sd.read` opens, written as one store."""
+"""`sd.convert`: writing anything that `sd.read` opens as one store."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from ..io.write.atomic import check_output
 from .reading import read
 from .writing import PathLike, elements_of, replaceable, save
 
-CONVERSION_BUDGET = 10**9  # what is larger than its share of this is streamed, not loaded
+CONVERSION_BUDGET = 10**9  # bytes; a small budget makes large elements stream instead of loading
 
 
 def convert(source: Any, path: PathLike, overwrite: bool = False, **arguments: Any) -> None:

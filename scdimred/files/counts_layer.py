@@ -1,4 +1,4 @@
-"""Which of a file's matrices becomes X, and what the user or the file says that it holds."""
+"""Choosing which of a file's matrices becomes X, and recording what the user or the file says that it holds."""
 
 import re
 from dataclasses import replace
@@ -30,12 +30,12 @@ def element_in(dataset: Dataset, layer: str | None = None) -> Element:
 
 
 def _marked(array: Any, kind: str) -> Any:
-    """A lazy matrix carries its kind itself, through any slicing. One with transforms needs no mark."""
+    """Tag a lazy matrix with its kind, which then survives slicing. One with transforms needs no tag."""
     return replace(array, values=kind) if isinstance(array, Matrix) and not array.transforms else array
 
 
 def _with_noted_kinds(dataset: Dataset) -> Dataset:
-    """With each matrix marked by what the file's notes say of it, where they still hold."""
+    """Tag each matrix with the kind in the file's notes, if they still apply."""
     recorded, marked = recorded_kinds(dataset.uns), dataset.matrices()
     for layer, array in marked.items():
         if element_name(layer) in recorded and isinstance(array, Matrix) and not (array.transforms or array.values):
@@ -50,7 +50,7 @@ def _with_noted_kinds(dataset: Dataset) -> Dataset:
 
 
 def with_layer(dataset: Dataset, layer: str | None, values: str | None) -> Dataset:
-    """With that layer, or raw and its own genes, as X; declared to hold `values`, or what its file says."""
+    """Make a layer, or raw with its own genes, the X of a dataset. `values` overrides what the file says it holds."""
     dataset.check_layer(layer)
     dataset = _with_noted_kinds(dataset)
     if layer is None and values is None:
@@ -71,7 +71,7 @@ def with_layer(dataset: Dataset, layer: str | None, values: str | None) -> Datas
 
 
 def declare(dataset: Dataset, values: str) -> None:
-    """Note what the user says that X holds, so that it stands for copies of X in memory too."""
+    """Record the user's `values=` as a note, so that it also applies to copies of X in memory."""
     element = element_in(dataset)
     if element.matrix.transforms and (held := held_in(element)).kind != values:
         raise InputError(f"values={values!r} does not fit {dataset.name}, whose steps left {held}. Leave it out.")

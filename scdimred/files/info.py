@@ -57,7 +57,7 @@ def _many(samples: Sequence[Sample], outlines: Sequence[Outline]) -> list[tuple[
 
 
 def describe(source: Any, **options: Any) -> str:
-    """Shape, density, layout, size and label columns, from metadata alone. `options` are those of `sd.read`."""
+    """Describe shape, density, layout, size and label columns from metadata alone. `options` are as in `sd.read`."""
     located = locate(source)
     size = _size(located.samples)
     archives = [size_of(sample) for sample in located.samples if sample.kind == "archive"]

@@ -83,7 +83,7 @@ def read(
 def read_counts(
     source: Any, layer: Layer = None, obs: Any = None, values: str | None = None, join: str = "inner", **options: Any
 ) -> AnnData:
-    """As `read`, but X is whichever matrix holds counts. With none, and no `values`, it asks for them."""
+    """Like `read`, but use whichever matrix holds counts as X. If none does, the user must give `values`."""
     moved = options.pop("input", None)
     adata = _read(source, values is None, layer, obs, values, join, moved, Options(**options))
     if values is not None and (held := held_in(element_of(adata))).kind != values:
@@ -144,7 +144,7 @@ def _layers(layer: Layer, samples: list[str]) -> list[str | None]:
 
 
 def _declare_jointly(joined: Dataset, datasets: list[Dataset]) -> None:
-    """Files that record different kinds of values make no sense as one matrix."""
+    """Record the kind of values that all the joined files hold. Refuse files that record different kinds."""
     if len(datasets) == 1 or not any(each.X.values or "log1p" in each.uns for each in datasets):
         return
     kinds = {}

@@ -1,4 +1,4 @@
-"""result.zarr: everything computed, and for each lazy matrix only where it came from and what was done to it."""
+"""Writing and reading `result.zarr`. It stores all results, but only the source and transforms of lazy matrices."""
 
 import json
 from collections.abc import Callable
@@ -29,7 +29,7 @@ Arrays = dict[str, np.ndarray]
 
 
 def _plain(value: Any, arrays: Arrays) -> Any:
-    """As JSON. An array is stored once, and referred to."""
+    """Convert a value to JSON. An array goes into `arrays`, once, and is replaced by a reference."""
     if isinstance(value, range):
         return {"range": [value.start, value.stop]}
     if not isinstance(value, np.ndarray):
@@ -46,13 +46,13 @@ def _restored(value: Any, arrays: Arrays) -> Any:
 
 
 def _converted(recipe: dict[str, Any], convert: Callable[[Any, Arrays], Any], arrays: Arrays) -> dict[str, Any]:
-    """A matrix's recipe, with `_plain` or `_restored` applied wherever it may hold an array."""
+    """Apply `convert` to every field of a matrix's recipe that may hold an array."""
     transforms = [{key: convert(value, arrays) for key, value in each.items()} for each in recipe["transforms"]]
     return recipe | {key: convert(recipe[key], arrays) for key in ("rows", "genes")} | {"transforms": transforms}
 
 
 def write_result(adata: AnnData, path: PathLike, overwrite: bool = False) -> None:
-    """Save all but the matrices that are still those of an input; `sd.read` attaches these again."""
+    """Save everything except the matrices that still come from an input. `sd.read` reattaches those."""
     if Path(path).suffix.lower() == ".h5ad":
         raise InputError(f"A result is a zarr store, not {path}. For h5ad, use sd.write, which saves X too.")
     attached = [element for element, matrix in lazy_matrices(adata) if provenance_of(matrix)]
@@ -76,7 +76,7 @@ def write_result(adata: AnnData, path: PathLike, overwrite: bool = False) -> Non
 
 
 def is_result(dataset: Dataset) -> bool:
-    """Another tool may have carried the record into a file with other cells, so the store must be the one we wrote."""
+    """Whether this is a result store that we wrote. Another tool may have copied its record into other files."""
     if RECORD not in dataset.uns or not (
         is_url(dataset.name) or dataset.name.lower().endswith(".zip") or Path(dataset.name).is_dir()
     ):
@@ -91,7 +91,7 @@ def _check_same(source: Any, record: dict[str, Any]) -> None:
 
 
 def _read_again(read: Callable[..., AnnData], shapes: dict[str, list[int]]) -> dict[str, Matrix]:
-    """The matrices of an unchanged input, which must have the `shapes` that they had."""
+    """Read the matrices of an unchanged input again, and check that they have the recorded `shapes`."""
     try:
         readings = [read()]
     except UnclearColumnsError as question:  # the first release did not ask; the shape tells what it chose
@@ -105,7 +105,7 @@ def _read_again(read: Callable[..., AnnData], shapes: dict[str, list[int]]) -> d
 def _opened(
     name: str, record: dict[str, Any], shapes: dict[str, list[int]], read: Callable[..., AnnData], given: Any
 ) -> dict[str, Matrix]:
-    """The matrices of one input; none if it is gone or changed, unless the user has just named it."""
+    """Open the matrices of one input. If it is gone or changed, warn and return none, or raise if it was `given`."""
     source = record["source"] if given is None else given
     try:
         _check_same(source, record)
@@ -121,7 +121,7 @@ def _opened(
 
 
 def reattach(dataset: Dataset, read: Callable[..., AnnData], input: Any = None) -> Dataset:
-    """A result with its lazy matrices back, from `input` if that has moved. Any other Dataset stays as it is."""
+    """Reattach a result's lazy matrices, from `input` if the input has moved. Other Datasets only lose the record."""
     if not is_result(dataset):
         if input is not None:
             raise InputError(f"input= is for the result of a run, and {dataset.name} is not one. Leave it out.")

@@ -57,10 +57,12 @@ def _is_h5ad(path: PathLike) -> bool:
 
 
 def replaceable(path: PathLike) -> Callable[[Path], bool]:
+    """Return the test that an existing output must pass to be overwritten."""
     return Path.is_file if _is_h5ad(path) else is_our_store
 
 
 def save(adata: AnnData, elements: dict[str, Any], path: PathLike, overwrite: bool, kind: str = "store") -> None:
+    """Write the `elements_of` an AnnData to a store or h5ad file, atomically."""
     inputs = inputs_behind(adata)
     with (
         atomic_output(path, overwrite=overwrite, inputs=inputs, is_ours=replaceable(path)) as work,
@@ -71,7 +73,7 @@ def save(adata: AnnData, elements: dict[str, Any], path: PathLike, overwrite: bo
 
 
 def _aligned(elements: Mapping[str, Any], index: Any = None) -> dict[str, Any]:
-    """obsm or the like."""
+    """Prepare the entries of `obsm`, `varm`, `obsp` or `varp` for writing."""
     found = {}
     for name, element in elements.items():
         element = from_element(element)
@@ -86,9 +88,9 @@ def _aligned(elements: Mapping[str, Any], index: Any = None) -> dict[str, Any]:
 
 
 def elements_of(adata: AnnData, sparsify: bool = False, unwritten: Collection[str] = ()) -> dict[str, Any]:
-    """What `io.elements` writes. The matrices come last, so that a fault in anything else shows at once.
+    """Return the elements to write, with the matrices last so that any other error shows early.
 
-    Each gets a note of what it holds, unless the caller will leave it `unwritten`.
+    Each matrix gets a note of what it holds, unless it is among the `unwritten`.
     """
     if not isinstance(adata, AnnData):
         raise InputError(f"write takes an AnnData, not {type(adata).__name__}. For files, use sd.convert.")

@@ -26,7 +26,7 @@ VALUES = ("counts", "log", "current")
 
 
 def _groups(adata: AnnData, by: list[str], mask: np.ndarray | str | None) -> tuple[Groups, pd.DataFrame]:
-    """Each cell's group, and a row for each group."""
+    """Return each cell's group, and an `obs` with one row per group."""
     encoded = [encode_labels(column_of(adata.obs, key), ignore_labels=None) for key in by]
     columns = [Groups(codes, len(names)) for codes, names in encoded]
     if missing := int(np.logical_or.reduce([column.codes < 0 for column in columns]).sum()):
@@ -50,7 +50,7 @@ def _groups(adata: AnnData, by: list[str], mask: np.ndarray | str | None) -> tup
 
 
 def _inputs(adata: AnnData, funcs: list[str], layer: str | None, values: str | None) -> tuple[Element | None, Matrix]:
-    """The counts to sum, where those are asked for, and the values for everything else."""
+    """Return the counts, if they are to be summed, and the matrix for the other functions."""
     if values == "counts":
         counts = counts_of(adata, "aggregate") if layer is None else counts_under(element_of(adata, layer))
         if counts is None:
@@ -68,7 +68,7 @@ def _inputs(adata: AnnData, funcs: list[str], layer: str | None, values: str | N
 
 
 def _with_true_zeros(adata: AnnData, layer: str | None, values: str | None) -> Matrix | None:
-    """Where scaling has moved the zeros, values from before it."""
+    """If the values are scaled, return a matrix from before scaling, whose zeros are still zeros."""
     if values in ("counts", "log") or held_in(element_of(adata, layer)).kind != "scaled":
         return None
     counts = find_counts(adata) if layer is None else None

@@ -1,4 +1,4 @@
-"""The graph of all cells where it fits the budget, and otherwise that of a sketch, with every cell tied to it."""
+"""Building the neighbour graph: of all cells if that fits the budget, otherwise of a sketch (a subsample)."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -23,9 +23,9 @@ ANCHORS = 12
 
 @dataclass(frozen=True)
 class Graph:
-    """Symmetric float32 CSR `connectivities` among all cells, or among the ascending `rows` of a sketch.
+    """A neighbour graph: symmetric float32 CSR `connectivities` among all cells, or the sorted `rows` of a sketch.
 
-    With a sketch, `anchors` lists for every cell its nearest nodes. A cell of the sketch lists only itself.
+    With a sketch, `anchors` lists every cell's nearest nodes. A cell that is in the sketch lists only itself.
     """
 
     connectivities: Any
@@ -33,20 +33,20 @@ class Graph:
     anchors: Any = None
 
     def extend_labels(self, labels: np.ndarray) -> np.ndarray:
-        """Integer labels of all cells, from those of the nodes."""
+        """Extend integer labels from the graph's nodes to all cells."""
         return labels if self.rows is None else vote_labels(labels, self.anchors)
 
     def extend_layout(self, layout: np.ndarray) -> Any:
-        """Places of all cells, from those of the nodes."""
+        """Extend a layout from the graph's nodes to all cells."""
         return layout if self.rows is None else place_points(layout, self.anchors)
 
     def at_nodes(self, per_cell: Any) -> np.ndarray:
-        """The nodes' rows of a numpy, scratch, zarr or dask embedding, as float32."""
+        """Return the rows of an embedding that are nodes of the graph, as float32."""
         points = Points(per_cell, "euclidean")
         return points[0 : len(points)] if self.rows is None else points.take(self.rows)
 
     def matches_anchors(self) -> bool:
-        """Whether the cells of the sketch are still where `rows` says."""
+        """Whether `anchors` still has the cells of the sketch at `rows`."""
         nodes = np.asarray(self.rows)
 
         def matches(block: slice) -> bool:
@@ -58,7 +58,7 @@ class Graph:
 
 
 def sketch_size_for(n_cells: int, n_dims: int, k: int) -> int | None:
-    """None if the whole graph fits the budget, through clustering and layout, and otherwise how many cells do."""
+    """Return the size of sketch that fits the budget, with clustering and layout; None if the whole graph fits."""
     cell_bytes = _cell_bytes(n_dims, k)
     if budget.fits(n_cells * cell_bytes, WHOLE_SHARE):
         return None
@@ -68,14 +68,14 @@ def sketch_size_for(n_cells: int, n_dims: int, k: int) -> int | None:
 
 
 def whole_graph(embedding: Any, k: int, metric: str, seed: int) -> tuple[Graph, Any, float]:
-    """The graph of each cell's `k` nearest others, their distances as CSR, and the recall."""
+    """Return the graph of each cell's `k` nearest neighbours, their distances as CSR, and the measured recall."""
     _require(embedding.shape[0], embedding.shape[1], k)
     indices, distances, recall = nearest_neighbors(embedding, k, metric=metric, seed=seed)
     return Graph(connectivities(indices, distances)), distance_matrix(indices, distances), recall
 
 
 def sketch_graph(embedding: Any, size: int, k: int, metric: str, seed: int) -> tuple[Graph, float]:
-    """The graph of about `size` cells, and the lower of its recall and that of the anchors."""
+    """Return the graph of a sketch of about `size` cells, and the lower of its recall and that of the anchors."""
     points = Points(embedding, metric)
     _require(size, points.shape[1], k)
     rows = choose_sketch(points, size, seed)
@@ -84,7 +84,7 @@ def sketch_graph(embedding: Any, size: int, k: int, metric: str, seed: int) -> t
 
 
 def _search_sketch(points: Points, rows: np.ndarray, k: int, seed: int) -> tuple[Any, Neighbors]:
-    """The anchors of all cells, and the neighbours within the sketch."""
+    """Find the anchors of all cells, and the neighbours within the sketch."""
     index = Index(points.take(rows), metric=points.metric, seed=seed)
     effort = index.tune(points.array, ANCHORS)
     anchors = allocate((len(points), ANCHORS), np.int32)
@@ -104,7 +104,7 @@ def _search_sketch(points: Points, rows: np.ndarray, k: int, seed: int) -> tuple
 
 
 def _cell_bytes(n_dims: int, k: int) -> int:
-    """What a node of the graph takes, with its embedding, at the peak of any step. No neighbour need be mutual."""
+    """Return the peak bytes per node over all steps, with its embedding, assuming that no neighbour is mutual."""
     clustering = 8 * k + 2 * k * (8 + BYTES_PER_EDGE) + BYTES_PER_NODE
     return 4 * n_dims + max(search_bytes(1, n_dims, k), connectivities_bytes(1, k), clustering)
 

@@ -1,4 +1,4 @@
-"""UMAP's fuzzy graph from lists of neighbours, built straight into CSR."""
+"""UMAP's fuzzy graph, built from lists of neighbours directly in CSR form."""
 
 from typing import Any
 
@@ -14,9 +14,9 @@ TASK_ROWS = 2**13
 
 
 def connectivities(indices: np.ndarray, distances: np.ndarray) -> Any:
-    """The symmetric `w + wᵀ − w wᵀ` of the memberships `w`, as a float32 `csr_matrix` with sorted rows.
+    """Return the fuzzy union `w + wᵀ − w wᵀ` of the memberships `w`, as float32 CSR with sorted indices.
 
-    Rows list other points only, nearest first.
+    Each input row lists a point's neighbours, nearest first, without the point itself.
     """
     n_points = len(indices)
     weights = memberships(distances)
@@ -37,18 +37,18 @@ def connectivities(indices: np.ndarray, distances: np.ndarray) -> Any:
 
 
 def distance_matrix(indices: np.ndarray, distances: np.ndarray) -> Any:
-    """The lists as a `csr_matrix` that shares their memory. As in scanpy, rows stay nearest first."""
+    """Return the neighbour lists as CSR, without copying. As in scanpy, each row stays nearest first."""
     indptr = np.arange(0, indices.size + 1, indices.shape[1], dtype=np.int32 if indices.size < 2**31 else np.int64)
     return _square(distances.reshape(-1), indices.reshape(-1), indptr)
 
 
 def connectivities_bytes(n_points: int, k: int) -> int:
-    """Peak memory of `connectivities` with its input, if no neighbour is mutual."""
+    """Return the peak memory of `connectivities` and its input, assuming that no neighbour is mutual."""
     return n_points * (36 * k + 8)
 
 
 def memberships(distances: np.ndarray) -> np.ndarray:
-    """`exp(−(d − ρ) / σ)`: ρ is a row's least positive distance, and σ makes a row of k sum to log₂(k + 1)."""
+    """Return `exp(−(d − ρ) / σ)`, where ρ is a row's least positive distance and σ makes it sum to log₂(k + 1)."""
     weights = np.empty(distances.shape, np.float32)
     thread_map(lambda rows: _memberships(distances[rows], weights[rows]), spans(len(weights), TASK_ROWS))
     return weights
@@ -74,7 +74,7 @@ def _decay(x: np.float32) -> np.float32:
 
 @kernel
 def _memberships(distances: np.ndarray, weights: np.ndarray) -> None:
-    """Bisects for σ by the steps that UMAP takes, so as to stop where it does, on a tile of rows at a time."""
+    """Find σ by bisection, a tile of rows at a time. It takes UMAP's steps, so that it stops where UMAP does."""
     n_rows, k = distances.shape
     tile, target = 64, np.log2(k + 1)
     gaps = np.zeros((k, tile), np.float32)
@@ -115,7 +115,7 @@ def _memberships(distances: np.ndarray, weights: np.ndarray) -> None:
 
 @kernel
 def _transpose(indices: np.ndarray, weights: np.ndarray, ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For each point, the rows that list it, ascending, with the bits of their weights alongside."""
+    """List each point's incoming edges, by ascending row, as pairs of the row and the bits of the weight."""
     n_rows, k = indices.shape
     for row in range(n_rows):
         for column in range(k):
@@ -144,7 +144,7 @@ def _unite(
     columns: np.ndarray,
     values: np.ndarray,
 ) -> None:
-    """Merge each row's own and incoming edges. With no room in `columns`, only count them into `indptr`."""
+    """Merge each row's outgoing and incoming edges. If `columns` is empty, only count them into `indptr`."""
     k = indices.shape[1]
     own, own_weights = np.full(k + 1, 2**31 - 1, np.int32), np.zeros(k + 1, np.float32)
     for row in range(first, last):

@@ -1,4 +1,4 @@
-"""What must be known of a graph from elsewhere before kernels may walk it, in one pass."""
+"""One-pass validation of a graph from elsewhere, before kernels index into it."""
 
 from typing import Any, NamedTuple
 
@@ -19,7 +19,7 @@ class Edges(NamedTuple):
 
 
 def survey_edges(graph: Any) -> Edges:
-    """Of a square float32 CSR matrix."""
+    """Check the indices, weights and symmetry of a square float32 CSR matrix."""
     if (np.diff(graph.indptr) < 0).any():
         return Edges(in_range=False)
     arrays, n_nodes = (graph.indptr, graph.indices, graph.data.view(np.uint32)), graph.shape[0]
@@ -30,7 +30,7 @@ def survey_edges(graph: Any) -> Edges:
 
 @kernel
 def _survey(indptr: np.ndarray, indices: np.ndarray, bits: np.ndarray, first: int, last: int) -> tuple[int, ...]:
-    """The largest index, the extreme weights as bits, and a sum of hashes in which an edge cancels its reverse."""
+    """Return the largest index, the extreme weights as bits, and a checksum in which an edge cancels its reverse."""
     farthest, least, most, balance = np.uint64(0), np.uint32(SIGN_BIT), np.uint32(0), np.uint64(0)
     for row in range(first, min(last, len(indptr) - 1)):
         node = np.uint64(row)

@@ -1,4 +1,4 @@
-"""Nearest neighbours: exact among few points, otherwise through k-means lists, at a measured recall."""
+"""Nearest neighbours: exact for few points, otherwise by an inverted-file (IVF) index, with measured recall."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -21,14 +21,14 @@ LISTS_PER_ROOT = 1.5  # times the square root of the number of points
 TRAINING_POINTS_PER_LIST = 40
 TRAINING_PASSES = 5
 RECALL_SAMPLE = 1024
-LEAST_RECALL, STANDARD_ERRORS = 0.95, 5  # the sample must clear it by this margin, so that all queries do
+LEAST_RECALL, STANDARD_ERRORS = 0.95, 5  # the sample's recall must exceed the least by this margin
 FIRST_REACH, REACH_STEP = 0.2, 1.1
-BATCH = 1024  # queries that share their visits to the lists, and stay in cache
+BATCH = 1024  # queries that scan each list together, and fit in the CPU cache
 TASK_BYTES = 32 * 10**6
 
 
 class Neighbors(NamedTuple):
-    """A row a query, nearest first: int32 `indices`, float32 `distances`, and the share that are truly nearest."""
+    """Search results, one row per query and nearest first: int32 `indices`, float32 `distances`, and the recall."""
 
     indices: np.ndarray
     distances: np.ndarray
@@ -37,7 +37,7 @@ class Neighbors(NamedTuple):
 
 @dataclass(frozen=True)
 class Effort:
-    """How far a search for `k` neighbours looks past a query's own list, and the recall measured with that."""
+    """The setting of a search for `k` neighbours: how far it looks beyond a query's own list, and its recall."""
 
     k: int
     reach: float
@@ -45,7 +45,7 @@ class Effort:
 
 
 def nearest_neighbors(points: Any, k: int, *, metric: str = "euclidean", seed: int = 0) -> Neighbors:
-    """The `k` nearest other rows of each row of a numpy, scratch, zarr or dask array."""
+    """Find the `k` nearest neighbours of each point, not counting the point itself."""
     n_points, n_dims = points.shape
     _check_count(k, n_points - 1)
     budget.require(search_bytes(n_points, n_dims, k), f"Finding {k} neighbours of {n_points:,} cells")
@@ -53,12 +53,12 @@ def nearest_neighbors(points: Any, k: int, *, metric: str = "euclidean", seed: i
 
 
 def search_bytes(n_points: int, n_dims: int, k: int) -> int:
-    """Peak memory of an index and the neighbours of its own points."""
+    """Return the peak memory of an index and of the neighbours of its own points."""
     return n_points * (round(4.4 * n_dims) + 8 * k + 32)
 
 
 class Index:
-    """A copy of some points, sorted into lists around k-means centres, to search as often as needed."""
+    """An inverted-file index: a copy of the points, grouped into lists by their nearest k-means centre."""
 
     def __init__(self, points: Any, *, metric: str = "euclidean", seed: int = 0) -> None:
         source = Points(points, metric)
@@ -83,7 +83,7 @@ class Index:
         thread_map(lambda rows: fill_panels(self._panels, slots[rows], source[rows]), source.blocks())
 
     def query(self, queries: Any, k: int) -> Neighbors:
-        """The `k` nearest indexed points of each row of a numpy, scratch, zarr or dask array."""
+        """Find the `k` nearest indexed points of each query."""
         effort, source = self.tune(queries, k), Points(queries, self.metric)
         found = _room(len(source), effort)
 
@@ -94,7 +94,7 @@ class Index:
         return found
 
     def tune(self, queries: Any, k: int) -> Effort:
-        """The effort that a sample of `queries` needs. Use it to `search` them block by block."""
+        """Find the effort that reaches the target recall on a sample of `queries`, to pass to `search`."""
         _check_count(k, self.shape[0])
         source = Points(queries, self.metric)
         if source.shape[1] != self.shape[1]:
@@ -107,7 +107,7 @@ class Index:
         return self._tune(sample[order], homes[order], np.full(len(sample), -1, np.int32), k)
 
     def search(self, queries: np.ndarray, effort: Effort) -> Neighbors:
-        """The neighbours of a block of rows, in the calling thread. Some thousands of rows at a time is fastest."""
+        """Find the neighbours of a block of queries, in the calling thread. A few thousand at a time is fastest."""
         block = Points(queries, self.metric)[0 : len(queries)]
         homes = nearest_centers(block, self._centers)
         order, found = _order(homes), _room(len(block), effort)
@@ -119,7 +119,7 @@ class Index:
         return found
 
     def among_themselves(self, k: int) -> Neighbors:
-        """The `k` nearest other indexed points of each indexed point."""
+        """Find the `k` nearest neighbours of each indexed point, not counting the point itself."""
         _check_count(k, self.shape[0] - 1)
         slots = np.flatnonzero(self._rows >= 0)
         effort = Effort(k, inf, 1.0)
@@ -137,13 +137,13 @@ class Index:
         return found
 
     def _as_queries(self, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The coordinates, lists and row numbers of the points in these slots."""
+        """Return the coordinates, home lists and row numbers of the points in these slots."""
         panels, lanes = np.divmod(slots, WIDTH)
         homes = (np.searchsorted(self._starts, panels, "right") - 1).astype(np.int32)
         return np.ascontiguousarray(self._panels[panels, :, lanes]), homes, self._rows[panels, lanes]
 
     def _tune(self, queries: np.ndarray, homes: np.ndarray, own: np.ndarray, k: int) -> Effort:
-        """Widen the search until it finds enough of what exact search finds. A tie counts as found."""
+        """Widen the search until its recall against exact search is high enough. A tie counts as found."""
 
         def squares_at(reach: float) -> np.ndarray:
             parts = spans(len(queries), RECALL_SAMPLE // 4)
@@ -152,15 +152,15 @@ class Index:
         radii, reach = squares_at(inf)[:, -1:], FIRST_REACH
         while True:
             recalls = np.mean(squares_at(reach) <= radii, axis=1)
-            hard = recalls[radii[:, 0] > 0]  # duplicates find each other at once, and must not hide how the rest fare
+            hard = recalls[radii[:, 0] > 0]  # exact duplicates are always found, and would inflate the recall
             if not len(hard) or hard.mean() - STANDARD_ERRORS * hard.std() / sqrt(len(hard)) >= LEAST_RECALL:
                 return Effort(k, reach, float(recalls.mean()))
-            reach *= REACH_STEP if reach < 1 else 2  # this far out, only odd data still gains
+            reach *= REACH_STEP if reach < 1 else 2  # few data sets need more than 1, so take large steps there
 
     def _scan(
         self, queries: np.ndarray, homes: np.ndarray, own: np.ndarray, k: int, reach: float
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Row numbers and squared distances, for queries sorted by home list."""
+        """Return the neighbours' row numbers and squared distances. The queries must be sorted by home list."""
         query_panels = empty_panels(ceil(len(queries) / WIDTH), queries.shape[1])
         fill_panels(query_panels, np.arange(len(queries)), queries)
         squares = empty_panels(len(queries), ceil(k / WIDTH)).reshape(len(queries), -1)
@@ -171,7 +171,7 @@ class Index:
 
 
 def _list_centers(points: Points, seed: int) -> np.ndarray:
-    """Near centres come together, so that a batch of queries visits the same few lists."""
+    """Fit the lists' centres. Similar ones are numbered together, so that a batch of queries visits few lists."""
     n_lists = min(round(LISTS_PER_ROOT * sqrt(len(points))), 2**16)
     sample = points.take(points.draw(TRAINING_POINTS_PER_LIST * n_lists, np.random.default_rng(seed)))
     fit = partial(fit_kmeans, n_init=1, max_iter=TRAINING_PASSES, seed=seed, greedy=False)
@@ -189,5 +189,6 @@ def _order(homes: np.ndarray) -> np.ndarray:
 
 
 def _room(n_queries: int, effort: Effort) -> Neighbors:
+    """Allocate the result of a search."""
     shape = n_queries, effort.k
     return Neighbors(np.empty(shape, np.int32), np.empty(shape, np.float32), effort.recall)

@@ -1,6 +1,6 @@
 """Kernels that compare queries with lists of points and keep the nearest.
 
-Points lie in panels of shape (dimensions, WIDTH), so that one vector holds one coordinate of WIDTH points. Squared
+Points lie in panels of shape (dimensions, WIDTH), so a SIMD vector holds one coordinate of WIDTH points. Squared
 distances are sums of squared differences, never |p|² − 2 p·q + |q|²: nothing cancels, and duplicates are exactly 0.
 """
 
@@ -14,7 +14,7 @@ ROWS = 6  # compared with a panel at once: their sums fill the registers
 
 
 def empty_panels(n_panels: int, n_dims: int) -> np.ndarray:
-    """A slot left at infinity is nobody's neighbour."""
+    """Allocate panels filled with infinity, so that an unused slot is never a neighbour."""
     (panels := aligned_zeros((n_panels, n_dims, WIDTH), np.float32)).fill(np.inf)
     return panels
 
@@ -29,7 +29,7 @@ def fill_panels(panels: np.ndarray, slots: np.ndarray, points: np.ndarray) -> No
 
 @kernel(inline=True)
 def _compare(points: np.ndarray, rows: np.ndarray, first: int, panels: np.ndarray, panel: int, out: np.ndarray) -> None:
-    """Squared distances from the ROWS points `rows[first:]` to those of one panel."""
+    """Write to `out` the squared distances from ROWS points, those at `rows[first:]`, to the points of one panel."""
     r0, r1, r2 = np.uint64(rows[first]), np.uint64(rows[first + 1]), np.uint64(rows[first + 2])
     r3, r4, r5 = np.uint64(rows[first + 3]), np.uint64(rows[first + 4]), np.uint64(rows[first + 5])
     s0 = s1 = s2 = s3 = s4 = s5 = splat(np.float32(0))
@@ -52,7 +52,7 @@ def _compare(points: np.ndarray, rows: np.ndarray, first: int, panels: np.ndarra
 
 @kernel(inline=True)
 def _insert(squares: np.ndarray, found: np.ndarray, query: int, square: np.float32, point: np.int32) -> None:
-    """Put a point in its place in a query's sorted row, after any that tie with it."""
+    """Insert a point into a query's sorted neighbours, after any that tie with it."""
     new_square, new_point = splat(square), splat(point)
     for start in range(squares.shape[1] - WIDTH, -1, -WIDTH):
         at = query * squares.shape[1] + start
@@ -82,7 +82,7 @@ def _scan_list(
     found: np.ndarray,
     tile: np.ndarray,
 ) -> None:
-    """Offer the points in panels `bounds[0]` up to `bounds[1]` to the queries `members[:n_members]`."""
+    """Update the neighbours of the queries `members[:n_members]` from the panels `bounds[0]` up to `bounds[1]`."""
     for spare in range(n_members, n_members + ROWS):
         members[spare] = members[0]
     for first in range(0, n_members, ROWS):
@@ -118,7 +118,7 @@ def search_lists(
     squares: np.ndarray,
     found: np.ndarray,
 ) -> None:
-    """Fill `squares` and `found` up to column `last` with each query's nearest points, its `own` apart.
+    """Fill `squares` and `found` up to column `last` with each query's nearest points, except its `own` row.
 
     A query scans its home list, then each list whose centre is nearer, in squared distance, than the home centre plus
     `reach` times its worst neighbour so far. What it finds does not depend on the other queries.

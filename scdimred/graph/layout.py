@@ -1,7 +1,7 @@
 """UMAP's layout (McInnes, Healy and Melville, 2018) by stochastic gradient descent, in any number of dimensions.
 
-In an epoch a node moves only itself, against where the others stood when the epoch began. So tasks share nothing, the
-result does not depend on their order, and a tile of nodes can take each step together, in vector instructions.
+Updates are synchronous: in an epoch each node moves only itself, using the others' positions from the start of the
+epoch. So tasks share nothing, their order does not matter, and a tile of nodes steps together in SIMD.
 """
 
 from functools import partial
@@ -14,15 +14,15 @@ from ..engine.threads import spans, thread_map
 
 TILE = 256
 TASK_NODES = 32 * TILE
-CROWD = 2**15  # nodes drawn anew in each epoch, from which a tile takes runs as its negative samples
+CROWD = 2**15  # the pool of negative samples, drawn anew in each epoch; a tile reads runs of it
 MOST_STEPS = 32
 LONGEST_PUSH = 4.0
 NOBODY = 2**32 - 1
-GOLDEN = 0.6180339887498949  # phases that advance by this spread an edge's turns evenly over the epochs
+GOLDEN = 0.6180339887498949  # advancing phases by this samples each edge evenly over the epochs
 
 
 def curve_parameters(spread: float, min_dist: float) -> tuple[float, float]:
-    """a and b for which 1 / (1 + a d²ᵇ) best fits a similarity of 1 up to `min_dist` that then decays by `spread`."""
+    """Fit a and b so that 1 / (1 + a d²ᵇ) is about 1 up to `min_dist`, and then decays on the scale `spread`."""
     from scipy.optimize import curve_fit
 
     lengths = np.linspace(0, 3, 300)  # in units of spread, where the fit converges from a = b = 1
@@ -76,7 +76,7 @@ def optimize_layout(
 
 @kernel(fast=True, inline=True)
 def _power(x: np.float32, exponent: np.float32) -> np.float32:
-    """xᵉ for x > 0 to about 0.1%, from cubics for log₂ of the mantissa and for 2 to a fraction."""
+    """Approximate xᵉ for x > 0 to about 0.1%, with cubics for log₂ of the mantissa and for 2 to a fraction."""
     bits = np.float32(x).view(np.int32)
     m = np.float32(np.int32(bits & 0x7FFFFF)) * np.float32(2.0**-23)
     log = np.float32(np.int32((bits >> 23) - 127))
@@ -100,7 +100,7 @@ def _choose_partners(
     turn: np.float32,
     partners: np.ndarray,
 ) -> None:
-    """Lay a node's edges end to end, as long as their weights, and give its steps the ones at even intervals."""
+    """Choose the neighbour that attracts each node at each step, by systematic sampling of its edges by weight."""
     n_steps = len(partners) - 1  # the last row takes what lies past the last step
     partners.fill(NOBODY)
     for lane in range(size):
@@ -114,12 +114,12 @@ def _choose_partners(
     for step in range(1, n_steps):
         before, chosen = partners[step - 1], partners[step]
         for lane in range(size):
-            chosen[lane] = before[lane] if chosen[lane] == NOBODY else chosen[lane]  # a long edge spans steps
+            chosen[lane] = before[lane] if chosen[lane] == NOBODY else chosen[lane]  # a heavy edge gets several steps
 
 
 @kernel(fast=True, inline=True)
 def _advance(places: np.ndarray, gaps: np.ndarray, forces: np.ndarray, rates: np.ndarray, limit: np.float32) -> None:
-    """Move along `gaps`, and clear `forces` for the next squared distances."""
+    """Move the nodes along `gaps`, and zero `forces`, which next accumulates squared distances."""
     for dim in range(len(places)):
         for lane in range(len(forces)):
             places[dim, lane] += rates[lane] * min(max(forces[lane] * gaps[dim, lane], -limit), limit)

@@ -1,4 +1,4 @@
-"""Gives new points a label and a place, from their nearest reference points."""
+"""Labelling and placing new points from their nearest reference points."""
 
 from typing import Any
 
@@ -12,9 +12,9 @@ TASK_ROWS = 2**16
 
 
 def vote_labels(labels: np.ndarray, neighbors: Any) -> np.ndarray:
-    """For each row of `neighbors`, the integer label with the most weight. The r-th nearest weighs 1 / (r + 3).
+    """Give each point the label with the most votes among its `neighbors`. The r-th nearest weighs 1 / (r + 3).
 
-    `neighbors` is a numpy, scratch, zarr or dask array of rows of `labels`, nearest first.
+    Each row of `neighbors` holds positions in `labels`, nearest first.
     """
     voted = np.empty(neighbors.shape[0], np.int32)
     labels, weights = labels.astype(np.int32, copy=False), _rank_weights(neighbors)
@@ -27,10 +27,10 @@ def vote_labels(labels: np.ndarray, neighbors: Any) -> np.ndarray:
 
 
 def place_points(layout: np.ndarray, neighbors: Any) -> Any:
-    """For each row of `neighbors`, a place amid the largest group of those rows of `layout`, as float32.
+    """Place each point in a layout, within the largest group of its `neighbors`, which are as for `vote_labels`.
 
-    A plain mean would put a point with neighbours on two islands in the sea between them. `neighbors` is as for
-    `vote_labels`. The result is a scratch array if it is too large for the budget.
+    A plain mean would put a point with neighbours in two clusters in the empty space between them. The result is
+    float32, in a scratch array if it is too large for the budget.
     """
     layout, weights = np.asarray(layout, np.float32), _rank_weights(neighbors)
     placed = allocate((neighbors.shape[0], layout.shape[1]), np.float32)
@@ -63,7 +63,7 @@ def _vote(labels: np.ndarray, weights: np.ndarray, voted: np.ndarray) -> None:
 
 @kernel
 def _place(places: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """A mean that discounts neighbours by their distance from the medoid, in units of the mean such distance."""
+    """Average the neighbours' positions, weighting down those that are unusually far from their medoid."""
     n_rows, k, n_dims = places.shape
     placed, squares = np.zeros((n_rows, n_dims), np.float32), np.empty((k, k), np.float32)
     for row in range(n_rows):

@@ -1,4 +1,4 @@
-"""Rows of an embedding, as points whose Euclidean distance ranks them by the chosen metric."""
+"""Reading the rows of an embedding as points whose Euclidean distances rank like those of the chosen metric."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ LARGEST_VALUE = 1e15  # its square, summed over the dimensions, is still a float
 
 
 class Points:
-    """Reads runs of rows from a numpy, scratch, zarr or dask array, checked, and of unit length for cosine."""
+    """A reader of an embedding's rows. It checks their values, and scales them to unit length for cosine."""
 
     def __init__(self, array: Any, metric: str) -> None:
         check_choice("metric", metric, METRICS)
@@ -44,14 +44,14 @@ class Points:
         return block / lengths[:, None]
 
     def distances(self, squares: np.ndarray) -> np.ndarray:
-        """The metric's distances, from squared Euclidean distances between these points."""
+        """Convert squared Euclidean distances between these points to the metric's distances."""
         return np.sqrt(squares) if self.metric == "euclidean" else squares / np.float32(2)
 
     def blocks(self) -> list[slice]:
         return spans(len(self), max(min(READ_VALUES // self.shape[1], READ_ROWS), 1))
 
     def take(self, rows: np.ndarray) -> np.ndarray:
-        """The points at ascending `rows`, in one pass."""
+        """Read the points at these sorted `rows`, in one pass."""
         taken = np.empty((len(rows), self.shape[1]), np.float32)
 
         def pick(block: slice) -> None:
@@ -63,5 +63,5 @@ class Points:
         return taken
 
     def draw(self, size: int, rng: np.random.Generator) -> np.ndarray:
-        """Ascending row numbers of a uniform sample, or all rows if there are no more than `size`."""
+        """Return the sorted row numbers of a uniform sample, or all rows if there are at most `size`."""
         return np.sort(rng.choice(len(self), min(size, len(self)), replace=False))

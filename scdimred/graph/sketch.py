@@ -1,4 +1,4 @@
-"""Picks a subset of points that stands for all of them, rare populations included."""
+"""Choosing a sketch: a stratified subsample of points that keeps rare populations."""
 
 import numpy as np
 
@@ -10,13 +10,13 @@ CENTERS, DIRECTIONS = 256, 128
 TRAINING_POINTS = 2**15
 TRAINING_PASSES = 10
 MISFIT_SHARE = 0.02
-QUOTA = 100  # points of a distinct stratum: enough to be each other's neighbours
+QUOTA = 100  # points kept of a distinct stratum: enough to be each other's neighbours
 QUOTA_SHARE = 0.2  # of the sketch, at most: quotas also favour noisy points, which blur the common types
-LONE_POINTS = 8  # a stratum of so few points counts as half as distinct
+LONE_POINTS = 8  # a stratum of this size counts as half as distinct
 
 
 def choose_sketch(points: Points, size: int, seed: int = 0) -> np.ndarray:
-    """Ascending row numbers of about `size` points: one share of every stratum, and more of small, distinct ones."""
+    """Return the sorted rows of about `size` points: the same share of every stratum, more of small, distinct ones."""
     rng = np.random.default_rng(seed)
     strata, offsets = _stratify(points, QUOTA / size, rng)
     sizes = np.sum([np.bincount(strata[rows], minlength=len(offsets)) for rows in points.blocks()], axis=0)
@@ -29,10 +29,10 @@ def choose_sketch(points: Points, size: int, seed: int = 0) -> np.ndarray:
 
 
 def _stratify(points: Points, rare_share: float, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    """Each point's stratum, and each stratum's squared distance from the commoner points nearest to it.
+    """Return each point's stratum, and each stratum's squared distance from the nearest commoner points.
 
-    Strata are k-means clusters, except that the points that fit theirs worst are grouped by how they miss it. A rare
-    population seldom wins a centre, but its points all miss in one direction, while noise has no direction.
+    Strata are k-means clusters, except that the worst-fitted points are grouped by their residuals. A rare population
+    seldom gets its own centre, but its residuals share a direction, while those of noise do not.
     """
 
     def centers_of(sample: np.ndarray, count: int, greedy: bool) -> np.ndarray:
@@ -75,9 +75,9 @@ def _stratify(points: Points, rare_share: float, rng: np.random.Generator) -> tu
 
 
 def _peak_offsets(centers: np.ndarray, shares: np.ndarray, rare_share: float) -> np.ndarray:
-    """The squared distance from each centre to the nearest larger one, or 0 if it heads a common population.
+    """Return each centre's squared distance to the nearest larger cluster, or 0 if its population is common.
 
-    A centre heads every point that reaches it by such steps from smaller centres to larger.
+    A centre's population includes every cluster that leads to it by such steps from smaller to larger.
     """
     order, offsets, headed = np.argsort(shares, kind="stable"), np.zeros(len(centers)), shares.copy()
     for position, center in enumerate(order[:-1]):
@@ -89,7 +89,7 @@ def _peak_offsets(centers: np.ndarray, shares: np.ndarray, rare_share: float) ->
 
 
 def _shares(sizes: np.ndarray, distinctness: np.ndarray, total: int) -> np.ndarray:
-    """The share of each stratum to keep. Quotas go to the most distinct, while there is room for them."""
+    """Return the share of each stratum to keep. The most distinct strata get a quota, while there is room."""
     quotas = np.minimum(sizes, max(QUOTA, QUOTA_SHARE * total / len(sizes)))
     ranking = np.argsort(-distinctness, kind="stable")
     quotas[ranking[np.cumsum(quotas[ranking]) > QUOTA_SHARE * total]] = 0

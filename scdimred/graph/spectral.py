@@ -1,4 +1,4 @@
-"""A start for the layout: Laplacian eigenvectors of a coarse graph, smoothed on the full one."""
+"""Spectral initialisation of the layout: Laplacian eigenvectors of a coarsened graph, smoothed on the full one."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ GOLDEN_ANGLE = np.pi * (3 - np.sqrt(5))
 
 
 def spectral_start(graph: Any, n_dims: int, seed: int = 0) -> np.ndarray:
-    """Coordinates for the nodes of a symmetric CSR graph. Its components lie apart on a spiral, the largest inmost."""
+    """Return initial coordinates for a symmetric CSR graph. Its components lie on a spiral, the largest inmost."""
     from scipy.sparse.csgraph import connected_components
 
     n_nodes, rng = graph.shape[0], np.random.default_rng(seed)
@@ -42,7 +42,7 @@ def spectral_start(graph: Any, n_dims: int, seed: int = 0) -> np.ndarray:
 
 
 def _eigenvectors(links: np.ndarray, count: int) -> np.ndarray:
-    """The slowest modes of a random walk on a connected graph, the constant one apart, each filling [−1, 1]."""
+    """Return the leading non-constant eigenvectors of a connected graph's random walk, each scaled to [−1, 1]."""
     from scipy.linalg import eigh
 
     size, roots = len(links), np.sqrt(links.sum(axis=1))
@@ -52,7 +52,7 @@ def _eigenvectors(links: np.ndarray, count: int) -> np.ndarray:
 
 
 def _spiral(sizes: np.ndarray, n_dims: int) -> tuple[np.ndarray, np.ndarray]:
-    """Centres and radii of discs with areas in proportion to `sizes`, set like the seeds of a sunflower."""
+    """Return the centres and radii of discs with areas proportional to `sizes`, on a sunflower spiral."""
     ranks = np.argsort(np.argsort(-sizes, kind="stable"))
     shares = sizes / sizes.sum()
     reach = np.sqrt(np.cumsum(np.sort(shares)[::-1])[ranks] - shares / 2) * (ranks > 0)
@@ -65,7 +65,7 @@ def _spiral(sizes: np.ndarray, n_dims: int) -> tuple[np.ndarray, np.ndarray]:
 def _grow_regions(
     indptr: np.ndarray, neighbors: np.ndarray, weights: np.ndarray, seeds: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Each node's region, by breadth-first search from all seeds at once, and the weight between those regions.
+    """Grow regions from all seeds by breadth-first search. Return each node's region, and the weights between them.
 
     A component without a seed becomes one more region.
     """

@@ -1,1 +1,1 @@
-"""Bringing samples together: doublets, batch correction, and new cells on a finished reference."""
+"""Integrating samples: doublets, batch correction, and mapping new cells onto a reference."""

@@ -1,7 +1,7 @@
-"""Finds new cells of a type that the reference lacks.
+"""Detecting new cells of a type that the reference lacks.
 
-Their distance in the reference's PCs says little: those axes were not made to see them, so they land among other
-cells. What gives them away is their genes. One cell is too noisy to show it, so groups of like cells are compared.
+Distance in the reference's PCs says little: those axes were not fitted to such cells, so they land among others. Their
+genes do show it. Single cells are too noisy for that, so groups of similar cells are compared.
 """
 
 from typing import Any, NamedTuple
@@ -32,14 +32,14 @@ LEAST_STRUCTURE = 0.2  # of the reference's variance
 
 
 class Misfit(NamedTuple):
-    """By cell, the squared distance of its group from its neighbours' profile, over the variance of the reference."""
+    """Per cell, its group's squared distance from its neighbours' profile, relative to the reference's variance."""
 
     values: np.ndarray
     foreign: np.ndarray  # whether that is more than noise and a batch effect explain
 
 
 def _like_cells(matrix: Matrix, seed: int) -> Groups:
-    """k-means on the cells' own PCs, which are fitted to the most varying genes of a sample."""
+    """Group similar cells by k-means on their own PCs, fitted to the most variable genes of a sample."""
     n = matrix.shape[0]
     count = int(np.clip(n // CELLS_PER_GROUP, 1, MOST_GROUPS))
     sample = matrix.pilot(SAMPLE_CELLS // 16, 16)
@@ -70,7 +70,10 @@ def misfit(
     batches: Groups,
     seed: int,
 ) -> Misfit:
-    """`genes` of `matrix` are those of `model`. `neighbors` lists rows of `reference`, which holds its PCs."""
+    """Measure how poorly the reference explains the new cells in `matrix`.
+
+    `genes` are the positions in `matrix` of the model's genes. `neighbors` lists rows of `reference`, its PCs.
+    """
     budget.give_back(collect=False)
     groups, axes = _like_cells(matrix, seed), model.axes * model.units[:, None]
     found = grouped_moments(model.scaled(matrix.take(genes=genes)), groups)
@@ -79,16 +82,16 @@ def misfit(
     squares = np.einsum("ij,ij->j", reference, reference, dtype=np.float64) / len(reference)  # var would copy it
     spread = (squares - reference.mean(axis=0, dtype=np.float64) ** 2) @ (axes**2).sum(axis=0)
     noise = found.variance() @ model.units**2 / np.maximum(found.n[:, 0], 1)
-    by_group = np.fmax(((observed - expected) ** 2).sum(axis=1) - noise, 0) / spread  # a lone cell shows nothing
+    by_group = np.fmax(((observed - expected) ** 2).sum(axis=1) - noise, 0) / spread  # a group of one cell scores 0
 
     table = np.zeros((batches.count, groups.count))
     for rows in spans(len(groups.codes), TASK_ROWS):
         np.add.at(table, (batches.codes[rows], groups.codes[rows]), 1)
     limits = np.full(table.shape, MISFIT_LIMIT)
-    reach = np.maximum((expected**2).sum(axis=1) / spread, 1)  # a batch effect moves a far-out type further
+    reach = np.maximum((expected**2).sum(axis=1) / spread, 1)  # batch effects grow with distance from the centre
     for batch, shares in enumerate(table / table.sum(axis=1, keepdims=True)):
-        # Another technology misfits throughout, but so does a sample of one unknown type. Only the first varies
-        # within itself as the reference does.
+        # All groups fit poorly both for another technology and for a sample of one unknown type. Only in the first
+        # case do the groups differ from each other as they do in the reference.
         structure = shares @ ((observed - shares @ observed) * (expected - shares @ expected)).sum(axis=1) / spread
         if structure > LEAST_STRUCTURE:
             usual = np.quantile(by_group / reach, 0.25, weights=shares, method="inverted_cdf")

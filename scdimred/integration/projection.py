@@ -1,4 +1,4 @@
-"""A finished PCA as a model: puts new cells on its axes."""
+"""A fitted PCA that projects new cells onto its axes."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -22,7 +22,7 @@ class Scaling:
 
 @dataclass(frozen=True)
 class Projection:
-    """Of the genes of a PCA, after normalising and logging."""
+    """The scalings, centre and axes of a PCA, to apply to normalised and logged values of its genes."""
 
     scalings: list[Scaling]
     center: np.ndarray
@@ -30,7 +30,7 @@ class Projection:
 
     @property
     def units(self) -> np.ndarray:
-        """What one unit of each scaled gene was before scaling."""
+        """The size of one unit of each scaled gene, before scaling."""
         return np.prod([np.ones(len(self.center)), *(each.std for each in self.scalings)], axis=0)
 
     def of_genes(self, shared: np.ndarray) -> "Projection":
@@ -44,6 +44,6 @@ class Projection:
         return matrix
 
     def scores(self, matrix: Matrix) -> Any:
-        """By least squares, which makes up for missing genes, and with all genes is the plain projection."""
+        """Project by least squares, which compensates for missing genes. With all genes it is the plain projection."""
         seen, turn = np.linalg.eigh(self.axes.T @ self.axes)
         return project(self.scaled(matrix), self.center, self.axes @ (turn / np.maximum(seen, LEAST_SEEN)) @ turn.T)

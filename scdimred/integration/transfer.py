@@ -1,4 +1,4 @@
-"""Ties new cells to the cells of a reference: corrects their batches, and finds their neighbours there."""
+"""Mapping new cells onto a reference: correcting their batches, and finding their neighbours in it."""
 
 from typing import Any
 
@@ -20,13 +20,13 @@ SEARCH_ROWS = 2**14
 
 
 def landmarks(embedding: Any, seed: int) -> np.ndarray:
-    """Ascending rows of the reference to search: all, or a sketch that keeps its rare populations."""
+    """Return the sorted rows of the reference to search: all, or a sketch that keeps its rare populations."""
     points = Points(embedding, "euclidean")
     return np.arange(len(points)) if len(points) <= MOST_LANDMARKS else choose_sketch(points, MOST_LANDMARKS, seed)
 
 
 def aligned(points: Any, batches: Groups, reference: np.ndarray, sigma: float, seed: int) -> Any:
-    """One round of Harmony's correction towards clusters that stay fixed, as in Symphony (Kang et al. 2021)."""
+    """Correct batches by one round of Harmony towards the reference's fixed clusters (Symphony, Kang et al. 2021)."""
     centers = first_centers(reference, None, seed)
     budget.require(40 * batches.count * centers.size, f"Aligning {batches.count} batches")
     whole = Groups(np.zeros(len(reference), np.int8), 1)
@@ -40,9 +40,9 @@ def aligned(points: Any, batches: Groups, reference: np.ndarray, sigma: float, s
 
 
 def neighbors_in(reference: np.ndarray, points: Any, k: int, seed: int) -> tuple[Any, float]:
-    """Each point's nearest rows of `reference`, and their recall.
+    """Find each point's nearest rows of `reference`, and the recall of the search.
 
-    Nearness is by angle: cells that a PCA was not fitted to fall short of those it was, along the same directions.
+    It uses cosine distance, since cells that a PCA was not fitted to get shorter scores in the same directions.
     """
     budget.require(3 * reference.nbytes, "Searching the reference")
     budget.give_back(collect=False)
@@ -57,7 +57,7 @@ def neighbors_in(reference: np.ndarray, points: Any, k: int, seed: int) -> tuple
 
 
 def transferred(labels: np.ndarray, neighbors: Any) -> tuple[np.ndarray, np.ndarray]:
-    """Each cell's label by a vote of its neighbours, and the share of them that have it."""
+    """Return each cell's label by a vote of its neighbours, and the share of them that have that label."""
     voted, shares = vote_labels(labels, neighbors), np.empty(neighbors.shape[0], np.float32)
     for rows in spans(len(voted), TASK_ROWS):
         shares[rows] = (labels[read_rows(neighbors, rows, np.int32)] == voted[rows, None]).mean(axis=1)

@@ -1,1 +1,1 @@
-"""Which genes set a group of cells apart, and how strongly a cell expresses a set of genes."""
+"""Marker genes of groups of cells, and scores of gene sets."""

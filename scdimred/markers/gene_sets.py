@@ -15,7 +15,7 @@ CLEAR_DIFFERENCE = 1.0  # between two clusters' mean natural logarithms
 def control_genes(
     matrix: Matrix, genes: np.ndarray, pool: np.ndarray, *, size: int, n_bins: int, draw_own: bool, seed: int | None
 ) -> np.ndarray:
-    """Up to `size` genes of the `pool` from each bin of mean expression that holds one of `genes`.
+    """Draw up to `size` control genes from each expression bin of the `pool` that holds one of `genes`.
 
     With `draw_own`, `genes` take part in the draw and are dropped after it.
     """
@@ -32,16 +32,16 @@ def control_genes(
 
 
 def cell_scores(matrix: Matrix, genes: np.ndarray, controls: np.ndarray) -> np.ndarray:
-    """Each cell's mean over `genes`, less its mean over `controls`."""
+    """Return each cell's mean over `genes`, less its mean over `controls`."""
     weights = np.r_[np.full(len(genes), 1 / len(genes)), np.full(len(controls), -1 / len(controls))]
     chosen = matrix.take(genes=np.r_[genes, controls])
     return project(chosen, np.zeros(len(weights)), weights[:, None], np.float64)[:][:, 0]
 
 
 def cluster_scores(matrix: Matrix, clusters: Groups, gene_sets: list[np.ndarray], log_base: float) -> np.ndarray:
-    """Clusters × sets, from 0 to 1: the mean over a set of where a cluster lies between the lowest and the highest.
+    """Score clusters × gene sets from 0 to 1, by the mean of the genes' min–max scaled cluster means.
 
-    A gene that differs little between clusters counts for little, so the markers of an absent type name nothing.
+    A gene that differs little between clusters counts for little, so the markers of an absent type score low.
     """
     genes = np.unique(np.concatenate(gene_sets))
     means = grouped_sums(matrix.take(genes=genes), clusters) / clusters.sizes()[:, None] * np.log(log_base)

@@ -1,4 +1,4 @@
-"""Multinomial logistic regression on all genes, by L-BFGS with one pass a step."""
+"""Multinomial logistic regression on all genes, by L-BFGS with one pass over the data per step."""
 
 from functools import partial
 
@@ -16,7 +16,7 @@ BYTES_PER_WEIGHT = 400  # mostly the optimiser's ten earlier steps
 
 
 def _errors(intercepts: np.ndarray, logits: np.ndarray, codes: np.ndarray) -> float:
-    """Overwrite the logits by probability less truth, and return the loss."""
+    """Overwrite the logits with the loss's gradient (probability less the one-hot label), and return the loss."""
     own, used = (np.arange(len(codes)), codes), logits[:, : len(intercepts)] + intercepts
     used -= used.max(axis=1, keepdims=True)
     totals = (odds := np.exp(used)).sum(axis=1, keepdims=True)
@@ -26,7 +26,7 @@ def _errors(intercepts: np.ndarray, logits: np.ndarray, codes: np.ndarray) -> fl
 
 
 def logistic_weights(matrix: Matrix, groups: Groups) -> np.ndarray:
-    """Genes × groups that minimise the cross-entropy plus half their sum of squares. Intercepts are free."""
+    """Fit genes × groups weights that minimise the cross-entropy plus ½‖W‖². Intercepts are not penalised."""
     from scipy.optimize import minimize
 
     (n, n_genes), center = matrix.shape, moments(matrix).mean  # centring moves only the intercepts, and saves steps

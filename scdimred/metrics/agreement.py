@@ -108,7 +108,7 @@ def clustering_scores(true: Any, predicted: Any, ignore_labels: IgnoreLabels = I
 
 
 def table_scores(table: Contingency) -> dict[str, Any]:
-    """`clustering_scores`, for a table that is already counted."""
+    """Return the `clustering_scores` of a contingency table."""
     pairs = _pairs(table)
     return {
         "rand_index": _rand(pairs),
@@ -127,7 +127,7 @@ def _pairs(table: Contingency) -> PairConfusion:
 
 
 def _sizes(table: Contingency) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Cells in each pair of labels, each true label and each predicted label."""
+    """Return the number of cells in each pair of labels, each true label and each predicted label."""
     return table.counts.data, table.counts.sum(axis=1), table.counts.sum(axis=0)
 
 

@@ -1,4 +1,4 @@
-"""Labels as integer codes, and the table that counts the cells of each pair of labels."""
+"""Encoding labels as integers, and the contingency table of two labellings."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ IgnoreLabels = Collection[object] | str | None
 
 @dataclass(frozen=True)
 class Contingency:
-    """`counts[i, j]` cells have `true_names[i]` and `predicted_names[j]`. Every name has at least one cell."""
+    """A contingency table: `counts[i, j]` cells have `true_names[i]` and `predicted_names[j]`. No name is unused."""
 
     counts: sparse.csr_array
     true_names: pd.Index
@@ -35,7 +35,7 @@ class Contingency:
 def encode_labels(
     labels: Any, ignore_labels: IgnoreLabels = IGNORED, role: str = "labels"
 ) -> tuple[np.ndarray, pd.Index]:
-    """A code for each cell, and the names that the codes stand for. Missing and ignored labels get -1.
+    """Return each cell's code, and the names of the codes. Missing and ignored labels get -1.
 
     Names keep the order of a categorical, and are otherwise sorted. Some may have no cell.
     """
@@ -56,7 +56,7 @@ def encode_labels(
 
 
 def contingency(true: Any, predicted: Any, ignore_labels: IgnoreLabels = IGNORED) -> Contingency:
-    """Count the cells that have a label on both sides, and log how many have not."""
+    """Cross-tabulate the cells that have both labels, and log how many are left out."""
     if isinstance(true, pd.Series) and isinstance(predicted, pd.Series):
         predicted = _in_order_of(true.index, predicted)
     rows, true_names = encode_labels(true, ignore_labels, "true")
@@ -91,7 +91,7 @@ def _fold_case(label: object) -> object:
 
 
 def _factorize(column: pd.Series, described: str) -> tuple[np.ndarray, pd.Index]:
-    """In chunks, since pandas would take eight bytes a cell for the codes."""
+    """Return sorted names and narrow codes, chunk by chunk, since pandas would use eight bytes per cell."""
     distinct = pd.Index(column.unique()).dropna().infer_objects()
     if distinct.dtype.kind == "f" and (distinct.to_numpy(float) != distinct.to_numpy(float).round()).any():
         raise InputError(

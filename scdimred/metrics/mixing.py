@@ -44,7 +44,7 @@ def batch_mixing(
 
 
 def mixing_by_cluster(embedding: Any, batches: Any, clusterings: Mapping[str, Any]) -> dict[str, dict[str, float]]:
-    """`batch_mixing` over each cluster's cells, for some categorical columns. NaN where the sample has too few."""
+    """Return `batch_mixing` within each cluster of each categorical. NaN where the sample has too few cells."""
     rows, observed, expected = _mixing_by_cell(embedding, batches, N_NEIGHBORS, N_CELLS, 0)
     found = {}
     for key, clusters in clusterings.items():
@@ -55,7 +55,7 @@ def mixing_by_cluster(embedding: Any, batches: Any, clusterings: Mapping[str, An
 
 
 def _mixing_by_cell(embedding: Any, batches: Any, n_neighbors: int, n_cells: int, seed: int) -> tuple[np.ndarray, ...]:
-    """The rows of a sample, and each one's share of neighbours from other batches, as it is and as by chance."""
+    """Sample cells. Return their rows, and their observed and expected shares of neighbours from other batches."""
     codes, _ = encode_labels(batches, ignore_labels=None, role="batches")
     points = Points(embedding.to_numpy() if hasattr(embedding, "to_numpy") else embedding, "euclidean")
     if len(codes) != len(points):

@@ -1,4 +1,4 @@
-"""Plots on matplotlib, with scanpy's habits, at any number of cells."""
+"""Plots in scanpy's style, on matplotlib, for any number of cells."""
 
 from .charts import comparison, confusion, selection_curve, variance_ratio
 from .dots import dotplot

@@ -1,4 +1,4 @@
-"""scanpy's dot plot, fed with means and shares from one pass over the store."""
+"""scanpy's dot plot, with the means and shares computed in one pass over the data."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""Cells in two or three dimensions."""
+"""Scatter plots of embeddings, in two or three dimensions."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

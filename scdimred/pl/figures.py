@@ -1,4 +1,4 @@
-"""The start and the end of every plot."""
+"""Creating, saving and showing figures."""
 
 import os
 from typing import Any, TypeAlias
@@ -19,7 +19,7 @@ def axes(ax: Axes | None, size: tuple[float, float] = (5.5, 3.8)) -> Axes:
 
 
 def finish(result: Any, figure: Any, show: bool | None, save: Save, given_ax: Axes | None = None) -> Any:
-    """Save and show. As in scanpy, the axes are returned unless the figure was shown."""
+    """Save and show a figure. As in scanpy, return `result` (the axes) unless the figure was shown."""
     if foreign := [text for text in figure.findobj(Text) if not text.get_text().isascii()]:
         installed = [name for name in WIDE_FONTS if name in font_manager.get_font_names()]
         for text in foreign:

@@ -1,4 +1,4 @@
-"""The tree of clusters."""
+"""The dendrogram of a tree of clusters."""
 
 from anndata import AnnData
 from matplotlib.axes import Axes

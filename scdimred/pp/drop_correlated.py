@@ -1,4 +1,4 @@
-"""Dropping genes that repeat others."""
+"""Dropping genes that are highly correlated with others."""
 
 from numbers import Real
 

@@ -1,4 +1,4 @@
-"""Starting again from the counts, to zoom in on some cells of a result."""
+"""Resetting X to the counts, in order to analyse some cells of a result again."""
 
 from collections.abc import Mapping
 

@@ -1,4 +1,4 @@
-"""Other cuts of a tree of clusters."""
+"""Cutting a tree of clusters into a chosen number of clusters."""
 
 from anndata import AnnData
 

@@ -23,7 +23,7 @@ from ..stats.moments import Groups
 
 
 def _resolutions_by_key(arguments: Arguments) -> dict[str, Any]:
-    """The key of each clustering that these arguments ask for, with its resolution."""
+    """Return the key of each clustering that these arguments ask for, with its resolution."""
     resolution, key = arguments["resolution"], arguments["key_added"]
     key = "leiden_R" if arguments["restrict_to"] is not None and key == "leiden" else key
     if isinstance(resolution, str) and resolution == "auto":

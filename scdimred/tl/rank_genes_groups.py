@@ -22,7 +22,7 @@ from ..stats.ranks import ALL_CELLS
 METHODS = ("t-test", "t-test_overestim_var", "wilcoxon", "logreg")
 CORRECTIONS = {"benjamini-hochberg": differential.benjamini_hochberg, "bonferroni": differential.bonferroni}
 COLUMNS = {"names": "O", "scores": "f4", "pvals": "f8", "pvals_adj": "f8", "logfoldchanges": "f4"}
-BYTES_PER_RESULT = 96  # a group and gene: the sums, the five columns and the shares
+BYTES_PER_RESULT = 96  # per group and gene: the sums, the five columns and the shares
 
 
 def _position(names: list[str], name: object, groupby: str) -> int:
@@ -34,7 +34,7 @@ def _position(names: list[str], name: object, groupby: str) -> int:
 def _comparisons(
     sizes: np.ndarray, names: list[str], groups: str | Sequence[str | int], reference: str | int, groupby: str
 ) -> tuple[list[int], list[int], int]:
-    """The groups to test, those too small to, and the reference."""
+    """Return the groups to test, those too small to test, and the reference."""
     if isinstance(groups, str | int) and groups != "all":
         raise InputError(f"groups={groups!r} must be 'all' or a list, such as [{groups!r}].")
     base = ALL_CELLS if reference == "rest" else _position(names, reference, groupby)
@@ -131,7 +131,7 @@ def rank_genes_groups(
     if n_left_out := adata.n_obs - int(sizes.sum()):
         log.info(f"{n_left_out} cells have no value in obs[{groupby!r}], and are left out of the markers.")
 
-    # The tested groups are numbered first. What they are compared with, beyond each other, is one more group.
+    # Number the tested groups first. The reference, or all remaining cells, becomes one more group.
     numbers = np.full(len(names) + 1, -1, np.int32)
     numbers[slice(len(names)) if base == ALL_CELLS else base] = len(tested)
     numbers[tested] = np.arange(len(tested))

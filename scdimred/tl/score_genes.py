@@ -15,7 +15,7 @@ from ..markers.gene_sets import cell_scores, control_genes
 
 
 def present_genes(var: pd.DataFrame, names: Sequence[str], what: str) -> np.ndarray:
-    """The positions of those genes that the data has. Published lists seldom match in full, but one must."""
+    """Return the positions of the listed genes that the data has. Warn of missing ones, and raise if all are."""
     names = [names] if isinstance(names, str) else list(names)
     if not names:
         raise InputError(f"{what} is empty. Name at least one gene.")

@@ -137,7 +137,7 @@ def _start(adata: AnnData, graph: Graph, init_pos: Any, n_dims: int, seed: int) 
 
 
 def _paga_start(adata: AnnData, graph: Graph, n_dims: int, seed: int) -> np.ndarray:
-    """Each cell near the place of its group."""
+    """Return initial positions that put each cell near its group's position in the PAGA layout."""
     if "pos" not in (paga := adata.uns.get("paga", {})) or n_dims != 2:
         raise InputError("init_pos='paga' needs two components, and scanpy's tl.paga and pl.paga to have run.")
     codes = column_of(adata.obs, paga["groups"]).array.codes

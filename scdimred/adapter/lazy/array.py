@@ -1,6 +1,6 @@
-"""A Matrix as a dask array that any library can compute, and that we can turn back into the Matrix.
+"""A dask array that wraps a Matrix: any library can compute it, and our steps can get the Matrix back.
 
-The Matrix is kept on the array's graph layer, which survives copies, views, layers, `raw` and pickling.
+The Matrix is stored on the array's graph layer, which survives copies, views, layers, `raw` and pickling.
 """
 
 from collections.abc import Callable
@@ -35,12 +35,12 @@ class _MatrixLayer(MaterializedLayer):
 
 
 class LazyArray(Array):
-    """A dask array that derives from a Matrix. Its slices are Matrices too, and numpy gets dense values from it."""
+    """A dask array that derives from a Matrix. Slices keep the Matrix, and `np.asarray` gives dense values."""
 
     __slots__ = ()  # so that an Array can be given this class in place
 
     def __array__(self, dtype: Any = None, copy: bool | None = None, **options: Any) -> np.ndarray:
-        """dask would wrap a sparse result as one object, on which scanpy's plots fail."""
+        """Return dense values. dask would wrap a sparse result as a single object, which breaks scanpy's plots."""
         if not sp.issparse(self._meta) or self.ndim != 2:
             return super().__array__(dtype, copy, **options)
         budget.require(2 * self.nbytes, f"A dense copy of {self.shape[0]:,} cells and {self.shape[1]:,} genes")
@@ -48,7 +48,7 @@ class LazyArray(Array):
 
     def __getitem__(self, index: Any) -> Array:
         if sp.issparse(self._meta) and (axes := _with_axes_kept(index, self.shape)):
-            kept, dropped = axes  # dask would declare a vector here, and compute a sparse matrix
+            kept, dropped = axes  # dask would declare a 1-D result here, but compute a 2-D sparse matrix
             return self[kept].map_blocks(_dense, meta=np.empty((0, 0), self.dtype))[dropped]
         matrix = matrix_in(self)
         subset = matrix and _subset(matrix, index)
@@ -57,7 +57,7 @@ class LazyArray(Array):
         return self.copy() if subset is matrix else lazy_array(subset)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        """`anndata.concat` comes this way. dask would refuse another subclass of Array among the arguments."""
+        """Keep this class through `anndata.concat`. dask itself refuses to mix different subclasses of Array."""
         types = [Array if issubclass(each, Array) else each for each in types]
         return adopt_array(super().__array_function__(function, types, args, kwargs))
 
@@ -70,7 +70,7 @@ def _dense(values: Any) -> np.ndarray:
 
 
 def _with_axes_kept(index: Any, shape: tuple[int, ...]) -> tuple[tuple[Any, ...], tuple[Any, ...]] | None:
-    """An index with an integer, as two: one that keeps both axes, and one that then drops the integer's."""
+    """Split an index that has an integer in two: one that keeps both axes, and one that then drops that axis."""
     parts = index if isinstance(index, tuple) else (index,)
     if len(shape) != 2 or len(parts) > 2 or any(each is None or each is Ellipsis for each in parts):
         return None
@@ -85,7 +85,7 @@ def _plain(value: Any) -> Any:
 
 
 def _adopting(method: Callable[..., Any]) -> Callable[..., Any]:
-    """A method of dask's Array, whose result is a LazyArray. Its operators refuse operands of other subclasses."""
+    """Wrap a method of dask's Array to return a LazyArray. Operands become plain, as dask refuses other subclasses."""
 
     @wraps(method)
     def adopting(self: LazyArray, *args: Any, **kwargs: Any) -> Any:
@@ -106,7 +106,7 @@ def _unpickled(*arguments: Any) -> Array:
 
 
 def adopt_array(value: Any) -> Any:
-    """The same object, made a LazyArray if it is a plain dask array that derives from a Matrix."""
+    """Turn a plain dask array that derives from a Matrix into a LazyArray, in place. Return `value` in any case."""
     if hooks.FOR_ARRAYS:
         hooks.register_with_scanpy(LazyArray, adopt_array)
     if hooks.FOR_ARRAYS and type(value) is Array and matrices_behind(value):
@@ -115,7 +115,7 @@ def adopt_array(value: Any) -> Any:
 
 
 def _subset(matrix: Matrix, index: Any) -> Matrix | None:
-    """`matrix[index]`, for slices and at most one mask or list of positions. None leaves any other index to dask."""
+    """Return `matrix[index]` for slices and at most one mask or list of positions; None if dask must do it."""
     parts = [*index, EVERYTHING][: max(len(index), 2)] if isinstance(index, tuple) else [index, EVERYTHING]
     parts = [np.asarray(each) if isinstance(each, list | pd.Series | pd.Index) else each for each in parts]
     if len(parts) != 2 or not any(isinstance(each, slice) for each in parts):
@@ -133,10 +133,11 @@ def _is_mask(vector: np.ndarray, length: int) -> bool:
 
 
 def _load_rows(loader: Callable[[Matrix], Any], matrix: Matrix, rows: slice) -> Any:
-    return thread_map(loader, [matrix.take(rows)])[0]  # as a task of ours, so that it starts no others
+    return thread_map(loader, [matrix.take(rows)])[0]  # inside a task, the loader starts no more threads
 
 
 def lazy_array(matrix: Matrix) -> Any:
+    """Wrap a Matrix as a dask array. Under dask's query planning, which anndata cannot use, load it instead."""
     if hooks.QUERY_PLANNING:
         log.warning(f"Loading {matrix.source.name}: anndata cannot slice dask arrays while array.query-planning is on.")
         return load(matrix)
@@ -156,18 +157,18 @@ def _layer_of(array: Any) -> Any:
 
 
 def matrix_in(array: Any) -> Matrix | None:
-    """The Matrix behind one of our lazy arrays; None for any other array."""
+    """Return the Matrix that a lazy array wraps, or None for any other array."""
     return getattr(_layer_of(array), "matrix", None)
 
 
 def matrices_behind(array: Any) -> list[Matrix]:
-    """Every Matrix that computing a dask array would read, whatever has been done to it since."""
+    """Return every Matrix that computing a dask array would read, even after other operations on the array."""
     layers = array.dask.layers.values() if isinstance(array, Array) else ()
     return [layer.matrix for layer in layers if isinstance(layer, _MatrixLayer) and layer.matrix]
 
 
 def cut(array: Any, rows: slice | np.ndarray, columns: slice | np.ndarray = EVERYTHING) -> Any:
-    """The rows and columns of any element of an AnnData under these masks. A lazy one keeps its Matrix."""
+    """Subset any element of an AnnData by masks of rows and columns. A lazy array keeps its Matrix."""
     if matrix := matrix_in(array):
         return lazy_array(matrix.take(rows, columns))
     if isinstance(array, np.ndarray) and isinstance(rows, np.ndarray) and isinstance(columns, np.ndarray):
@@ -177,7 +178,7 @@ def cut(array: Any, rows: slice | np.ndarray, columns: slice | np.ndarray = EVER
 
 
 def as_element(result: np.ndarray | ScratchArray) -> Any:
-    """A per-cell result in a form that `obsm` takes: itself, or lazy where it lies in scratch."""
+    """Return a per-cell result in a form that `obsm` accepts. A scratch array is wrapped as a lazy array."""
     if not isinstance(result, ScratchArray):
         return result
     array = lazy_array(Matrix.of(array_source("the embedding", result), "continuous").astype(result.dtype))
@@ -187,6 +188,6 @@ def as_element(result: np.ndarray | ScratchArray) -> Any:
 
 
 def from_element(array: Any) -> Any:
-    """The inverse of `as_element`."""
+    """Undo `as_element`: return the scratch array inside a lazy one, and any other array unchanged."""
     scratch = getattr(_layer_of(array), "scratch", None)
     return array if scratch is None else scratch

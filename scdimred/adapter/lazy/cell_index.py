@@ -28,7 +28,7 @@ ReadNames = Callable[[int, int], np.ndarray]
 
 _READ_ROWS = 2**20
 _PIECE_ROWS = 2**18
-# The common type of names and numbers. It is `object`, with a mark by which `CellIndex.astype` knows it.
+# The common dtype of names and numbers: `object`, with metadata by which `CellIndex.astype` recognises it.
 _NAMES_AND_NUMBERS = np.dtype(object, metadata={"names and numbers": True})
 
 
@@ -40,13 +40,16 @@ def _numbered_index_error() -> InputError:
 
 
 class NamesDtype(ExtensionDtype):
-    """The type of the names in one input. `read(start, stop)` gives those of some rows, as `text` does its columns."""
+    """The pandas dtype of one input's cell names.
+
+    `read(start, stop)` reads the names of a range of rows. `text` has such a reader for each text column on disk.
+    """
 
     type, name, na_value = str, "string[on disk]", np.nan
 
     def __init__(self, read: ReadNames, text: dict[str, ReadNames]) -> None:
         self.read, self.text, self.token = read, text, uuid4().hex
-        self.inputs: tuple[str, ...] = ()  # the files that they are read from
+        self.inputs: tuple[str, ...] = ()  # the files that the names are read from
 
     def __eq__(self, other: object) -> bool:
         if isinstance(other, str):
@@ -72,7 +75,7 @@ class NamesDtype(ExtensionDtype):
 
 
 class NamesArray(ExtensionArray):
-    """The names at some rows of an input. It is immutable, and whatever makes other text gives an ordinary array."""
+    """An immutable pandas array of the names at some rows of an input. String operations give ordinary arrays."""
 
     def __init__(self, dtype: NamesDtype, rows: range | np.ndarray) -> None:
         self._dtype, self.rows = dtype, rows
@@ -92,11 +95,11 @@ class NamesArray(ExtensionArray):
         return np.asarray(take_rows(self.rows, Ellipsis))  # type: ignore[arg-type]
 
     def column(self, name: str) -> "NamesArray":
-        """One of the columns of text that are on disk, for the same cells."""
+        """Return one of the on-disk text columns, for the same cells."""
         return NamesArray(NamesDtype(self.dtype.text[name], {}), self.rows)
 
     def read(self) -> np.ndarray:
-        """The names as an array of objects, whatever the budget."""
+        """Read the names into an object array, without checking the memory budget."""
         wanted, places = np.unique(self.row_numbers(), return_inverse=True)
         pieces = [np.empty(0, object)]
         for start, stop in runs(wanted, lambda row: (row // _READ_ROWS + 1) * _READ_ROWS):
@@ -108,7 +111,7 @@ class NamesArray(ExtensionArray):
         return (self[part].read() for part in spans(len(self), _PIECE_ROWS))
 
     def by_pieces(self, function: Callable[[pd.Index], np.ndarray]) -> np.ndarray:
-        """One value for each name, without holding all the names."""
+        """Apply a vectorised function to the names, one chunk at a time, so that they are never all in memory."""
         pieces = self.pieces() if len(self) else [self.read()]
         return np.concatenate([function(pd.Index(piece, object)) for piece in pieces])
 
@@ -180,7 +183,7 @@ class NamesArray(ExtensionArray):
         return np.asarray(other, object) + np.asarray(self)
 
     def __getattr__(self, name: str) -> Any:
-        """The methods behind `.str` are those of the loaded names."""
+        """Load the names to serve the methods of pandas' `.str` accessor."""
         if not name.startswith("_str_"):
             raise AttributeError(name)
         return getattr(self._from_sequence(np.asarray(self)), name)
@@ -201,7 +204,7 @@ class NamesArray(ExtensionArray):
 
 
 class CellIndex(hooks.ExtensionIndex):
-    """An Index over a NamesArray. What anndata and our steps ask of it needs neither the names nor a hash table."""
+    """An Index over a NamesArray. The operations that anndata and our steps use load no names and no hash table."""
 
     hasnans = False
 
@@ -213,7 +216,7 @@ class CellIndex(hooks.ExtensionIndex):
 
     @cached_property
     def is_unique(self) -> bool:
-        """Whether no cell is repeated. Two cells of the input may still have one name."""
+        """Whether no row of the input occurs twice. Two different cells may still have the same name."""
         rows = self.array.rows
         if isinstance(rows, range) or (rows[1:] > rows[:-1]).all():
             return True
@@ -261,13 +264,13 @@ class CellIndex(hooks.ExtensionIndex):
         return places[codes]
 
     def join(self, other: Any, *, how: str = "left", return_indexers: bool = False, **options: Any) -> Any:
-        """A left join keeps this index, and so keeps the names on disk."""
+        """Join as pandas does, but keep this index in a left join, so that the names stay on disk."""
         if how != "left" or any(options.values()) or other.nlevels > 1 or not other.is_unique:
             return super().join(other, how=how, return_indexers=return_indexers, **options)
         return (self, None, other.get_indexer(self)) if return_indexers else self
 
     def astype(self, dtype: Any, copy: bool = True) -> pd.Index:
-        """pandas casts two indices to their common type to align them. With numbers, it would give NaN in silence."""
+        """Cast, but refuse the cast by which pandas aligns names with numbers: that would silently give NaN."""
         if dtype is _NAMES_AND_NUMBERS and not self._is_aligned_with_empty_index():
             raise _numbered_index_error()
         return super().astype(dtype, copy)

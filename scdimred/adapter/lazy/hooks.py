@@ -1,8 +1,8 @@
-"""The hooks into private parts of anndata, pandas and scanpy, and the library versions that they are tested with.
+"""Hooks into private parts of anndata, pandas and scanpy, and the library versions that they are tested with.
 
-Each hook concerns one of our own classes, so other people's objects behave as they do without us. With an untested
-version the hooks stay off: lazy arrays are then plain dask arrays with dense chunks, and cell names are loaded.
-`SCDIMRED_HOOKS=off` forces that, and `SCDIMRED_HOOKS=on` skips the check of versions, as `.ci/prereleases` does.
+Each hook acts only on one of our own classes, so other objects are not affected. With an untested version the hooks
+stay off: lazy arrays are then plain dask arrays with dense chunks, and cell names are loaded. `SCDIMRED_HOOKS=off`
+forces that, and `SCDIMRED_HOOKS=on` skips the version check, as `.ci/prereleases` does.
 """
 
 import os
@@ -45,7 +45,7 @@ FOR_NAMES = _anndata_is_tested and _is_tested("pandas")
 
 
 def write_like(ours: type, theirs: type) -> None:
-    """anndata finds a writer by an object's exact class. Give our subclass the writers of its base."""
+    """Register the writers of a base class for our subclass, since anndata looks them up by exact class."""
 
     def swapped(key: Any) -> Any:
         return tuple(map(swapped, key)) if isinstance(key, tuple) else ours if key is theirs else key
@@ -65,7 +65,7 @@ def register_array(array_class: type) -> None:
 
 
 def register_with_scanpy(array_class: type, adopt: Callable[[Any], Any]) -> None:
-    """Once scanpy is loaded, pass what it makes by normalising our subclass of dask's Array through `adopt`."""
+    """If scanpy is imported, make its normalisation of our array class pass the result through `adopt`."""
     divide = getattr(sys.modules.get("scanpy._utils"), "axis_mul_or_truediv", None)
     if divide is not None and array_class not in getattr(divide, "registry", [array_class]):
         for_dask = divide.dispatch(Array)
@@ -73,11 +73,11 @@ def register_with_scanpy(array_class: type, adopt: Callable[[Any], Any]) -> None
 
 
 def register_names(array_class: type) -> None:
-    """Let anndata write a NamesArray. As the index of `obs`, it brings the columns of text that are on disk."""
+    """Let anndata write a NamesArray. If it is the index of `obs`, the on-disk text columns are written too."""
 
     def write(group: Any, key: str, names: Any, *, _writer: Any, dataset_kwargs: Any = ()) -> None:
         pieces, resizable = names.pieces(), {"maxshape": (None,)} if isinstance(group, h5py.Group) else {}
-        first = next(pieces, np.empty(0, object))  # anndata writes this as any text, and the rest is appended
+        first = next(pieces, np.empty(0, object))  # anndata writes the first chunk, and we append the rest
         _writer.write_elem(group, key, first, dataset_kwargs=dict(dataset_kwargs) | resizable)
         stored, done = group[key], len(first)
         stored.resize((len(names),))
@@ -96,9 +96,9 @@ def register_names(array_class: type) -> None:
 
 
 def target_of_calling_writer() -> Any:
-    """Where `anndata.io.write_h5ad` or `write_zarr` is about to write, if one of them called our caller.
+    """Return the path that `anndata.io.write_h5ad` or `write_zarr` will write, if one of them called our caller.
 
-    `sc.write` uses these functions, and they tell the AnnData nothing of their target before they empty it.
+    `sc.write` uses these functions. They truncate their target without telling the AnnData, so we read the stack.
     """
     frame = sys._getframe(2)
     argument = {"anndata._io.h5ad": "filepath", "anndata._io.zarr": "store"}.get(frame.f_globals.get("__name__", ""))
@@ -106,13 +106,13 @@ def target_of_calling_writer() -> Any:
 
 
 class ExtensionIndex(pd.Index):
-    """The private methods of pandas that an Index over an extension array of text has to override."""
+    """A base class that overrides the private pandas methods needed by an Index over an extension array of text."""
 
     _can_use_libjoin = False
 
     @classmethod
     def _simple_new(cls, values: Any, name: Any = None, refs: Any = None) -> pd.Index:
-        """An operation whose result is ordinary text gives an ordinary Index."""
+        """Return an ordinary Index if an operation has produced ordinary text."""
         if getattr(values.dtype, "index_class", None) is cls:
             return super()._simple_new(values, name, refs)
         return pd.Index(values, name=name)
@@ -125,5 +125,5 @@ class ExtensionIndex(pd.Index):
 
     @staticmethod
     def _is_aligned_with_empty_index() -> bool:
-        """Whether the pandas method that called our caller has an empty index in hand, as a new DataFrame has."""
+        """Whether the pandas method two frames up is aligning with an empty index, such as that of a new DataFrame."""
         return any(isinstance(each, pd.Index) and each.empty for each in sys._getframe(2).f_locals.values())

@@ -1,7 +1,7 @@
-"""Cell names, and columns of text that are as large, that stay on disk.
+"""Helpers for an `obs` whose cell names, and other large text columns, stay on disk.
 
-Any kind of string index costs over 100 bytes a cell. Where that is too much for the budget, `obs` gets a `CellIndex`,
-which holds each cell's row in the input. It follows slices and copies, and every output streams the names.
+Any kind of string index costs over 100 bytes a cell. If that exceeds the budget, `obs` gets a `CellIndex`, which holds
+each cell's row in the input. It survives slices and copies, and every writer streams the names.
 """
 
 from collections.abc import Callable
@@ -21,7 +21,7 @@ def _frame(columns: dict[str, Any], index: pd.Index) -> pd.DataFrame:
 def frame_without_names(
     columns: dict[str, Any], n_cells: int, read: ReadNames, text: dict[str, ReadNames]
 ) -> pd.DataFrame:
-    """An `obs` for the AnnData constructor. `read(start, stop)` gives those names, as `text` does its columns."""
+    """Build an `obs` whose names stay on disk. `read` and `text` are the readers of `NamesDtype`."""
     return _frame(columns, pd.Index(NamesArray(NamesDtype(read, text), range(n_cells))))
 
 
@@ -30,12 +30,12 @@ def names_on_disk(obs: pd.DataFrame) -> bool:
 
 
 def source_rows(obs: pd.DataFrame) -> range | np.ndarray:
-    """For an `obs` whose names are on disk, each cell's row in the input."""
+    """Return each cell's row in the input. The names of `obs` must be on disk."""
     return obs.index.array.rows
 
 
 def frame_at(columns: dict[str, Any], rows: range | np.ndarray, like: pd.DataFrame) -> pd.DataFrame:
-    """An `obs` for these `source_rows` of the input that `like` was read from."""
+    """Build an `obs` for these rows of the input that `like` was read from."""
     return _frame(columns, pd.Index(NamesArray(like.index.dtype, rows), name=like.index.name))
 
 
@@ -44,12 +44,12 @@ def columns_on_disk(obs: pd.DataFrame) -> list[str]:
 
 
 def text_on_disk(obs: pd.DataFrame) -> dict[str, NamesArray]:
-    """The `columns_on_disk`, as arrays that pandas takes for columns."""
+    """Return the on-disk text columns as arrays that can be assigned to a DataFrame."""
     return {column: obs.index.array.column(column) for column in columns_on_disk(obs)}
 
 
 def cell_names(adata: AnnData, rows: slice | np.ndarray = slice(None), column: str | None = None) -> np.ndarray:
-    """The names of these cells, as an array of objects, wherever they are kept; or one of `columns_on_disk`."""
+    """Return the names of these cells, or an on-disk text `column`, as an object array. Names may be on disk."""
     if not names_on_disk(adata.obs):
         return adata.obs_names[rows].to_numpy(object)
     names = adata.obs_names.array[rows]
@@ -57,6 +57,6 @@ def cell_names(adata: AnnData, rows: slice | np.ndarray = slice(None), column: s
 
 
 def frame_maker(frame: pd.DataFrame, mask: np.ndarray) -> Callable[[dict[str, Any]], pd.DataFrame]:
-    """Makes a frame, from columns, for the rows of `frame` under `mask`. It does not keep `frame` alive."""
+    """Return a function that builds a frame from columns, for the rows under `mask`. It holds only the index."""
     index = frame.index[mask]
     return lambda columns: _frame(columns, index)

@@ -1,4 +1,4 @@
-"""The AnnData that `sd.read` returns. anndata's writers empty their target first, so these refuse an input."""
+"""The AnnData subclass that `sd.read` returns. It stops anndata's writers from overwriting an input."""
 
 import os
 from collections.abc import Callable
@@ -24,7 +24,7 @@ _CSV_OUTPUTS = ("X.csv", "obs.csv", "var.csv", "obsm.csv", "varm.csv", "uns")
 
 
 def adopt(adata: AnnData) -> AnnData:
-    """The same object, with the guards of an OpenedAnnData. One of somebody else's subclass is left as it is."""
+    """Turn a plain AnnData into an OpenedAnnData, in place, and return it. Other subclasses are left unchanged."""
     if type(adata) is AnnData:
         adata.__class__ = OpenedAnnData
     return adata
@@ -39,9 +39,9 @@ def _raw_to_adata(raw: Raw) -> AnnData:
 
 
 def _place_of(store: Any) -> str | None:
-    """The path or URL of anything that zarr takes for a store; None for a store in memory."""
+    """Return the path or URL of anything that zarr accepts as a store, or None for a store in memory."""
     if isinstance(store, str | os.PathLike):
-        place = os.fspath(store).rpartition("::")[2]  # fsspec chains caches and archives before the real place
+        place = os.fspath(store).rpartition("::")[2]  # an fsspec chain ends with the real location
         return unquote(place.removeprefix("file://")) if place.startswith("file://") else place
     if isinstance(store, zarr.Group | zarr.storage.StorePath):
         return (root := _place_of(store.store)) and f"{root}/{store.path}"
@@ -84,7 +84,7 @@ class OpenedAnnData(AnnData):
         return raw
 
     def _renaming(self, attribute: Any, value: Any) -> None:
-        """Columns that are on disk are found through the index, so they move into an `obs` that gets another."""
+        """Set `obs` or `obs_names`. On-disk text columns hang on the old index, so move them into `obs`."""
         text = text_on_disk(self.obs)
         attribute.__set__(self, value)
         for name, column in () if names_on_disk(self.obs) else text.items():
@@ -98,7 +98,7 @@ class OpenedAnnData(AnnData):
     obs_names = AnnData.obs_names.setter(lambda self, value: self._renaming(AnnData.obs_names, value))
 
     def obs_names_make_unique(self, join: str = "-") -> None:
-        """Names on disk are loaded only if two are alike."""
+        """As in anndata, but load names that are on disk only if there are duplicates."""
         if names_on_disk(self.obs):
             hashes = self.obs_names.array.by_pieces(lambda names: pd.util.hash_array(names.to_numpy()))
             hashes.sort()
@@ -119,7 +119,7 @@ class OpenedAnnData(AnnData):
                 raise InputError(f"Writing {place} would change the input {each}. Choose an output elsewhere.")
 
     def strings_to_categoricals(self, df: Any = None) -> None:
-        """anndata's writing functions call this before they open their target."""
+        """Also guard the inputs here, since anndata's writing functions call this before opening their target."""
         self._refuse_input(hooks.target_of_calling_writer())
         super().strings_to_categoricals(df)
 

@@ -1,4 +1,4 @@
-"""How an AnnData was read: enough to read it again, and to keep outputs off its inputs."""
+"""A record of how an AnnData was read, used to read it again and to keep outputs from overwriting its inputs."""
 
 import json
 import os
@@ -14,15 +14,15 @@ from ...io.storage.locations import is_url
 
 @dataclass(frozen=True)
 class Origin:
-    """`sd.read(origin.source, **origin.arguments)` opens the same files in the same way again."""
+    """The arguments of a call of `sd.read`: `sd.read(origin.source, **origin.arguments)` repeats it."""
 
-    source: str | list[str] | dict[str, str]  # absolute; a glob is the list that it matched
-    arguments: dict[str, Any]  # those that were given and that decide X; so not `obs`
-    inputs: list[str]  # every file or store that was read, a table of labels too
+    source: str | list[str] | dict[str, str]  # absolute paths; a glob is stored as the list that it matched
+    arguments: dict[str, Any]  # only those that were given and that affect X, so not `obs`
+    inputs: list[str]  # every file or store that was read, including a table of labels
 
 
 def origin_of(adata: AnnData) -> Origin | None:
-    """None for an AnnData that `sd.read` did not open."""
+    """Return the recorded origin, or None for an AnnData that `sd.read` did not open."""
     record = adata.uns.get("scdimred", {}).get("origin")
     return None if record is None else Origin(**json.loads(record))
 
@@ -32,7 +32,7 @@ def record_origin(adata: AnnData, origin: Origin) -> None:
 
 
 def input_paths(source: Any, obs: Any = None) -> list[Path]:
-    """The local files and stores behind an AnnData, or behind the `source` and `obs` of `sd.read`."""
+    """Return the local files and stores behind an AnnData, or behind the `source` and `obs` of `sd.read`."""
     if isinstance(source, AnnData):
         inputs = origin.inputs if (origin := origin_of(source)) else []
     else:

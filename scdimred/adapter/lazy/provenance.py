@@ -1,4 +1,4 @@
-"""Which call of `sd.read` opened each source, so that a result can name a matrix and no output replaces it."""
+"""Tracks which call of `sd.read` opened each source, so that results can refer to inputs and never replace them."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -25,12 +25,12 @@ from .origin import Origin, origin_of
 
 
 def places_of(source: Any) -> list[str]:
-    """The files and stores that decide the matrices, in order."""
+    """Return the files and stores that the matrices of `source` are read from, in order."""
     return [str(each) for sample in locate(source).samples for each in files_of(sample)]
 
 
 class Reading:
-    """One call of `sd.read`."""
+    """One call of `sd.read`, with the state that its local files had at the time."""
 
     def __init__(self, origin: Origin) -> None:
         self.origin = origin
@@ -38,7 +38,7 @@ class Reading:
 
     @cached_property
     def record(self) -> dict[str, Any]:
-        """As JSON. It has no fingerprints, and so never matches, if the input has changed since the call."""
+        """The call and the fingerprints of its inputs, as JSON. They are None if an input has changed since."""
         record = {"source": self.origin.source, "arguments": self.origin.arguments, "stamps": None, "digests": None}
         try:
             places = places_of(self.origin.source)
@@ -54,14 +54,14 @@ class Reading:
 @dataclass(frozen=True)
 class Provenance:
     reading: Reading
-    element: str  # of the AnnData that it gave
+    element: str  # "X", "raw" or "layer NAME" in the AnnData that the call returned
 
 
 _known: WeakKeyDictionary[Source, Provenance] = WeakKeyDictionary()
 
 
 def lazy_matrices(adata: AnnData) -> Iterator[tuple[str, Matrix]]:
-    """Those of "X", "raw" and "layer NAME" that are ours."""
+    """Yield the name and Matrix of each of "X", "raw" and "layer NAME" that is one of our lazy arrays."""
     layers = {f"layer {name}": each for name, each in adata.layers.items() if name is not None}
     for element, array in {"X": adata.X, "raw": None if adata.raw is None else adata.raw.X, **layers}.items():
         if matrix := matrix_in(array):
@@ -69,7 +69,7 @@ def lazy_matrices(adata: AnnData) -> Iterator[tuple[str, Matrix]]:
 
 
 def _arrays(adata: AnnData) -> Iterator[Any]:
-    """Every element that may be lazy."""
+    """Yield every element of an AnnData that could be lazy."""
     yield adata.X
     for part in ("layers", *ALIGNED):
         yield from getattr(adata, part).values()
@@ -85,7 +85,7 @@ def _arrays(adata: AnnData) -> Iterator[Any]:
 
 
 def _sources(array: Any) -> Iterator[Source]:
-    """Those that computing an array would read. A step on an array that scanpy has changed nests one in another."""
+    """Yield the sources that computing an array would read, including those nested inside dask or joined sources."""
     for matrix in matrices_behind(array):
         pending = [matrix.source]
         while pending:
@@ -97,14 +97,14 @@ def _sources(array: Any) -> Iterator[Source]:
 
 
 def _readers(adata: AnnData) -> list[Source | NamesDtype]:
-    """Everything in an AnnData that still reads from files."""
+    """Return everything in an AnnData that still reads from files."""
     dtypes = [dtype for frame in (adata.obs, adata.var) for dtype in (frame.index.dtype, *frame.dtypes)]
     names = [dtype for dtype in dtypes if isinstance(dtype, NamesDtype)]
     return [*names, *(source for array in _arrays(adata) for source in _sources(array))]
 
 
 def remember_sources(adata: AnnData) -> None:
-    """For `sd.read` to call on what it has just opened."""
+    """Record which call of `sd.read`, and which files, the sources of a newly opened AnnData come from."""
     if origin := origin_of(adata):
         reading, inputs = Reading(origin), tuple(origin.inputs)
         for element, matrix in lazy_matrices(adata):
@@ -119,11 +119,11 @@ def provenance_of(matrix: Matrix) -> Provenance | None:
 
 
 def inputs_of(adata: AnnData) -> list[str]:
-    """The paths and URLs that it was read from, and that any part of it reads, even one taken from another AnnData."""
+    """Return the paths and URLs that an AnnData was read from or still reads, even through another's arrays."""
     origin = origin_of(adata)
     return sorted({*(origin.inputs if origin else ()), *(each for reader in _readers(adata) for each in reader.inputs)})
 
 
 def inputs_behind(adata: AnnData) -> list[str]:
-    """The local ones of `inputs_of`."""
+    """Return the local paths among `inputs_of`."""
     return [place for place in inputs_of(adata) if not is_url(place)]

@@ -1,4 +1,4 @@
-"""What clustering reads from an AnnData beside the graph, and the columns that it writes."""
+"""The expression values that clustering reads from an AnnData, and the columns of labels that it writes."""
 
 from collections.abc import Sequence
 
@@ -20,12 +20,12 @@ ROUNDING = 1e-4  # a logged value under this, once scaling is undone, was a zero
 
 
 def cluster_column(labels: np.ndarray) -> pd.Categorical:
-    """Labels from 0 as scanpy stores them: the categories "0", "1" and so on."""
+    """Return integer labels as scanpy stores them: a categorical of "0", "1" and so on."""
     return pd.Categorical.from_codes(labels, pd.Index([str(n) for n in range(labels.max() + 1)], dtype=object))
 
 
 class Restriction:
-    """The `cells` of some groups of a column, to be clustered again."""
+    """The cells that `restrict_to` selects for subclustering: those in some groups of a column."""
 
     def __init__(self, adata: AnnData, restrict_to: tuple[str, Sequence[str]]) -> None:
         if not isinstance(restrict_to, list | tuple) or len(restrict_to) != 2:
@@ -40,7 +40,7 @@ class Restriction:
         self.prefix = f"{'-'.join(self._groups)},"
 
     def column(self, labels: np.ndarray) -> pd.Categorical:
-        """The old column with these cells relabelled as scanpy does: "0-1,2" is part 2 of groups 0 and 1."""
+        """Return the old column with these cells relabelled as in scanpy: "0-1,2" is part 2 of groups 0 and 1."""
         parts = [f"{self.prefix}{number}" for number in range(labels.max() + 1)]
         old = self._column.categories.tolist()
         place = min(map(old.index, self._groups))
@@ -51,7 +51,7 @@ class Restriction:
 
 
 def normalized_expression(adata: AnnData) -> tuple[Matrix | None, pd.Index]:
-    """The variable genes as normalised counts, from X or else from raw, and their names. None if neither has them."""
+    """Return the normalised counts of the variable genes, from X or else raw (None if absent), and their names."""
     variable = gene_mask(adata, "highly_variable") if "highly_variable" in adata.var else np.ones(adata.n_vars, bool)
     for use_raw in [False] * (adata.X is not None) + [True] * (adata.raw is not None):
         found = find_expression(adata, use_raw=use_raw)
@@ -68,7 +68,10 @@ def normalized_expression(adata: AnnData) -> tuple[Matrix | None, pd.Index]:
 
 
 def _unclipped(adata: AnnData, genes: np.ndarray) -> Matrix | None:
-    """Logged values that were scaled in memory. The few that were clipped stay too low, which changes little here."""
+    """Recover normalised counts from logged values that were scaled in memory. Clipped values stay too low.
+
+    There are few of those, so clustering is hardly affected.
+    """
     matrix = matrix_of(adata).take(genes=genes)
     mean, std = (adata.var[name].to_numpy(np.float64)[genes] for name in ("mean", "std"))
     if not mean.max(initial=0) > ROUNDING or not (std > 0).all():  # residuals have a mean of 0

@@ -1,4 +1,4 @@
-"""The neighbour graph of an AnnData, whole or of a sketch, ours or scanpy's."""
+"""Storing and reading the neighbour graph of an AnnData: whole or of a sketch, made by us or by scanpy."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -16,7 +16,7 @@ from ..values.matrices import embedding_of
 
 
 def graph_of(adata: AnnData, neighbors_key: str | None = None, obsp: str | None = None) -> Graph:
-    """The graph that `uns[neighbors_key]` records, or the matrix `obsp[obsp]`."""
+    """Return the graph recorded in `uns[neighbors_key]`, or that of the matrix `obsp[obsp]`."""
     if obsp is not None and neighbors_key is not None:
         raise InputError("Give either obsp or neighbors_key, not both.")
     if obsp is None:
@@ -30,7 +30,7 @@ def graph_of(adata: AnnData, neighbors_key: str | None = None, obsp: str | None 
 
 
 def graph_from(adjacency: Any, n_cells: int) -> Graph:
-    """Any matrix of weights as a graph, shared where it has the right form. Edges that run one way count both ways."""
+    """Check any matrix of weights and make it a symmetric Graph. A valid float32 CSR matrix is not copied."""
     adjacency = adjacency.compute() if hasattr(adjacency, "compute") else adjacency
     if adjacency.shape != (n_cells, n_cells):
         raise InputError(f"The graph has shape {adjacency.shape}, but there are {n_cells} cells.")
@@ -49,27 +49,27 @@ def graph_from(adjacency: Any, n_cells: int) -> Graph:
 
 
 def embedding_behind(adata: AnnData, neighbors_key: str | None = None) -> Any:
-    """The embedding of all cells in which the neighbours were found. `Graph.at_nodes` takes the graph's rows of it."""
+    """Return the embedding in which the neighbours were found, for all cells. See also `Graph.at_nodes`."""
     params = _record(adata, neighbors_key).get("params", {})
     return embedding_of(adata, params.get("use_rep"), params.get("n_pcs"))
 
 
 def graph_keys(key_added: str | None) -> list[Key]:
-    """Where a graph is stored: its record, its two matrices, and the anchors of a sketch."""
+    """Return the keys of a stored graph: its record in `uns`, its two matrices, and the anchors of a sketch."""
     key, prefix = key_added or "neighbors", f"{key_added}_" if key_added else ""
     matrices = [Key("obsp", prefix + name) for name in ("connectivities", "distances")]
     return [Key("uns", key), *matrices, Key("obsm", f"{key}_anchors")]
 
 
 def graph_used(arguments: Arguments) -> list[Key]:
-    """For a step with `neighbors_key`, and perhaps `obsp` or `adjacency` in its place."""
+    """Return the graph that a step needs, given its `neighbors_key`, `obsp` or `adjacency` argument."""
     if arguments.get("adjacency") is not None:
         return []
     return [Key("obsp", arguments["obsp"]) if arguments.get("obsp") else graph_keys(arguments["neighbors_key"])[0]]
 
 
 def store_graph(adata: AnnData, key_added: str | None, graph: Graph, distances: Any, record: dict[str, Any]) -> None:
-    """Store a graph under scanpy's keys, in place of whatever an earlier one left there."""
+    """Store a graph under scanpy's keys, replacing any earlier graph there."""
     key, weights_key, distances_key, anchors_key = (each.name for each in graph_keys(key_added))
     keys = {"connectivities_key": weights_key, "distances_key": distances_key}
     if graph.rows is None:
@@ -94,7 +94,7 @@ def _record(adata: AnnData, neighbors_key: str | None) -> Mapping[str, Any]:
 
 
 def _sketch(adata: AnnData, sketch: Mapping[str, Any]) -> Graph:
-    """Slicing an AnnData moves the anchors with their cells but leaves `uns` behind, so check that they agree."""
+    """Read the graph of a sketch. Slicing an AnnData changes the anchors but not `uns`, so check that they agree."""
     if sketch["n_cells"] == adata.n_obs and sketch["anchors_key"] in adata.obsm:
         rows, anchors = np.asarray(sketch["rows"]), from_element(adata.obsm[sketch["anchors_key"]])
         graph = Graph(graph_from(sketch["connectivities"], len(rows)).connectivities, rows, anchors)

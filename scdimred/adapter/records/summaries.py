@@ -1,4 +1,4 @@
-"""Stored results in the shapes that plots and the report draw."""
+"""Stored results, reshaped for plots and the report."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -16,7 +16,7 @@ from ..steps.outdating import OUTDATED, is_current
 
 
 def stored(adata: AnnData, key: str) -> Mapping[str, Any]:
-    """A result in `uns` that is there and is current."""
+    """Return the result in `uns[key]`, or raise an InputError if it is missing or outdated."""
     if key in adata.uns and is_current(adata, key):
         return adata.uns[key]
     outdated = key in adata.uns or key in adata.uns.get(OUTDATED, ())
@@ -25,7 +25,7 @@ def stored(adata: AnnData, key: str) -> Mapping[str, Any]:
 
 
 def categories_of(adata: AnnData, key: str) -> tuple[np.ndarray, pd.Index, list[str]]:
-    """Codes, names and colours of a column. The colours are those in `uns`, where it has enough."""
+    """Return the codes, names and colours of a column. Colours come from `uns` if it has enough of them."""
     codes, names = encode_labels(column_of(adata.obs, key), None)
     own = list(adata.uns.get(f"{key}_colors", ()))
     return codes, names, (own if len(own) >= len(names) else list(palette(len(names))))[: len(names)]
@@ -37,7 +37,7 @@ def crosstab(adata: AnnData, true: str, predicted: str, ignore_labels: IgnoreLab
 
 
 def stored_confusion(record: Mapping[str, Any]) -> pd.DataFrame | None:
-    """The held-out confusion matrix in the record of tl.cross_validate or tl.select_features."""
+    """Return the held-out confusion matrix in the record of `tl.cross_validate` or `tl.select_features`."""
     counts, classes = record.get("confusion", record.get("held_out_confusion")), record.get("classes")
     if counts is None:
         return None
@@ -45,7 +45,7 @@ def stored_confusion(record: Mapping[str, Any]) -> pd.DataFrame | None:
 
 
 def top_markers(adata: AnnData, count: int, key: str = "rank_genes_groups") -> pd.DataFrame:
-    """The first `count` genes of every group, one a row."""
+    """Return the top `count` markers of every group, one gene per row."""
     record, frames = stored(adata, key), []
     for number, group in enumerate(groups := record["names"].dtype.names):
         fields = ("names", "scores", "logfoldchanges", "pvals", "pvals_adj")

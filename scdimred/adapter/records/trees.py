@@ -1,4 +1,4 @@
-"""The tree of clusters in an AnnData: its splits in `uns`, and each cell's leaf and levels in `obs`."""
+"""Storing and reading a tree of clusters: its splits in `uns`, and each cell's leaf and levels in `obs`."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ COLUMNS = (*LEVELS, LEAF)  # the suffixes of a tree's columns in obs
 def store_tree(
     adata: AnnData, key: str, splits: Splits, leaves: np.ndarray, genes: pd.Index, restriction: Restriction | None
 ) -> None:
-    """Add the tree to `uns[key]`, and write the levels. Cells outside a restriction have the leaf −1."""
+    """Add the tree to `uns[key]` and its levels to `obs`. Cells outside a restriction get the leaf −1."""
     tree, table = splits.tree, {"strength": splits.tree.strengths, "evidence": splits.evidence}
     for side, name in enumerate(("left", "right")):
         table |= {name: tree.children[:, side], f"{name}_cells": tree.node_sizes()[tree.children[:, side]]}
@@ -42,13 +42,13 @@ def has_tree(adata: AnnData, key: str) -> bool:
 
 
 def level_of(adata: AnnData, column: str) -> str | None:
-    """The clustering of whose tree this column is the coarse or the fine level."""
+    """If `column` is the coarse or fine level of a tree, return the key of that tree's clustering."""
     keys = (column.removesuffix(suffix) for suffix in LEVELS if suffix and column.endswith(suffix))
     return next((key for key in keys if has_tree(adata, key)), None)
 
 
 def drop_tree(adata: AnnData, key: str) -> None:
-    """Remove the columns that belong to the tree of `obs[key]`, which is about to be replaced."""
+    """Remove the extra columns of the tree of `obs[key]`, before that clustering is replaced."""
     for suffix in filter(None, COLUMNS) if has_tree(adata, key) else ():
         if key + suffix in adata.obs:
             del adata.obs[key + suffix]
@@ -56,7 +56,7 @@ def drop_tree(adata: AnnData, key: str) -> None:
 
 @dataclass(frozen=True)
 class StoredTree:
-    """A tree that still describes its cells. Those may have been subset or reordered, and their clusters renamed."""
+    """A tree read from an AnnData and checked against its cells, which may have been subset, sorted or renamed."""
 
     tree: Tree
     record: Mapping[str, Any]
@@ -82,6 +82,7 @@ class StoredTree:
         return found
 
     def _fits(self) -> bool:
+        """Whether the leaves in `obs` are valid, and the tree's default cut still matches the clusters."""
         lowest, leaves = -1 if "prefix" in self.record else 0, self.leaves
         if leaves.dtype.kind not in "iu" or not ((leaves >= lowest) & (leaves < self.tree.n_leaves)).all():
             return False
@@ -94,7 +95,7 @@ class StoredTree:
         return bool(one_to_one and (codes >= 0).all() and (names[leaves[inside]] == codes).all())
 
     def leaf_codes(self) -> np.ndarray:
-        """For each leaf, the code of its cells in `clusters`; −1 if none of them is left."""
+        """Return each leaf's code in `clusters`, or −1 if none of its cells is left."""
         codes = np.full(self.tree.n_leaves + 1, -1, self.clusters.codes.dtype)
         codes[self.leaves] = self.clusters.codes
         return codes[:-1]
@@ -113,15 +114,15 @@ class StoredTree:
         return int(n_clusters)
 
     def leaf_names(self) -> list[str | None]:
-        """The name of each leaf's cluster, or None if none of its cells is left."""
+        """Return the name of each leaf's cluster, or None if none of its cells is left."""
         return [None if code < 0 else str(self.clusters.categories[code]) for code in self.leaf_codes()]
 
     def genes(self) -> list[tuple[str, str]]:
-        """For each split, the genes that its left and its right side have more of."""
+        """Return, for each split, the marker genes of its left and of its right side."""
         return list(zip(self.record["tree"]["left_genes"], self.record["tree"]["right_genes"], strict=True))
 
     def column(self, n_clusters: int) -> pd.Categorical:
-        """The cut of the whole tree, so that a subset of the cells gets the same names as they all would."""
+        """Return the labels of a cut. The whole tree is cut, so subsetting the cells changes no label."""
         labels = self.tree.cut(n_clusters)[self.leaves]
         if "prefix" not in self.record:
             return cluster_column(labels).remove_unused_categories()

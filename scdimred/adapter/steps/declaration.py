@@ -1,4 +1,4 @@
-"""What a step needs, makes and outdates. Config checks, plans, the schema and the report all derive from it."""
+"""A step's declaration of what it needs, makes and outdates. Config checks, plans, schema and report use it."""
 
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -15,7 +15,7 @@ Arguments = Mapping[str, Any]
 
 
 class Key(NamedTuple):
-    """An entry of `obs`, `var`, `obsm`, `varm`, `obsp` or `uns`; with `prefix`, all whose names begin so."""
+    """An entry of `obs`, `var`, `obsm`, `varm`, `obsp` or `uns`. With `prefix`, all that start with `name`."""
 
     part: str
     name: str
@@ -28,8 +28,8 @@ class Key(NamedTuple):
         return any(key.covers(self) for key in keys)
 
 
-# "obs/{key_added}" takes its name from an argument, and gives a key for each name in it, or none for None.
-# "obsm/{key_added|X_pca}" has a default, and "obs/pct_*" is a prefix. A function can say anything else.
+# A pattern for keys. "obs/{key_added}" gives one key for each name in that argument, and none if it is None.
+# "obsm/{key_added|X_pca}" has a default, and "obs/pct_*" is a prefix. For anything else, use a function.
 Template = str | Callable[[Arguments], Iterable[Key]]
 
 
@@ -46,13 +46,13 @@ def _expand(template: Template, arguments: Arguments) -> Iterable[Key]:
 
 
 def embedding_used(arguments: Arguments) -> list[Key]:
-    """For a step with `use_rep` and `n_pcs`."""
+    """Return the embedding that a step needs, given its `use_rep` and `n_pcs` arguments."""
     name = arguments["use_rep"] or ("X" if arguments["n_pcs"] == 0 else "X_pca")
     return [] if name == "X" else [Key("obsm", name)]
 
 
 class Size(NamedTuple):
-    """The data as a step leaves it, for `scdimred plan`."""
+    """The size of the data after a step, for `scdimred plan`."""
 
     cells: int
     nodes: int  # the cells that are in the graph
@@ -61,18 +61,18 @@ class Size(NamedTuple):
     pca_genes: int
     entries_a_cell: float
     threads: int
-    held: float  # bytes of results, before the step and after it
+    held: float  # bytes of results in memory, before the step and after it
     held_after: float
     baseline: float  # bytes of the process without results
 
 
 @dataclass(frozen=True)
 class Cost:
-    """How a step grows beyond one pass over the cells, for `scdimred plan`."""
+    """A step's memory, and how its time grows if it is more than a pass over the cells, for `scdimred plan`."""
 
     peak_bytes: Callable[[Size, Arguments], float] = lambda size, arguments: 0
     growth: float | None = None  # time is proportional to the graph's nodes to this power
-    nodes: Callable[[int, int, Arguments], int] | None = None  # of the graph that it builds, from cells and width
+    nodes: Callable[[int, int, Arguments], int] | None = None  # of its graph, given the cells and dimensions
 
 
 @dataclass(frozen=True)
@@ -82,19 +82,19 @@ class Declaration:
     Parameters
     ----------
     needs, makes
-        The entries that must be there before it, and those that it writes.
+        The entries that must exist before the step, and those that it writes.
     choices
-        The words that some arguments take.
+        The allowed values of some arguments.
     takes, gives
-        The kinds of values that X, or its `layer`, may hold before it (default: any), and the kind that it leaves.
+        The kinds of values that X, or its `layer`, may hold before the step (default: any), and the kind after it.
     describes
-        The entry that its results are about. They are outdated when that changes.
+        The entry that the step's results describe. They become outdated when it changes.
     computed
-        Its results follow from the transformed X, so `pp.restore_counts` drops those that are not in `obs`.
+        Whether its results derive from the transformed X, so `pp.restore_counts` drops those that are not in `obs`.
     clusters
-        The columns that it makes are clusterings, which a run scores.
+        Whether the columns that it makes are clusterings, which a run then scores.
     drops_cells, picks_genes
-        It may leave fewer cells; it may leave so few genes that X can serve as an embedding.
+        Whether it may remove cells, and whether it may leave so few genes that X can serve as an embedding.
     """
 
     function: Callable[..., Any]
@@ -132,7 +132,7 @@ class Declaration:
         return bool(self.picks_genes(self.with_defaults(arguments)) if callable(self.picks_genes) else self.picks_genes)
 
     def check_choices(self, arguments: Arguments, prefix: str = "") -> None:
-        """An argument that is left out, or is None by default and here, is not checked."""
+        """Check the arguments against `choices`. None is allowed where it is the default."""
         defaults = self.with_defaults({})
         for name, choices in self.choices.items():
             given = arguments.get(name, defaults[name])
@@ -142,18 +142,18 @@ class Declaration:
 
 
 def declaration_of(function: Callable[..., Any]) -> Declaration:
-    """That of a `@step`; an empty one for any other function."""
+    """Return the declaration of a `@step`, or an empty one for any other function."""
     return getattr(function, "declaration", None) or Declaration(function)
 
 
 def public_steps() -> dict[str, Callable[..., Any]]:
-    """By their names in the package, such as "pp.pca". They import this module, so they are looked up on demand."""
+    """Return the public steps by name, such as "pp.pca". They import this module, so they are imported late."""
     modules = {name: import_module(f"scdimred.{name}") for name in ("pp", "tl", "get")}
     return {f"{space}.{name}": getattr(module, name) for space, module in modules.items() for name in module.__all__}
 
 
 def usual_results(*, only_computed: bool = False) -> dict[str, list[Key]]:
-    """What each public step makes under its default arguments, short of names that only the data decides."""
+    """Return the keys that each public step makes with default arguments, except those whose names vary."""
     declared = {name: declaration_of(function) for name, function in public_steps().items()}
     return {
         name: [key for key in each.made({}) if key.name]
@@ -163,18 +163,18 @@ def usual_results(*, only_computed: bool = False) -> dict[str, list[Key]]:
 
 
 def maker_of(key: Key) -> str | None:
-    """The public step that usually makes this entry."""
+    """Return the name of the public step that usually makes this entry."""
     makers = [(made.prefix, name) for name, keys in usual_results().items() for made in keys if made.covers(key)]
     return min(makers, key=lambda maker: maker[0])[1] if makers else None
 
 
 def way_to(key: Key, present: Iterable[object]) -> str:
-    """A sentence on how to get an entry that is missing: the step that makes it, or the nearest name."""
+    """Return a hint for a missing entry: the step that makes it, or else the nearest name."""
     return f"Run {maker} first." if (maker := maker_of(key)) else suggest(key.name, present)
 
 
 def entries_in(adata: AnnData, keys: Collection[Key]) -> list[Key]:
-    """The entries of the AnnData that these keys cover."""
+    """Return the entries of the AnnData that match these keys."""
     parts = dict.fromkeys(key.part for key in keys)
     present = (Key(part, name) for part in parts for name in getattr(adata, part) if isinstance(name, str))
     return [entry for entry in present if entry.among(keys)]

@@ -1,7 +1,7 @@
-"""Results that describe a clustering or an embedding, and what becomes of them when that changes.
+"""Detecting and retiring results whose clustering or embedding has changed.
 
-Our results carry a sample of the labels that they were made from, so a change is noticed whoever made it. An outdated
-result moves to `uns["outdated"]`, where nothing is lost and nothing takes it for current.
+Our results store a sample of the labels that they were computed from, so a change is noticed whoever made it. An
+outdated result moves to `uns["outdated"]`, where it is kept but cannot be mistaken for a current one.
 """
 
 import json
@@ -20,12 +20,12 @@ from .declaration import Key, entries_in
 
 STAMP, OUTDATED = "made_from", "outdated"
 N_CELLS = 1024
-OWN_NAMES = Key("obs", "cluster_name")  # under a key of the user's choice, names are an annotation of the cells
-LEAK_RECORD = "select_features"  # stays, since later scores must still know that these genes were chosen with labels
+OWN_NAMES = Key("obs", "cluster_name")  # retired with its clustering; a key that the user chose is an annotation
+LEAK_RECORD = "select_features"  # never retired: later scores must know that labels chose these genes
 
 
 def _labels(adata: AnnData, column: str) -> tuple[np.ndarray, list[str], list[int]]:
-    """Each cell's code, and the name and size of each group."""
+    """Return each cell's code, and the name and size of each group."""
     labels = pd.Categorical(adata.obs[column])
     return (
         labels.codes,
@@ -35,7 +35,7 @@ def _labels(adata: AnnData, column: str) -> tuple[np.ndarray, list[str], list[in
 
 
 def stamp(adata: AnnData, subject: Key, made: Collection[Key]) -> None:
-    """Record in each of these entries of `uns` what it describes, and which entries go with it."""
+    """Record, in each `uns` entry among `made`, the subject that it describes and the other entries made with it."""
     record: dict[str, Any] = {"subject": subject[:2], "beside": [key[:2] for key in made if key.part != "uns"]}
     if subject.part == "obs" and subject.name in adata.obs:
         codes, names, sizes = _labels(adata, subject.name)
@@ -48,7 +48,7 @@ def stamp(adata: AnnData, subject: Key, made: Collection[Key]) -> None:
 
 
 def _stamp_of(record: Any) -> dict[str, Any]:
-    """Ours; or as much of one as scanpy's markers, dendrograms and PAGA, and the first release's results, allow."""
+    """Return what a result describes. For results of scanpy or the first release, infer it from their fields."""
     if not isinstance(record, Mapping):
         return {}
     if isinstance(record.get(STAMP), str):
@@ -64,7 +64,7 @@ def _stamp_of(record: Any) -> dict[str, Any]:
 
 
 def _names_fit(record: Mapping[str, Any], names: list[str]) -> bool:
-    """For markers without a stamp: false if groups have come or gone, which is all that their names can show."""
+    """Whether markers with no record of their labels still match the groups, as far as the group names show."""
     tested = getattr(getattr(record.get("names"), "dtype", None), "names", None) or ()
     groups = {*tested, *record.get("skipped", ()), str(record.get("params", {}).get("reference"))} - {"rest", "None"}
     if groups.isdisjoint(names):
@@ -74,7 +74,7 @@ def _names_fit(record: Mapping[str, Any], names: list[str]) -> bool:
 
 
 def is_current(adata: AnnData, key: str) -> bool:
-    """False if the groups that `uns[key]` describes have changed. New names for the same groups change nothing."""
+    """Whether the groups that `uns[key]` describes are unchanged. Renaming them does not count as a change."""
     recorded = _stamp_of(adata.uns[key])
     part, column = recorded.get("subject", ("", ""))
     if part != "obs" or column not in adata.obs:
@@ -103,6 +103,7 @@ def _differs(old: Any, new: Any) -> bool:
 
 
 def _retire(adata: AnnData, key: str, spared: Collection[Key] = ()) -> None:
+    """Move `uns[key]` to `uns["outdated"]`, and rename or drop the entries made with it, except the `spared`."""
     recorded = _stamp_of(adata.uns[key])
     log.info(f"uns[{key!r}] described an earlier {recorded['subject'][1]}, so it is now in uns[{OUTDATED!r}].")
     adata.uns[OUTDATED] = {**adata.uns.get(OUTDATED, {}), key: adata.uns.pop(key)}
@@ -117,12 +118,13 @@ def _retire(adata: AnnData, key: str, spared: Collection[Key] = ()) -> None:
 
 
 def _about(adata: AnnData, subject: Key) -> list[str]:
+    """Return the keys of the results in `uns` that describe this entry."""
     described = {key: _stamp_of(record).get("subject", ()) for key, record in adata.uns.items() if key != OUTDATED}
     return [key for key, each in described.items() if tuple(each) == subject[:2] and key != LEAK_RECORD]
 
 
 def outdate(adata: AnnData, before: AnnData, made: Collection[Key]) -> None:
-    """Retire what describes the entries that a step has just changed. `before` is the AnnData as the step got it."""
+    """Retire the results that describe entries which a step has changed. `before` is the AnnData before the step."""
     for entry in (each for each in made if each.part in ("obs", "obsm")):
         old, new = (getattr(each, entry.part).get(entry.name) for each in (before, adata))
         if (described := [key for key in _about(adata, entry) if Key("uns", key) not in made]) and _differs(old, new):

@@ -1,6 +1,6 @@
-"""Putting an AnnData back as it was when a step fails or is interrupted.
+"""Restoring an AnnData when a step fails or is interrupted.
 
-Steps replace arrays and columns and never write into them, so a copy of the containers is a whole copy of the state.
+Steps replace arrays and columns and never write into them, so a shallow copy is enough to restore the state.
 """
 
 from collections.abc import Callable
@@ -24,7 +24,7 @@ def _containers(adata: AnnData) -> dict[str, Any]:
 
 
 def twin_of(adata: AnnData) -> AnnData:
-    """An AnnData that shares every array and column, and whose entries can be added and removed on their own."""
+    """Return a shallow copy: it shares all arrays and columns, but entries can be added and removed separately."""
     if adata.is_view:
         return adata.copy()
     twin = object.__new__(type(adata))
@@ -33,9 +33,9 @@ def twin_of(adata: AnnData) -> AnnData:
 
 
 def _in_scratch(obs: pd.DataFrame) -> pd.DataFrame:
-    """The same frame with its numbers mapped from files, which take no memory until they are read."""
+    """Return a copy of the frame with its numeric columns memory-mapped from scratch files."""
     owner = np.empty(0)
-    folder = scratch_folder(obs.memory_usage(index=False).sum(), owner)  # a mapping outlasts the name of its file
+    folder = scratch_folder(obs.memory_usage(index=False).sum(), owner)  # a memory map outlives its deleted file
     columns = {name: column.array for name, column in obs.items()}
     for number, (name, column) in enumerate(obs.items()):
         if isinstance(column.dtype, np.dtype) and column.dtype.kind in "biuf":
@@ -47,7 +47,7 @@ def _in_scratch(obs: pd.DataFrame) -> pd.DataFrame:
 
 
 def all_or_nothing(adata: AnnData, change: Callable[[], Any], drops_cells: bool = False) -> Any:
-    """Call `change`, and undo all that it did to the AnnData unless it returns."""
+    """Call `change`. If it raises or is interrupted, restore the AnnData."""
     before = _containers(adata)
     n_bytes = 8 * adata.n_obs * adata.obs.shape[1]  # at most
     if drops_cells and not adata.is_view and n_bytes > max(SMALL, budget.free()):  # no room for old beside new

@@ -34,7 +34,7 @@ class Expression(NamedTuple):
 
     @property
     def var(self) -> pd.DataFrame:
-        """Of the matrix's genes, which in raw need not be those of X."""
+        """The annotations of the matrix's genes. Those of raw may differ from those of X."""
         return self.element.var
 
     @property
@@ -55,7 +55,7 @@ def _has_raw(adata: AnnData) -> bool:
 
 
 def _raw_of_same_genes(adata: AnnData) -> Iterator[Element]:
-    """raw with the genes of X, if it has them all."""
+    """Yield raw, subset to the genes of X, if it has them all."""
     if _has_raw(adata):
         raw = element_of(adata, use_raw=True)
         if raw.var.index.equals(adata.var_names):
@@ -65,17 +65,17 @@ def _raw_of_same_genes(adata: AnnData) -> Iterator[Element]:
 
 
 def counts_under(element: Element) -> Element | None:
-    """The element itself if it holds counts, or the counts under its deferred transforms."""
+    """Return the element if it holds counts, or the counts under its deferred transforms, or None."""
     stored = element._replace(matrix=element.matrix.before())
-    if any(isinstance(each, Normalize) for each in element.matrix.transforms):  # as only counts can be
+    if any(isinstance(each, Normalize) for each in element.matrix.transforms):  # only counts can have been normalised
         return stored
     return stored if held_in(stored).kind == "counts" else None
 
 
 def find_counts(adata: AnnData) -> Element | None:
-    """The counts of X's genes: X itself or what lies under it, a layer named as plain counts, or raw.
+    """Find the counts of X's genes: in X or under its transforms, in a layer named like "counts", or in raw.
 
-    Any other layer may hold corrected or ambient counts, so it is taken only if it has the zeros of X.
+    Any other layer may hold corrected or ambient counts, so it is taken only if its zeros match those of X.
     """
     layers = sorted(_layers(adata), key=lambda name: (name != "counts", len(name)))
 
@@ -109,7 +109,7 @@ def counts_of(adata: AnnData, step: str, remedy: str = "") -> Element:
 
 
 def _unscaled(adata: AnnData, element: Element, use_raw: bool = True) -> Expression | None:
-    """The values from before pp.scale and pp.regress_out, or None where they are gone."""
+    """Return the values from before `pp.scale` and `pp.regress_out`, or None if they cannot be recovered."""
     element = element._replace(matrix=element.matrix.before(CENTERING))
     held = held_in(element)
     if held.kind != "scaled":
@@ -134,7 +134,7 @@ def _unscaled(adata: AnnData, element: Element, use_raw: bool = True) -> Express
 
 
 def find_unscaled(adata: AnnData) -> Expression | None:
-    """X as it was before any scaling, if that can be had."""
+    """Return X as it was before any scaling, or None if that cannot be recovered."""
     return _unscaled(adata, element_of(adata))
 
 
@@ -147,7 +147,7 @@ def _gone(element: Element) -> InputError:
 
 
 def unscaled(adata: AnnData, layer: str | None = None) -> Expression:
-    """X or a layer as it was before we scaled it. Values that came to us scaled stay as they are."""
+    """Return X or a layer as it was before we scaled it. Values that were scaled elsewhere are returned unchanged."""
     element = element_of(adata, layer)
     if found := _unscaled(adata, element):
         return found
@@ -161,7 +161,7 @@ def _rank(found: Expression) -> tuple[int, bool]:
 
 
 def find_expression(adata: AnnData, layer: str | None = None, use_raw: bool | None = None) -> Expression | None:
-    """The values that best stand for expression, before any scaling.
+    """Find the values that best represent expression, before any scaling.
 
     A layer or `use_raw=True` is obeyed. Otherwise logged values win, in raw before X as in scanpy; then normalised or
     continuous ones; then the only logged layer; and last whatever else X or raw holds.
@@ -187,7 +187,7 @@ def find_expression(adata: AnnData, layer: str | None = None, use_raw: bool | No
 def expression_of(
     adata: AnnData, step: str, layer: str | None = None, use_raw: bool | None = None, *, any_kind: bool = False
 ) -> Expression:
-    """As `find_expression`, but counts are refused unless they were chosen: cells would differ by their depth."""
+    """Like `find_expression`, but refuse counts unless the user chose them, since depth would confound them."""
     if (found := find_expression(adata, layer, use_raw)) is None:
         raise _gone(element_of(adata, layer, bool(use_raw)))
     matrix, chosen = found.matrix, any_kind or layer is not None or use_raw

@@ -1,7 +1,7 @@
-"""The one answer to "what does this array hold?", and the checks that steps make of it.
+"""Working out what kind of values an array holds, and the checks that steps make of it.
 
-The evidence, strongest first: the deferred transforms of a lazy array; a declaration or note that is tied to the array
-and that its values do not rule out; whole numbers; the traces of earlier steps in the values; and last, their range.
+The evidence, strongest first: the deferred transforms of a lazy array; a declaration or note that matches the array and
+is consistent with its values; whole numbers; traces of earlier steps in the values; and their range.
 """
 
 from collections.abc import Collection, MutableMapping
@@ -41,13 +41,13 @@ _YIELDS = {Normalize: "normalized", Log1p: "log", Expm1: "normalized"} | dict.fr
 
 @dataclass(frozen=True)
 class Held:
-    """What an array holds, and how that is known."""
+    """The kind of values that an array holds, and how that is known."""
 
     kind: str  # a key of DESCRIPTIONS
-    known_by: Literal["record", "values", "mark", "guess"]  # a mark is `uns["log1p"]`, which may be of another array
+    known_by: Literal["record", "values", "mark", "guess"]  # "mark" is `uns["log1p"]`, which may be of another array
     base: float | None = None  # of logged values
-    before: "Held | None" = None  # of scaled values, where we scaled them
-    scaling: dict[str, Any] | None = None  # `zero_center` and `max_value`, where one pp.scale lies between
+    before: "Held | None" = None  # what scaled values were before, if we scaled them
+    scaling: dict[str, Any] | None = None  # `zero_center` and `max_value`, if a single pp.scale was applied
     note: Note | None = None
 
     @classmethod
@@ -63,7 +63,7 @@ class Held:
 
 
 def held_in(element: Element) -> Held:
-    """It reads a few hundred cells at most. `require` checks every value."""
+    """Work out what an element holds, from a few hundred cells at most. `require` checks every value."""
     matrix = element.matrix
     if matrix.transforms:
         return _after_transforms(element)
@@ -98,7 +98,7 @@ def _without_note(element: Element, numbers: Numbers, sample: sp.csr_matrix | No
 
 
 def _scaled_by_first_release(element: Element) -> Held:
-    """It made no notes, so its records in `uns` have to do."""
+    """Describe values scaled by the first release, which wrote no notes, from its records in `uns`."""
     uns = element.uns
     if element.name != "X" or "scale" not in uns or "regress_out" in uns:
         return Held("scaled", "record")
@@ -138,7 +138,7 @@ def traces_of(element: Element, sample: sp.csr_matrix | None = None) -> Traces:
 
 
 def _from_traces(element: Element, numbers: Numbers, traces: Traces) -> Held:
-    """For values that are fractional and not negative, and that no note is tied to."""
+    """Classify fractional, non-negative values that match no note."""
     untied, marked = untied_kind(element), "log1p" in element.uns
     if untied == "counts" and traces.kind in ("normalized", "unlogged") and not np.isfinite(traces.total or np.nan):
         return Held("counts", "record")
@@ -156,7 +156,7 @@ def _from_traces(element: Element, numbers: Numbers, traces: Traces) -> Held:
 
 
 def _numbers(matrix: Matrix) -> tuple[Numbers, sp.csr_matrix | None]:
-    """What sorts of number it holds, and the sample that shows this, if one had to be read."""
+    """Return the kinds of numbers in a matrix, and the sample that was read to find out, if any."""
     if known := known_numbers(matrix):
         return known, None
     if matrix.shape == matrix.source.shape and (
@@ -170,7 +170,7 @@ def _numbers(matrix: Matrix) -> tuple[Numbers, sp.csr_matrix | None]:
 
 
 def _glimpse(source: Source) -> list[np.ndarray]:
-    """Values from the start, middle and end of a file, read as they lie, so that nothing has to be converted."""
+    """Read some values from the start, middle and end of a file, in its stored layout, to avoid converting it."""
     if isinstance(source, JoinedSource):
         parts = source.parts[:: -(-len(source.parts) // GLIMPSED_FILES)]
         return [values for part in parts for values in _glimpse(part.source)]
@@ -192,15 +192,15 @@ def _note(element: Element, held: Held) -> Note:
 
 
 def write_note(uns: MutableMapping[str, Any], element: Element, kind: str | None = None) -> None:
-    """Note what the element holds, or the `kind` that a user says it holds."""
+    """Record in `uns` what the element holds, or the `kind` that the user declared."""
     held = held_in(element) if kind is None else Held(kind, "record")
     if held.kind == "scaled" and untied_kind(element) == "scaled" and not element.matrix.transforms and not held.note:
-        return  # a note could not say what the values were before, and the first release's record does
+        return  # keep the first release's record, which says what the values were before scaling
     add_note(uns, element.name, _note(element, held) if held.known_by == "record" else None)
 
 
 def note_marked_base(uns: MutableMapping[str, Any], element: Element) -> None:
-    """Before `uns["log1p"]` gets another base, note the present one for an element that relies on it."""
+    """Record the log base of an element that relies on `uns["log1p"]`, before that entry is changed."""
     if (held := held_in(element)).known_by == "mark":
         add_note(uns, element.name, _note(element, held))
 
@@ -214,7 +214,7 @@ def _first_negative(part: Matrix) -> list[tuple[float, int, int]]:
 
 
 def refusal(element: Element, step: str, needs: str, remedy: str) -> InputError:
-    """The error for a step that cannot take these values. Negative ones of unknown origin are named."""
+    """Build the error for a step that cannot use these values. It locates an unexplained negative value."""
     matrix, held = element.matrix, held_in(element)
     ours = held.known_by == "record" and held.kind == "scaled"
     if not ours and not matrix.transforms and numbers_in(matrix).negative:
@@ -236,7 +236,7 @@ def refusal(element: Element, step: str, needs: str, remedy: str) -> InputError:
 
 
 def require(element: Element, kinds: Collection[str], step: str, needs: str, remedy: str) -> Held:
-    """What the element holds, once every value has been checked. Other kinds, and negative values, are refused."""
+    """Check every value and return what the element holds. Refuse other `kinds`, and negative values."""
     negative = not element.matrix.transforms and numbers_in(element.matrix).negative
     held = held_in(element)
     if held.kind not in kinds or negative:

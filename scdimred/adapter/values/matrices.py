@@ -1,4 +1,4 @@
-"""The matrices of an AnnData, as a Matrix and back."""
+"""Getting and setting the matrices and embeddings of an AnnData."""
 
 from dataclasses import replace
 from functools import partial
@@ -45,7 +45,7 @@ def _describe(adata: AnnData, genes: pd.Index, matrix: Matrix, row: int, gene: i
 
 
 def element_of(adata: AnnData, layer: str | None = None, use_raw: bool = False) -> Element:
-    """X, a layer or raw: lazy, dask-backed or in memory."""
+    """Return X, a layer or raw as an Element, whether it is lazy, dask-backed or in memory."""
     name, array = _element(adata, layer, use_raw)
     matrix, var = matrix_in(array) or Matrix.of(array_source(name, array)), (adata.raw if use_raw else adata).var
     matrix = replace(matrix, describe=partial(_describe, adata, var.index, matrix))
@@ -53,7 +53,7 @@ def element_of(adata: AnnData, layer: str | None = None, use_raw: bool = False) 
 
 
 def elements_in(adata: AnnData) -> list[Element]:
-    """X, the layers and raw, as far as they are there."""
+    """Return those of X, the layers and raw that exist."""
     layers = [*[None] * (adata.X is not None), *(name for name in adata.layers if name is not None)]
     raw = [element_of(adata, use_raw=True)] if adata.raw is not None and adata.raw.X is not None else []
     return [element_of(adata, layer) for layer in layers] + raw
@@ -64,7 +64,7 @@ def matrix_of(adata: AnnData, layer: str | None = None, use_raw: bool = False) -
 
 
 def array_like(old: Any, matrix: Matrix) -> Any:
-    """Lazy where `old` was, and otherwise in memory, in its sparse format while the values are sparse."""
+    """Return the matrix as an array like `old`: lazy, or in memory and, if still sparse, in the same format."""
     if isinstance(old, da.Array):
         return lazy_array(matrix)
     loaded: Any = load(matrix)
@@ -74,11 +74,11 @@ def array_like(old: Any, matrix: Matrix) -> Any:
 
 
 def set_matrix(adata: AnnData, matrix: Matrix, layer: str | None = None) -> None:
-    """Replace X or a layer by its transformed self. The old array is left as it was."""
+    """Replace X or a layer by a transformed matrix. The old array is not modified."""
     name, old = _element(adata, layer, use_raw=False)
     new = array_like(old, matrix)
     if isinstance(new, da.Array) and not matrix.values and matrix.before(CENTERING).transforms == matrix.transforms:
-        add_note(adata.uns, name, None)  # nothing need be read: its transforms tell, and so do its values once loaded
+        add_note(adata.uns, name, None)  # no note needed: its transforms, or its values once loaded, show its kind
     else:
         write_note(adata.uns, Element(name, matrix, adata.var, adata.uns, lambda: cell_ids(adata.obs)))
     if layer is None:
@@ -88,7 +88,7 @@ def set_matrix(adata: AnnData, matrix: Matrix, layer: str | None = None) -> None
 
 
 def embedding_of(adata: AnnData, use_rep: str | None = None, n_pcs: int | None = None) -> Any:
-    """Cells × dimensions, for `engine.scratch.read_rows`. By default the PCs, or X itself up to 50 genes."""
+    """Return `obsm[use_rep]`, or X as a dense array. By default the PCs; without them, X if it has up to 50 genes."""
     if use_rep is None:
         use_rep = "X" if n_pcs == 0 or ("X_pca" not in adata.obsm and adata.n_vars <= 50) else "X_pca"
     if use_rep == "X":

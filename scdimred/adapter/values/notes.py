@@ -1,7 +1,7 @@
-"""Notes in `uns` on what an array holds, each tied to a sample of its values.
+"""Notes in `uns` that record what an array holds, each with a sample of its values as a fingerprint.
 
-A note belongs to no key. It holds for any array that still has those values at those cells and genes, so it follows
-copies, slices, layers, raw and files, and is void as soon as anyone changes the values.
+A note applies to any array that still has those values at those cells and genes, whatever its key. So it survives
+copies, slices, layers, raw and files, and stops applying as soon as anyone changes the values.
 """
 
 import json
@@ -19,13 +19,13 @@ from ...matrix.source import array_source
 from ...matrix.transforms import CENTERING
 from ..witnesses import find_witnesses, witnesses
 
-N_ENTRIES = 1024  # enough that some outlast a subset of both the cells and the genes
+N_ENTRIES = 1024  # enough for some to survive subsetting both the cells and the genes
 
-Note = dict[str, Any]  # "kind", the "entries" that tie it to an array, and whatever else that kind records
+Note = dict[str, Any]  # "kind", the sampled "entries", and any details of that kind
 
 
 class Element(NamedTuple):
-    """One matrix of an AnnData or of a file, with the annotations that bear on what it holds."""
+    """One matrix of an AnnData or a file, with the annotations needed to work out what it holds."""
 
     name: str  # "X", "raw" or "layer NAME"
     matrix: Matrix
@@ -35,7 +35,7 @@ class Element(NamedTuple):
 
 
 def sample_of(matrix: Matrix) -> sp.csr_matrix:
-    """The finite values of `matrix.pilot()` that are not zero. It is for a step to refuse the others."""
+    """Load a small sample of cells, dropping zeros and non-finite values. The steps themselves refuse the latter."""
     sample = load_sparse(replace(matrix.pilot(), finite=False))
     sample.data[~np.isfinite(sample.data)] = 0
     sample.eliminate_zeros()
@@ -52,7 +52,7 @@ def _rounded(values: np.ndarray) -> list[float]:
 
 
 def entries_of(element: Element) -> tuple[dict[str, Any], dict[str, Any]]:
-    """A sample of the element's values with their cells and genes: as they are, and before any deferred scaling."""
+    """Sample some values with their cells and genes. Return them as they are, and before any deferred scaling."""
     matrix, unscaled = element.matrix, element.matrix.before(CENTERING)
     sample = sample_of(unscaled)
     chosen = np.unique(np.linspace(0, sample.nnz - 1, min(N_ENTRIES, sample.nnz)).astype(int))
@@ -71,7 +71,7 @@ def entries_of(element: Element) -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def holds_for(note: Note, element: Element) -> bool:
-    """Whether some of the note's entries are left in the element, all with their values, and it has not grown."""
+    """Whether a note applies: some sampled entries remain, all with their values, and no cells were added."""
     entries, matrix = note["entries"], element.matrix
 
     def agree(rows: np.ndarray, genes: np.ndarray) -> bool:
@@ -94,23 +94,23 @@ def _notes(uns: Mapping[str, Any]) -> dict[str, Note]:
 
 
 def notes_for(element: Element) -> Iterator[Note]:
-    """The notes that hold for the element, latest first."""
+    """Yield the notes that apply to the element, latest first."""
     return (note for note in reversed(_notes(element.uns).values()) if holds_for(note, element))
 
 
 def recorded_kinds(uns: Mapping[str, Any]) -> dict[str, str]:
-    """What each element held when it was last noted. This is a summary for people, and may be out of date."""
+    """Return the kind last recorded for each element. This summary is meant for people, and may be out of date."""
     return dict(uns.get("scdimred", {}).get("values", {}))
 
 
 def untied_kind(element: Element) -> str | None:
-    """The kind in a record that has no note behind it, as in the files of the first release."""
+    """Return the element's recorded kind if there is no note to verify it, as in files of the first release."""
     kind = recorded_kinds(element.uns).get(element.name)
     return None if f"{element.name}: {kind}" in _notes(element.uns) else kind
 
 
 def add_note(uns: MutableMapping[str, Any], name: str, note: Note | None) -> None:
-    """Record what the element `name` holds now. Earlier notes stay, since copies of their arrays may."""
+    """Record what the element `name` holds now. Earlier notes are kept, since copies of their arrays may exist."""
     kinds, notes = recorded_kinds(uns), _notes(uns)
     kinds.pop(name, None)
     if note is not None:
