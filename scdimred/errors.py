@@ -35,7 +35,7 @@ def check_numbers(least: float, *, whole: bool = False, **arguments: Any) -> Non
             raise InputError(f"{name}={value!r} must be a {'whole ' * whole}number, {least:g} or more.")
 
 
-def check_count(name: str, value: Any) -> None:
+def check_count(name: str, value: object) -> None:
     """Check that an argument is None or a positive integer."""
     if value is not None:
         check_numbers(1, whole=True, **{name: value})

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from anndata import AnnData, Raw
+from numpy.typing import ArrayLike
 
 from ..stats.moments import Groups
 from .lazy.array import cut
@@ -61,7 +62,7 @@ def keep(adata: AnnData, *, cells: np.ndarray | None = None, genes: np.ndarray |
 
 
 def filter_entries(
-    axis: str, column: str, mask: np.ndarray, limits: Any, samples: Sequence[Any] = ("",)
+    axis: str, column: str, mask: np.ndarray, limits: ArrayLike, samples: Sequence[object] = ("",)
 ) -> pd.DataFrame:
     """Return the rows of `uns["filters"]` for one condition. `limits` is (low, high), overall or per sample."""
     low, high = np.asarray(limits, float).reshape(-1, 2).T

@@ -1,6 +1,6 @@
 """Finding a few recorded cells or genes again, after an AnnData may have been sliced, reordered or renamed."""
 
-from typing import Any
+from typing import TypedDict
 
 import numpy as np
 import pandas as pd
@@ -8,18 +8,26 @@ import pandas as pd
 from .lazy.names import names_on_disk, source_rows
 
 
+class Witnesses(TypedDict):
+    """Some cells or genes, recorded by name and by position, and the length that their axis had."""
+
+    names: list[int | str]
+    positions: list[int]
+    length: int
+
+
 def cell_ids(obs: pd.DataFrame) -> pd.Index:
     """Return identifiers of the cells that need no reading: their names, or else their rows in the input."""
     return pd.Index(source_rows(obs), copy=False) if names_on_disk(obs) else obs.index
 
 
-def witnesses(ids: pd.Index, positions: np.ndarray) -> dict[str, Any]:
+def witnesses(ids: pd.Index, positions: np.ndarray) -> Witnesses:
     """Record the names and positions of these entries of `ids`, as JSON, for `find_witnesses`."""
     names = [name if isinstance(name, int) else str(name) for name in ids[positions].tolist()]
     return {"names": names, "positions": positions.tolist(), "length": len(ids)}
 
 
-def find_witnesses(ids: pd.Index, record: dict[str, Any]) -> np.ndarray:
+def find_witnesses(ids: pd.Index, record: Witnesses) -> np.ndarray:
     """Return the position in `ids` of each recorded entry, or −1 if it is gone or its name is not unique."""
     names, positions = pd.Index(record["names"]), np.array(record["positions"], int)
     same_length = len(ids) == record["length"]

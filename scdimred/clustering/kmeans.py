@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from math import ceil, log
-from typing import Any
 
 import numpy as np
 
@@ -12,6 +11,7 @@ from ..engine.jit import kernel
 from ..engine.scratch import read_rows
 from ..engine.threads import spans, thread_map
 from ..errors import InputError, check_numbers
+from ..matrix.row_arrays import Embedding
 
 SAMPLE_ROWS = 2**16  # the starts see this many points, or SAMPLE_ROWS_PER_CLUSTER a cluster if that is more
 SAMPLE_ROWS_PER_CLUSTER = 64
@@ -34,7 +34,7 @@ class KMeansFit:
 
 
 def fit_kmeans(
-    points: Any, n_clusters: int, *, n_init: int = 10, max_iter: int = 300, seed: int = 0, greedy: bool = True
+    points: Embedding, n_clusters: int, *, n_init: int = 10, max_iter: int = 300, seed: int = 0, greedy: bool = True
 ) -> KMeansFit:
     """Fit k-means, keeping the best of `n_init` k-means++ starts.
 
@@ -65,7 +65,7 @@ def fit_kmeans(
     return _lloyd(points, best.centers, min(max_iter, STREAMED_PASSES), label="k-means")
 
 
-def nearest_centers(points: Any, centers: np.ndarray) -> np.ndarray:
+def nearest_centers(points: Embedding, centers: np.ndarray) -> np.ndarray:
     """Return the number of each point's nearest centre, as int32."""
     labels = np.empty(points.shape[0], np.int32)
 
@@ -81,7 +81,7 @@ def _tasks(n_points: int) -> list[slice]:
     return spans(n_points, max(READ_ROWS // 4, ceil(n_points / MAX_TASKS)))
 
 
-def _sample(points: Any, size: int, rng: np.random.Generator) -> np.ndarray:
+def _sample(points: Embedding, size: int, rng: np.random.Generator) -> np.ndarray:
     n_points = points.shape[0]
     if size == n_points:
         return read_rows(points, slice(0, n_points))
@@ -101,7 +101,9 @@ def _seed(sample: np.ndarray, n_clusters: int, greedy: bool, rng: np.random.Gene
     return sample[_plus_plus(np.ascontiguousarray(sample.T), draws)]
 
 
-def _lloyd(points: Any, centers: np.ndarray, max_iter: int, tolerance: float = TOLERANCE, label: str = "") -> KMeansFit:
+def _lloyd(
+    points: Embedding, centers: np.ndarray, max_iter: int, tolerance: float = TOLERANCE, label: str = ""
+) -> KMeansFit:
     labels = np.empty(points.shape[0], np.int32)
 
     def task(rows: slice) -> tuple[np.ndarray, np.ndarray, float, np.ndarray, np.ndarray]:
@@ -130,7 +132,7 @@ def _lloyd(points: Any, centers: np.ndarray, max_iter: int, tolerance: float = T
 
 
 def _assign(
-    points: Any, rows: slice, centers: np.ndarray, labels: np.ndarray
+    points: Embedding, rows: slice, centers: np.ndarray, labels: np.ndarray
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Fill `labels[rows]`, yielding each block of points with its labels."""
     origin = centers.mean(axis=0, dtype=np.float64).astype(np.float32)  # centring avoids cancellation in float32

@@ -7,9 +7,10 @@ node of the next level. The result is the nodes of the last level, so every comm
 import threading
 from functools import partial
 from itertools import count, pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+import scipy.sparse as sp
 
 from ..engine import budget
 from ..engine.threads import spans, thread_map
@@ -38,7 +39,7 @@ class Level(NamedTuple):
     strengths: np.ndarray  # weighted degrees, including the edges inside a node, which its row leaves out
 
     @classmethod
-    def of(cls, graph: Any) -> "Level":
+    def of(cls, graph: sp.csr_matrix) -> "Level":
         """Wrap a CSR graph with positive weights. Float32 weights and int32 indices are not copied."""
         offsets = graph.indptr.astype(np.uint64)
         weights = graph.data.astype(np.float32, copy=False)

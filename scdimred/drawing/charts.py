@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.colors import Colormap
 from matplotlib.ticker import MaxNLocator, NullFormatter, PercentFormatter, StrMethodFormatter
 
 from .colors import FIRST, palette
@@ -104,7 +105,7 @@ def row_shares(counts: pd.DataFrame) -> np.ndarray:
     return counts.to_numpy() / counts.to_numpy().sum(axis=1, keepdims=True).clip(1)
 
 
-def confusion(ax: Axes, counts: pd.DataFrame, cmap: Any = "Blues") -> None:
+def confusion(ax: Axes, counts: pd.DataFrame, cmap: str | Colormap = "Blues") -> None:
     """Draw a confusion matrix, shaded by the share of each true class, with the counts where they fit."""
     shares, side = row_shares(counts), max(counts.shape)
     image = ax.imshow(shares, cmap=cmap, vmin=0, vmax=1, aspect="auto")

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from ..engine.jit import kernel
 from ..engine.scratch import read_rows
 from ..engine.threads import spans
+from ..matrix.row_arrays import Embedding
 
 CHUNK_CELLS = 2**19
 
@@ -19,13 +19,13 @@ Channels = Callable[[slice], np.ndarray]  # gives the values of some cells, as c
 class View:
     """The plotted dimensions of an embedding, which may be on disk, and their bounding box."""
 
-    embedding: Any
+    embedding: Embedding
     dimensions: Sequence[int]
     low: np.ndarray
     high: np.ndarray
 
     @classmethod
-    def of(cls, embedding: Any, dimensions: Sequence[int]) -> "View":
+    def of(cls, embedding: Embedding, dimensions: Sequence[int]) -> "View":
         low, high = np.full((2, len(dimensions)), np.nan)
         for _, points in _chunks(embedding, dimensions):
             low, high = np.fmin(low, np.fmin.reduce(points, axis=1)), np.fmax(high, np.fmax.reduce(points, axis=1))
@@ -56,7 +56,7 @@ class View:
         return sums[:, :-1].reshape(-1, *shape)
 
 
-def _chunks(embedding: Any, dimensions: Sequence[int]) -> Iterator[tuple[slice, np.ndarray]]:
+def _chunks(embedding: Embedding, dimensions: Sequence[int]) -> Iterator[tuple[slice, np.ndarray]]:
     for rows in spans(embedding.shape[0], CHUNK_CELLS):
         yield rows, np.ascontiguousarray(read_rows(embedding, rows).T[list(dimensions)])
 

@@ -1,14 +1,15 @@
 """Building the neighbour graph: of all cells if that fits the budget, otherwise of a sketch (a subsample)."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+import scipy.sparse as sp
 
 from ..clustering.leiden import BYTES_PER_EDGE, BYTES_PER_NODE
 from ..engine import budget
 from ..engine.scratch import allocate, read_rows
 from ..engine.threads import spans, thread_map
+from ..matrix.row_arrays import Embedding, RowArray
 from .connectivities import connectivities, connectivities_bytes, distance_matrix
 from .knn import TASK_BYTES, Index, Neighbors, nearest_neighbors, search_bytes
 from .placement import TASK_ROWS, place_points, vote_labels
@@ -28,33 +29,34 @@ class Graph:
     With a sketch, `anchors` lists every cell's nearest nodes. A cell that is in the sketch lists only itself.
     """
 
-    connectivities: Any
+    connectivities: sp.csr_matrix
     rows: np.ndarray | None = None
-    anchors: Any = None
+    anchors: RowArray | None = None
 
     def extend_labels(self, labels: np.ndarray) -> np.ndarray:
         """Extend integer labels from the graph's nodes to all cells."""
-        return labels if self.rows is None else vote_labels(labels, self.anchors)
+        return labels if self.anchors is None else vote_labels(labels, self.anchors)
 
-    def extend_layout(self, layout: np.ndarray) -> Any:
+    def extend_layout(self, layout: np.ndarray) -> Embedding:
         """Extend a layout from the graph's nodes to all cells."""
-        return layout if self.rows is None else place_points(layout, self.anchors)
+        return layout if self.anchors is None else place_points(layout, self.anchors)
 
-    def at_nodes(self, per_cell: Any) -> np.ndarray:
+    def at_nodes(self, per_cell: Embedding) -> np.ndarray:
         """Return the rows of an embedding that are nodes of the graph, as float32."""
         points = Points(per_cell, "euclidean")
         return points[0 : len(points)] if self.rows is None else points.take(self.rows)
 
     def matches_anchors(self) -> bool:
         """Whether `anchors` still has the cells of the sketch at `rows`."""
-        nodes = np.asarray(self.rows)
+        nodes, anchors = self.rows, self.anchors
+        assert nodes is not None and anchors is not None
 
         def matches(block: slice) -> bool:
             first, last = np.searchsorted(nodes, [block.start, block.stop])
-            listed = read_rows(self.anchors, block, np.int32)[nodes[first:last] - block.start]
+            listed = read_rows(anchors, block, np.int32)[nodes[first:last] - block.start]
             return bool((listed == np.arange(first, last)[:, None]).all())
 
-        return all(thread_map(matches, spans(self.anchors.shape[0], TASK_ROWS)))
+        return all(thread_map(matches, spans(anchors.shape[0], TASK_ROWS)))
 
 
 def sketch_size_for(n_cells: int, n_dims: int, k: int) -> int | None:
@@ -67,14 +69,14 @@ def sketch_size_for(n_cells: int, n_dims: int, k: int) -> int | None:
     return min(int(SKETCH_SHARE * (budget.usable() - columns) / cell_bytes), LARGEST_SKETCH)
 
 
-def whole_graph(embedding: Any, k: int, metric: str, seed: int) -> tuple[Graph, Any, float]:
+def whole_graph(embedding: Embedding, k: int, metric: str, seed: int) -> tuple[Graph, sp.csr_matrix, float]:
     """Return the graph of each cell's `k` nearest neighbours, their distances as CSR, and the measured recall."""
     _require(embedding.shape[0], embedding.shape[1], k)
     indices, distances, recall = nearest_neighbors(embedding, k, metric=metric, seed=seed)
     return Graph(connectivities(indices, distances)), distance_matrix(indices, distances), recall
 
 
-def sketch_graph(embedding: Any, size: int, k: int, metric: str, seed: int) -> tuple[Graph, float]:
+def sketch_graph(embedding: Embedding, size: int, k: int, metric: str, seed: int) -> tuple[Graph, float]:
     """Return the graph of a sketch of about `size` cells, and the lower of its recall and that of the anchors."""
     points = Points(embedding, metric)
     _require(size, points.shape[1], k)
@@ -83,7 +85,7 @@ def sketch_graph(embedding: Any, size: int, k: int, metric: str, seed: int) -> t
     return Graph(connectivities(indices, distances), rows, anchors), recall
 
 
-def _search_sketch(points: Points, rows: np.ndarray, k: int, seed: int) -> tuple[Any, Neighbors]:
+def _search_sketch(points: Points, rows: np.ndarray, k: int, seed: int) -> tuple[RowArray, Neighbors]:
     """Find the anchors of all cells, and the neighbours within the sketch."""
     index = Index(points.take(rows), metric=points.metric, seed=seed)
     effort = index.tune(points.array, ANCHORS)

@@ -1,8 +1,7 @@
 """UMAP's fuzzy graph, built from lists of neighbours directly in CSR form."""
 
-from typing import Any
-
 import numpy as np
+import scipy.sparse as sp
 
 from ..engine.jit import kernel
 from ..engine.threads import spans, thread_map
@@ -13,7 +12,7 @@ MOST_STEPS = 64
 TASK_ROWS = 2**13
 
 
-def connectivities(indices: np.ndarray, distances: np.ndarray) -> Any:
+def connectivities(indices: np.ndarray, distances: np.ndarray) -> sp.csr_matrix:
     """Return the fuzzy union `w + wᵀ − w wᵀ` of the memberships `w`, as float32 CSR with sorted indices.
 
     Each input row lists a point's neighbours, nearest first, without the point itself.
@@ -36,7 +35,7 @@ def connectivities(indices: np.ndarray, distances: np.ndarray) -> Any:
     return _square(values, columns, indptr)
 
 
-def distance_matrix(indices: np.ndarray, distances: np.ndarray) -> Any:
+def distance_matrix(indices: np.ndarray, distances: np.ndarray) -> sp.csr_matrix:
     """Return the neighbour lists as CSR, without copying. As in scanpy, each row stays nearest first."""
     indptr = np.arange(0, indices.size + 1, indices.shape[1], dtype=np.int32 if indices.size < 2**31 else np.int64)
     return _square(distances.reshape(-1), indices.reshape(-1), indptr)
@@ -54,10 +53,8 @@ def memberships(distances: np.ndarray) -> np.ndarray:
     return weights
 
 
-def _square(values: np.ndarray, columns: np.ndarray, indptr: np.ndarray) -> Any:
-    from scipy.sparse import csr_matrix
-
-    return csr_matrix((values, columns, indptr), shape=(len(indptr) - 1,) * 2)
+def _square(values: np.ndarray, columns: np.ndarray, indptr: np.ndarray) -> sp.csr_matrix:
+    return sp.csr_matrix((values, columns, indptr), shape=(len(indptr) - 1,) * 2)
 
 
 @kernel(inline=True)

@@ -1,8 +1,9 @@
 """One-pass validation of a graph from elsewhere, before kernels index into it."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+import scipy.sparse as sp
 
 from ..engine.jit import kernel
 from ..engine.threads import spans, thread_map
@@ -18,7 +19,7 @@ class Edges(NamedTuple):
     symmetric: bool = False
 
 
-def survey_edges(graph: Any) -> Edges:
+def survey_edges(graph: sp.csr_matrix) -> Edges:
     """Check the indices, weights and symmetry of a square float32 CSR matrix."""
     if (np.diff(graph.indptr) < 0).any():
         return Edges(in_range=False)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import partial
 from math import ceil, inf, sqrt
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from ..engine import budget
 from ..engine.simd import WIDTH
 from ..engine.threads import spans, thread_map
 from ..errors import InputError
+from ..matrix.row_arrays import Embedding
 from .knn_kernels import empty_panels, fill_panels, search_lists
 from .points import Points
 
@@ -44,7 +45,7 @@ class Effort:
     recall: float
 
 
-def nearest_neighbors(points: Any, k: int, *, metric: str = "euclidean", seed: int = 0) -> Neighbors:
+def nearest_neighbors(points: Embedding, k: int, *, metric: str = "euclidean", seed: int = 0) -> Neighbors:
     """Find the `k` nearest neighbours of each point, not counting the point itself."""
     n_points, n_dims = points.shape
     _check_count(k, n_points - 1)
@@ -60,7 +61,7 @@ def search_bytes(n_points: int, n_dims: int, k: int) -> int:
 class Index:
     """An inverted-file index: a copy of the points, grouped into lists by their nearest k-means centre."""
 
-    def __init__(self, points: Any, *, metric: str = "euclidean", seed: int = 0) -> None:
+    def __init__(self, points: Embedding, *, metric: str = "euclidean", seed: int = 0) -> None:
         source = Points(points, metric)
         self.metric, self.shape, self._seed, self._distances = metric, source.shape, seed, source.distances
         used, homes = np.zeros(1, int), np.zeros(len(source), np.int32)
@@ -82,7 +83,7 @@ class Index:
         self._panels = empty_panels(len(self._rows), source.shape[1])
         thread_map(lambda rows: fill_panels(self._panels, slots[rows], source[rows]), source.blocks())
 
-    def query(self, queries: Any, k: int) -> Neighbors:
+    def query(self, queries: Embedding, k: int) -> Neighbors:
         """Find the `k` nearest indexed points of each query."""
         effort, source = self.tune(queries, k), Points(queries, self.metric)
         found = _room(len(source), effort)
@@ -93,7 +94,7 @@ class Index:
         thread_map(task, source.blocks(), label="Neighbours", task_bytes=TASK_BYTES)
         return found
 
-    def tune(self, queries: Any, k: int) -> Effort:
+    def tune(self, queries: Embedding, k: int) -> Effort:
         """Find the effort that reaches the target recall on a sample of `queries`, to pass to `search`."""
         _check_count(k, self.shape[0])
         source = Points(queries, self.metric)

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import scipy.sparse as sp
 
 from ..engine.jit import kernel
 from ..engine.threads import spans, thread_map
@@ -36,7 +37,7 @@ def layout_bytes(n_nodes: int, n_dims: int) -> int:
 
 
 def optimize_layout(
-    graph: Any,
+    graph: sp.csr_matrix,
     start: np.ndarray,
     *,
     a: float,

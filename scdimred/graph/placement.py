@@ -1,17 +1,16 @@
 """Labelling and placing new points from their nearest reference points."""
 
-from typing import Any
-
 import numpy as np
 
 from ..engine.jit import kernel
 from ..engine.scratch import allocate, read_rows
 from ..engine.threads import spans, thread_map
+from ..matrix.row_arrays import Embedding, RowArray
 
 TASK_ROWS = 2**16
 
 
-def vote_labels(labels: np.ndarray, neighbors: Any) -> np.ndarray:
+def vote_labels(labels: np.ndarray, neighbors: RowArray) -> np.ndarray:
     """Give each point the label with the most votes among its `neighbors`. The r-th nearest weighs 1 / (r + 3).
 
     Each row of `neighbors` holds positions in `labels`, nearest first.
@@ -26,7 +25,7 @@ def vote_labels(labels: np.ndarray, neighbors: Any) -> np.ndarray:
     return voted
 
 
-def place_points(layout: np.ndarray, neighbors: Any) -> Any:
+def place_points(layout: np.ndarray, neighbors: RowArray) -> Embedding:
     """Place each point in a layout, within the largest group of its `neighbors`, which are as for `vote_labels`.
 
     A plain mean would put a point with neighbours in two clusters in the empty space between them. The result is
@@ -42,7 +41,7 @@ def place_points(layout: np.ndarray, neighbors: Any) -> Any:
     return placed
 
 
-def _rank_weights(neighbors: Any) -> np.ndarray:
+def _rank_weights(neighbors: RowArray) -> np.ndarray:
     weights = 1 / np.arange(4, neighbors.shape[1] + 4, dtype=np.float32)
     return weights / weights.sum()
 

@@ -1,12 +1,11 @@
 """Reading the rows of an embedding as points whose Euclidean distances rank like those of the chosen metric."""
 
-from typing import Any
-
 import numpy as np
 
 from ..engine.scratch import read_rows
 from ..engine.threads import spans, thread_map
 from ..errors import InputError, check_choice
+from ..matrix.row_arrays import Embedding
 
 METRICS = ("euclidean", "cosine")
 READ_VALUES, READ_ROWS = 2**20, 2**15
@@ -16,7 +15,7 @@ LARGEST_VALUE = 1e15  # its square, summed over the dimensions, is still a float
 class Points:
     """A reader of an embedding's rows. It checks their values, and scales them to unit length for cosine."""
 
-    def __init__(self, array: Any, metric: str) -> None:
+    def __init__(self, array: Embedding, metric: str) -> None:
         check_choice("metric", metric, METRICS)
         if len(array.shape) != 2 or not array.shape[1]:
             raise InputError(f"The embedding must have a row a cell and a column or more, not shape {array.shape}.")

@@ -1,8 +1,7 @@
 """Spectral initialisation of the layout: Laplacian eigenvectors of a coarsened graph, smoothed on the full one."""
 
-from typing import Any
-
 import numpy as np
+import scipy.sparse as sp
 
 from ..engine.jit import kernel
 from ..engine.threads import thread_map
@@ -12,7 +11,7 @@ SMOOTHING_PASSES = 16
 GOLDEN_ANGLE = np.pi * (3 - np.sqrt(5))
 
 
-def spectral_start(graph: Any, n_dims: int, seed: int = 0) -> np.ndarray:
+def spectral_start(graph: sp.csr_matrix, n_dims: int, seed: int = 0) -> np.ndarray:
     """Return initial coordinates for a symmetric CSR graph. Its components lie on a spiral, the largest inmost."""
     from scipy.sparse.csgraph import connected_components
 

@@ -4,7 +4,7 @@ Distance in the reference's PCs says little: those axes were not fitted to such 
 genes do show it. Single cells are too noisy for that, so groups of similar cells are compared.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
@@ -17,6 +17,7 @@ from ..engine.threads import spans
 from ..graph.placement import TASK_ROWS
 from ..graph.points import Points
 from ..matrix.matrix import Matrix
+from ..matrix.row_arrays import RowArray
 from ..matrix.scan import load_sparse
 from ..matrix.source import csr_source
 from ..stats.grouped import grouped_moments
@@ -53,7 +54,7 @@ def _like_cells(matrix: Matrix, seed: int) -> Groups:
     return Groups(fit_kmeans(own, count, n_init=1, max_iter=20, seed=seed).labels, count)
 
 
-def _neighbor_means(reference: np.ndarray, neighbors: Any, groups: Groups) -> np.ndarray:
+def _neighbor_means(reference: np.ndarray, neighbors: RowArray, groups: Groups) -> np.ndarray:
     sums, k = np.zeros((groups.count, reference.shape[1])), neighbors.shape[1]
     for rows in spans(len(groups.codes), TASK_ROWS):
         pairs = np.repeat(groups.codes[rows], k), read_rows(neighbors, rows, np.int32).ravel()
@@ -66,7 +67,7 @@ def misfit(
     genes: np.ndarray,
     model: Projection,
     reference: np.ndarray,
-    neighbors: Any,
+    neighbors: RowArray,
     batches: Groups,
     seed: int,
 ) -> Misfit:

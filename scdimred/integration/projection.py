@@ -1,11 +1,11 @@
 """A fitted PCA that projects new cells onto its axes."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
 from ..matrix.matrix import Matrix
+from ..matrix.row_arrays import Embedding
 from ..matrix.transforms import Scale
 from ..stats.matmul import project
 
@@ -43,7 +43,7 @@ class Projection:
             matrix = matrix.then(Scale.of(center, each.std, each.low, each.high))
         return matrix
 
-    def scores(self, matrix: Matrix) -> Any:
+    def scores(self, matrix: Matrix) -> Embedding:
         """Project by least squares, which compensates for missing genes. With all genes it is the plain projection."""
         seen, turn = np.linalg.eigh(self.axes.T @ self.axes)
         return project(self.scaled(matrix), self.center, self.axes @ (turn / np.maximum(seen, LEAST_SEEN)) @ turn.T)

@@ -1,7 +1,5 @@
 """Mapping new cells onto a reference: correcting their batches, and finding their neighbours in it."""
 
-from typing import Any
-
 import numpy as np
 
 from ..engine import budget
@@ -11,6 +9,7 @@ from ..graph.knn import TASK_BYTES, Index
 from ..graph.placement import TASK_ROWS, vote_labels
 from ..graph.points import Points
 from ..graph.sketch import choose_sketch
+from ..matrix.row_arrays import Embedding, RowArray
 from ..stats.moments import Groups
 from .soft_clusters import SoftClusters, first_centers
 
@@ -19,13 +18,13 @@ RIDGE = 5.0  # cells: a cluster in which a batch has this many is corrected by h
 SEARCH_ROWS = 2**14
 
 
-def landmarks(embedding: Any, seed: int) -> np.ndarray:
+def landmarks(embedding: Embedding, seed: int) -> np.ndarray:
     """Return the sorted rows of the reference to search: all, or a sketch that keeps its rare populations."""
     points = Points(embedding, "euclidean")
     return np.arange(len(points)) if len(points) <= MOST_LANDMARKS else choose_sketch(points, MOST_LANDMARKS, seed)
 
 
-def aligned(points: Any, batches: Groups, reference: np.ndarray, sigma: float, seed: int) -> Any:
+def aligned(points: Embedding, batches: Groups, reference: np.ndarray, sigma: float, seed: int) -> Embedding:
     """Correct batches by one round of Harmony towards the reference's fixed clusters (Symphony, Kang et al. 2021)."""
     centers = first_centers(reference, None, seed)
     budget.require(40 * batches.count * centers.size, f"Aligning {batches.count} batches")
@@ -39,7 +38,7 @@ def aligned(points: Any, batches: Groups, reference: np.ndarray, sigma: float, s
     return out
 
 
-def neighbors_in(reference: np.ndarray, points: Any, k: int, seed: int) -> tuple[Any, float]:
+def neighbors_in(reference: np.ndarray, points: Embedding, k: int, seed: int) -> tuple[RowArray, float]:
     """Find each point's nearest rows of `reference`, and the recall of the search.
 
     It uses cosine distance, since cells that a PCA was not fitted to get shorter scores in the same directions.
@@ -56,7 +55,7 @@ def neighbors_in(reference: np.ndarray, points: Any, k: int, seed: int) -> tuple
     return found, effort.recall
 
 
-def transferred(labels: np.ndarray, neighbors: Any) -> tuple[np.ndarray, np.ndarray]:
+def transferred(labels: np.ndarray, neighbors: RowArray) -> tuple[np.ndarray, np.ndarray]:
     """Return each cell's label by a vote of its neighbours, and the share of them that have that label."""
     voted, shares = vote_labels(labels, neighbors), np.empty(neighbors.shape[0], np.float32)
     for rows in spans(len(voted), TASK_ROWS):

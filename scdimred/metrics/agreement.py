@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .labels import IGNORED, Contingency, IgnoreLabels, contingency
+from .labels import IGNORED, Contingency, IgnoreLabels, Labels, contingency
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class PairConfusion:
         return iter((self.a, self.b, self.c, self.d))
 
 
-def pair_confusion(true: Any, predicted: Any, ignore_labels: IgnoreLabels = IGNORED) -> PairConfusion:
+def pair_confusion(true: Labels, predicted: Labels, ignore_labels: IgnoreLabels = IGNORED) -> PairConfusion:
     """Count the unordered pairs of cells by whether each partition puts them together.
 
     Parameters
@@ -58,7 +58,7 @@ def pair_confusion(true: Any, predicted: Any, ignore_labels: IgnoreLabels = IGNO
     return _pairs(contingency(true, predicted, ignore_labels))
 
 
-def rand_index(true: Any, predicted: Any, ignore_labels: IgnoreLabels = IGNORED) -> float:
+def rand_index(true: Labels, predicted: Labels, ignore_labels: IgnoreLabels = IGNORED) -> float:
     """The share of pairs of cells on which two partitions agree: (a + d) / C(n, 2).
 
     Parameters
@@ -69,7 +69,7 @@ def rand_index(true: Any, predicted: Any, ignore_labels: IgnoreLabels = IGNORED)
     return _rand(pair_confusion(true, predicted, ignore_labels))
 
 
-def adjusted_rand_index(true: Any, predicted: Any, ignore_labels: IgnoreLabels = IGNORED) -> float:
+def adjusted_rand_index(true: Labels, predicted: Labels, ignore_labels: IgnoreLabels = IGNORED) -> float:
     """The Rand index corrected for chance: 1 for the same partition, about 0 for unrelated ones.
 
     Parameters
@@ -80,7 +80,7 @@ def adjusted_rand_index(true: Any, predicted: Any, ignore_labels: IgnoreLabels =
     return _adjusted_rand(pair_confusion(true, predicted, ignore_labels))
 
 
-def normalized_mutual_info(true: Any, predicted: Any, ignore_labels: IgnoreLabels = IGNORED) -> float:
+def normalized_mutual_info(true: Labels, predicted: Labels, ignore_labels: IgnoreLabels = IGNORED) -> float:
     """The mutual information of two partitions over the arithmetic mean of their entropies, from 0 to 1.
 
     Parameters
@@ -91,7 +91,7 @@ def normalized_mutual_info(true: Any, predicted: Any, ignore_labels: IgnoreLabel
     return _normalized_mutual_info(contingency(true, predicted, ignore_labels))
 
 
-def clustering_scores(true: Any, predicted: Any, ignore_labels: IgnoreLabels = IGNORED) -> dict[str, Any]:
+def clustering_scores(true: Labels, predicted: Labels, ignore_labels: IgnoreLabels = IGNORED) -> dict[str, Any]:
     """Every score of a clustering from one pass over the labels, ready for JSON.
 
     Parameters

@@ -1,8 +1,8 @@
 """Encoding labels as integers, and the contingency table of two labellings."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -15,6 +15,7 @@ from ..errors import InputError
 IGNORED = ("unknown",)  # CELLxGENE's label for a cell without one
 CHUNK_CELLS = 2**20
 
+Labels: TypeAlias = pd.Series | pd.Index | pd.api.extensions.ExtensionArray | np.ndarray | Sequence[object]
 IgnoreLabels = Collection[object] | str | None
 
 
@@ -33,7 +34,7 @@ class Contingency:
 
 
 def encode_labels(
-    labels: Any, ignore_labels: IgnoreLabels = IGNORED, role: str = "labels"
+    labels: Labels, ignore_labels: IgnoreLabels = IGNORED, role: str = "labels"
 ) -> tuple[np.ndarray, pd.Index]:
     """Return each cell's code, and the names of the codes. Missing and ignored labels get -1.
 
@@ -55,7 +56,7 @@ def encode_labels(
     return new_codes[codes], names[kept]
 
 
-def contingency(true: Any, predicted: Any, ignore_labels: IgnoreLabels = IGNORED) -> Contingency:
+def contingency(true: Labels, predicted: Labels, ignore_labels: IgnoreLabels = IGNORED) -> Contingency:
     """Cross-tabulate the cells that have both labels, and log how many are left out."""
     if isinstance(true, pd.Series) and isinstance(predicted, pd.Series):
         predicted = _in_order_of(true.index, predicted)

@@ -1,7 +1,6 @@
 """How well batches mix in an embedding, from a sample of fixed size."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -9,7 +8,8 @@ import pandas as pd
 from ..errors import InputError
 from ..graph.knn import nearest_neighbors
 from ..graph.points import Points
-from .labels import encode_labels
+from ..matrix.row_arrays import Embedding
+from .labels import Labels, encode_labels
 
 N_NEIGHBORS, N_CELLS = 30, 10_000
 FEWEST_CELLS = 10  # of a cluster, in the sample
@@ -17,7 +17,12 @@ POORLY_MIXED = 0.5
 
 
 def batch_mixing(
-    embedding: Any, batches: Any, *, n_neighbors: int = N_NEIGHBORS, n_cells: int = N_CELLS, random_state: int = 0
+    embedding: Embedding,
+    batches: Labels,
+    *,
+    n_neighbors: int = N_NEIGHBORS,
+    n_cells: int = N_CELLS,
+    random_state: int = 0,
 ) -> float:
     """The share of a cell's neighbours that are of other batches, over the share if batches were shuffled.
 
@@ -43,7 +48,9 @@ def batch_mixing(
     return float(observed.sum() / expected.sum()) if expected.any() else float("nan")
 
 
-def mixing_by_cluster(embedding: Any, batches: Any, clusterings: Mapping[str, Any]) -> dict[str, dict[str, float]]:
+def mixing_by_cluster(
+    embedding: Embedding, batches: Labels, clusterings: Mapping[str, pd.Categorical]
+) -> dict[str, dict[str, float]]:
     """Return `batch_mixing` within each cluster of each categorical. NaN where the sample has too few cells."""
     rows, observed, expected = _mixing_by_cell(embedding, batches, N_NEIGHBORS, N_CELLS, 0)
     found = {}
@@ -54,7 +61,9 @@ def mixing_by_cluster(embedding: Any, batches: Any, clusterings: Mapping[str, An
     return found
 
 
-def _mixing_by_cell(embedding: Any, batches: Any, n_neighbors: int, n_cells: int, seed: int) -> tuple[np.ndarray, ...]:
+def _mixing_by_cell(
+    embedding: Embedding, batches: Labels, n_neighbors: int, n_cells: int, seed: int
+) -> tuple[np.ndarray, ...]:
     """Sample cells. Return their rows, and their observed and expected shares of neighbours from other batches."""
     codes, _ = encode_labels(batches, ignore_labels=None, role="batches")
     points = Points(embedding.to_numpy() if hasattr(embedding, "to_numpy") else embedding, "euclidean")

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 from matplotlib.axes import Axes
+from matplotlib.colors import Colormap
 
 from ..adapter.annotations import column_of
 from ..adapter.records.summaries import crosstab, stored, stored_confusion
@@ -35,7 +36,7 @@ def confusion(
     predicted: str | None = None,
     *,
     key: str = "cross_validate",
-    cmap: Any = "Blues",
+    cmap: str | Colormap = "Blues",
     ax: Axes | None = None,
     show: bool | None = None,
     save: Save = None,

@@ -1,12 +1,12 @@
 """scanpy's dot plot, with the means and shares computed in one pass over the data."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
 from matplotlib.axes import Axes
+from matplotlib.colors import Colormap
 
 from ..adapter.annotations import find_genes
 from ..adapter.records.summaries import categories_of, top_markers
@@ -30,7 +30,7 @@ def dotplot(
     mean_only_expressed: bool = False,
     standard_scale: str | None = None,
     swap_axes: bool = False,
-    cmap: Any = "Reds",
+    cmap: str | Colormap = "Reds",
     title: str | None = None,
     figsize: tuple[float, float] | None = None,
     ax: Axes | None = None,

@@ -10,7 +10,7 @@ import numpy as np
 from anndata import AnnData
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
-from matplotlib.colors import Normalize, to_hex, to_rgba_array
+from matplotlib.colors import Colormap, Normalize, to_hex, to_rgba_array
 from matplotlib.lines import Line2D
 
 from ..adapter.annotations import find_genes
@@ -58,7 +58,7 @@ def _by_category(adata: AnnData, key: str, palette: Any, groups: Sequence[str] |
     return _Coloring(category_channels(codes, to_rgba_array([*colors, MISSING])[:, :3]), None, codes, names, colors)
 
 
-def _by_number(values: np.ndarray, cmap: Any, limits: Sequence[float | str | None]) -> _Coloring:
+def _by_number(values: np.ndarray, cmap: str | Colormap | None, limits: Sequence[float | str | None]) -> _Coloring:
     finite = values[np.isfinite(values)] if np.isfinite(values).any() else np.zeros(1)
     low, high = (
         default() if limit is None else np.percentile(finite, float(limit[1:])) if isinstance(limit, str) else limit
@@ -122,7 +122,7 @@ def embedding(
     use_raw: bool | None = None,
     groups: str | Sequence[str] | None = None,
     palette: Any = None,
-    cmap: Any = None,
+    cmap: str | Colormap | None = None,
     vmin: float | str | None = None,
     vmax: float | str | None = None,
     size: float | None = None,
@@ -180,7 +180,8 @@ def embedding(
         values = numbers[key] if key in numbers else adata.obs[key].to_numpy(np.float32, na_value=np.nan)
         return _by_number(values, cmap, (vmin, vmax))
 
-    colorings, panels = list(map(coloring_of, keys)), [ax]
+    colorings = list(map(coloring_of, keys))
+    panels = [] if ax is None else [ax]
     if ax is None:
         columns = min(ncols, len(keys))
         rows, width = -(-len(keys) // columns), 4.4 + max(_legend_inches(each, legend_loc) for each in colorings)

@@ -1,7 +1,7 @@
 """Creating, saving and showing figures."""
 
 import os
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import matplotlib as mpl
 import matplotlib.pyplot as plt
@@ -10,6 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.text import Text
 
 Save: TypeAlias = str | os.PathLike[str] | None
+Drawn = TypeVar("Drawn")
 
 WIDE_FONTS = ("Noto Sans CJK JP", "PingFang SC", "Arial Unicode MS", "Microsoft YaHei")  # for what DejaVu lacks
 
@@ -18,7 +19,7 @@ def axes(ax: Axes | None, size: tuple[float, float] = (5.5, 3.8)) -> Axes:
     return plt.subplots(figsize=size, layout="constrained")[1] if ax is None else ax
 
 
-def finish(result: Any, figure: Any, show: bool | None, save: Save, given_ax: Axes | None = None) -> Any:
+def finish(result: Drawn, figure: Any, show: bool | None, save: Save, given_ax: Axes | None = None) -> Drawn | None:
     """Save and show a figure. As in scanpy, return `result` (the axes) unless the figure was shown."""
     if foreign := [text for text in figure.findobj(Text) if not text.get_text().isascii()]:
         installed = [name for name in WIDE_FONTS if name in font_manager.get_font_names()]

@@ -16,6 +16,7 @@ from ..errors import InputError
 from ..integration.harmony import Harmonized, harmonize
 from ..integration.soft_clusters import SMALLEST_SIGMA
 from ..integration.strength import harmonize_as_needed
+from ..matrix.row_arrays import Embedding
 from ..metrics.mixing import POORLY_MIXED
 
 
@@ -90,7 +91,7 @@ def harmony_integrate(
             )
     points, ridge = embedding_of(adata, basis), None if lamb is None else _for_each("lamb", lamb, keys)
 
-    def correct(start: Any, strength: Any) -> Harmonized:
+    def correct(start: Embedding, strength: Any) -> Harmonized:
         return harmonize(
             start,
             columns,

@@ -22,6 +22,7 @@ from ...engine.progress import log
 from ...engine.scratch import ScratchArray
 from ...engine.threads import spans, thread_map
 from ...matrix.matrix import EVERYTHING, Matrix
+from ...matrix.row_arrays import RowArray
 from ...matrix.scan import load, load_dense, stays_sparse
 from ...matrix.source import PARTITION_ROWS, array_source
 from . import hooks
@@ -156,12 +157,12 @@ def _layer_of(array: Any) -> Any:
     return array.dask.layers.get(array.name) if isinstance(array, Array) else None
 
 
-def matrix_in(array: Any) -> Matrix | None:
+def matrix_in(array: object) -> Matrix | None:
     """Return the Matrix that a lazy array wraps, or None for any other array."""
     return getattr(_layer_of(array), "matrix", None)
 
 
-def matrices_behind(array: Any) -> list[Matrix]:
+def matrices_behind(array: object) -> list[Matrix]:
     """Return every Matrix that computing a dask array would read, even after other operations on the array."""
     layers = array.dask.layers.values() if isinstance(array, Array) else ()
     return [layer.matrix for layer in layers if isinstance(layer, _MatrixLayer) and layer.matrix]
@@ -177,7 +178,7 @@ def cut(array: Any, rows: slice | np.ndarray, columns: slice | np.ndarray = EVER
     return array[:, columns] if isinstance(columns, np.ndarray) else array
 
 
-def as_element(result: np.ndarray | ScratchArray) -> Any:
+def as_element(result: RowArray) -> RowArray:
     """Return a per-cell result in a form that `obsm` accepts. A scratch array is wrapped as a lazy array."""
     if not isinstance(result, ScratchArray):
         return result
@@ -187,7 +188,7 @@ def as_element(result: np.ndarray | ScratchArray) -> Any:
     return array
 
 
-def from_element(array: Any) -> Any:
+def from_element(array: RowArray) -> RowArray:
     """Undo `as_element`: return the scratch array inside a lazy one, and any other array unchanged."""
     scratch = getattr(_layer_of(array), "scratch", None)
     return array if scratch is None else scratch

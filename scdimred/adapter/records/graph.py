@@ -10,6 +10,7 @@ from anndata import AnnData
 from ...errors import InputError, suggest
 from ...graph.build import Graph
 from ...graph.edges import survey_edges
+from ...matrix.row_arrays import Embedding
 from ..lazy.array import as_element, from_element
 from ..steps.declaration import Arguments, Key
 from ..values.matrices import embedding_of
@@ -48,7 +49,7 @@ def graph_from(adjacency: Any, n_cells: int) -> Graph:
     return Graph(weights)
 
 
-def embedding_behind(adata: AnnData, neighbors_key: str | None = None) -> Any:
+def embedding_behind(adata: AnnData, neighbors_key: str | None = None) -> Embedding:
     """Return the embedding in which the neighbours were found, for all cells. See also `Graph.at_nodes`."""
     params = _record(adata, neighbors_key).get("params", {})
     return embedding_of(adata, params.get("use_rep"), params.get("n_pcs"))
@@ -68,11 +69,13 @@ def graph_used(arguments: Arguments) -> list[Key]:
     return [Key("obsp", arguments["obsp"]) if arguments.get("obsp") else graph_keys(arguments["neighbors_key"])[0]]
 
 
-def store_graph(adata: AnnData, key_added: str | None, graph: Graph, distances: Any, record: dict[str, Any]) -> None:
+def store_graph(
+    adata: AnnData, key_added: str | None, graph: Graph, distances: sp.csr_matrix | None, record: dict[str, Any]
+) -> None:
     """Store a graph under scanpy's keys, replacing any earlier graph there."""
     key, weights_key, distances_key, anchors_key = (each.name for each in graph_keys(key_added))
     keys = {"connectivities_key": weights_key, "distances_key": distances_key}
-    if graph.rows is None:
+    if graph.anchors is None:
         adata.obsm.pop(anchors_key, None)
         adata.obsp[weights_key], adata.obsp[distances_key] = graph.connectivities, distances
         adata.uns[key] = keys | record | {"route": "whole"}

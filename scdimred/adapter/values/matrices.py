@@ -13,6 +13,7 @@ from anndata import AnnData
 from ...engine import budget
 from ...errors import InputError, suggest
 from ...matrix.matrix import Matrix
+from ...matrix.row_arrays import Embedding
 from ...matrix.scan import load, load_dense
 from ...matrix.source import array_source
 from ...matrix.transforms import CENTERING
@@ -87,7 +88,7 @@ def set_matrix(adata: AnnData, matrix: Matrix, layer: str | None = None) -> None
         adata.layers[layer] = new
 
 
-def embedding_of(adata: AnnData, use_rep: str | None = None, n_pcs: int | None = None) -> Any:
+def embedding_of(adata: AnnData, use_rep: str | None = None, n_pcs: int | None = None) -> Embedding:
     """Return `obsm[use_rep]`, or X as a dense array. By default the PCs; without them, X if it has up to 50 genes."""
     if use_rep is None:
         use_rep = "X" if n_pcs == 0 or ("X_pca" not in adata.obsm and adata.n_vars <= 50) else "X_pca"
