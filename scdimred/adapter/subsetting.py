@@ -11,22 +11,21 @@ import pandas as pd
 from anndata import AnnData, Raw
 from numpy.typing import ArrayLike
 
+from ..matrix.matrix import EVERYTHING
 from ..stats.moments import Groups
 from .lazy.array import cut
-from .lazy.names import frame_maker
-
-ALL = slice(None)
+from .lazy.names import frame_of
 
 
 def _cut(array: Any, *index: slice | np.ndarray) -> Any:
-    if all(each is ALL for each in index):
+    if all(each is EVERYTHING for each in index):
         return array
     return cut(array, *index)
 
 
 def _cut_frame(adata: AnnData, axis: str, mask: np.ndarray) -> None:
     """Subset `obs` or `var` one column at a time, so that the old and new frames are never both in memory."""
-    make = frame_maker(getattr(adata, axis), mask)
+    index = getattr(adata, axis).index[mask]
     columns = {name: column.array for name, column in getattr(adata, axis).items()}
     setattr(adata, f"_{axis}", None)
     for name in columns:
@@ -37,12 +36,12 @@ def _cut_frame(adata: AnnData, axis: str, mask: np.ndarray) -> None:
                 columns[name] = column.set_categories(column.categories[used])
                 if len(colors := adata.uns.pop(f"{name}_colors", ())) == len(used):
                     adata.uns[f"{name}_colors"] = np.asarray(colors)[used]
-    setattr(adata, f"_{axis}", make(columns))
+    setattr(adata, f"_{axis}", frame_of(columns, index))
 
 
 def keep(adata: AnnData, *, cells: np.ndarray | None = None, genes: np.ndarray | None = None) -> None:
     """Keep the cells and genes under these masks. As in anndata, unused categories are dropped."""
-    rows, columns = (ALL if mask is None or mask.all() else mask for mask in (cells, genes))
+    rows, columns = (EVERYTHING if mask is None or mask.all() else mask for mask in (cells, genes))
     indices = {"layers": (rows, columns), "obsm": (rows,), "obsp": (rows, rows), "varm": (columns,)}
     indices["varp"] = (columns, columns)
     parts = {
@@ -50,7 +49,7 @@ def keep(adata: AnnData, *, cells: np.ndarray | None = None, genes: np.ndarray |
         for part, index in indices.items()
     }
     x = None if adata.X is None else _cut(adata.X, rows, columns)
-    raw = adata.raw and {"X": _cut(adata.raw.X, rows, ALL), "var": adata.raw.var, "varm": dict(adata.raw.varm)}
+    raw = adata.raw and {"X": _cut(adata.raw.X, rows), "var": adata.raw.var, "varm": dict(adata.raw.varm)}
     adata.X = None
     for axis, mask in (("obs", rows), ("var", columns)):
         if isinstance(mask, np.ndarray):

@@ -11,7 +11,7 @@ from ..engine.jit import kernel
 from ..engine.scratch import read_rows
 from ..engine.threads import spans, thread_map
 from ..errors import InputError, check_numbers
-from ..matrix.row_arrays import Embedding
+from ..matrix.row_arrays import Embedding, rows_at
 
 SAMPLE_ROWS = 2**16  # the starts see this many points, or SAMPLE_ROWS_PER_CLUSTER a cluster if that is more
 SAMPLE_ROWS_PER_CLUSTER = 64
@@ -85,13 +85,7 @@ def _sample(points: Embedding, size: int, rng: np.random.Generator) -> np.ndarra
     n_points = points.shape[0]
     if size == n_points:
         return read_rows(points, slice(0, n_points))
-    chosen = np.sort(rng.choice(n_points, size, replace=False))
-
-    def pick(rows: slice) -> np.ndarray:
-        first, last = np.searchsorted(chosen, [rows.start, rows.stop])
-        return read_rows(points, rows)[chosen[first:last] - rows.start]
-
-    return np.concatenate(thread_map(pick, spans(n_points, READ_ROWS)))
+    return rows_at(points, np.sort(rng.choice(n_points, size, replace=False)), READ_ROWS)
 
 
 def _seed(sample: np.ndarray, n_clusters: int, greedy: bool, rng: np.random.Generator) -> np.ndarray:

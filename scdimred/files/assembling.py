@@ -13,10 +13,9 @@ from ..adapter.lazy import hooks
 from ..adapter.lazy.array import lazy_array, matrix_in
 from ..adapter.lazy.cell_index import ReadNames
 from ..adapter.lazy.names import cell_names, columns_on_disk, frame_at, frame_without_names, names_on_disk, source_rows
-from ..adapter.lazy.opened import adopt
+from ..adapter.lazy.opened import adopt, refuse_backed
 from ..engine import budget
 from ..engine.progress import log
-from ..errors import InputError
 from ..io.dataset import BYTES_A_NAME, Dataset, Names, names_fit
 from ..io.formats.anndata_layout import ALIGNED
 from ..matrix.matrix import Matrix
@@ -78,8 +77,7 @@ class _NamesOf:
 
 def dismantle(adata: AnnData) -> Dataset:
     """Return an AnnData as a Dataset that shares its arrays and has copies of its annotations."""
-    if adata.isbacked:
-        raise InputError(f"This AnnData is in backed mode. Open it with sd.read({str(adata.filename)!r}) instead.")
+    refuse_backed(adata)
     adata, name = adata.copy() if adata.is_view else adata, "The AnnData"
     cells, obs = _NamesOf(AnnData(obs=adata.obs[[]])), adata.obs.reset_index(drop=True)
     obs.attrs, obs.index.name = {}, adata.obs.index.name

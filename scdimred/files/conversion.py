@@ -4,9 +4,9 @@ from typing import Any
 
 from ..adapter.lazy.origin import input_paths
 from ..engine.settings import settings
-from ..io.write.atomic import check_output
+from ..io.write.atomic import PathLike, check_output
 from .reading import read
-from .writing import PathLike, elements_of, replaceable, save
+from .writing import elements_of, replaceable, save
 
 CONVERSION_BUDGET = 10**9  # bytes; a small budget makes large elements stream instead of loading
 

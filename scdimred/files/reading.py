@@ -1,6 +1,5 @@
 """Opening data as an AnnData whose matrices stay on disk."""
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -21,18 +20,18 @@ from ..io.combine.obs_table import with_labels
 from ..io.dataset import Dataset, Options, names_fit
 from ..io.discover.samples import locate
 from ..io.readers import read_samples
+from ..io.write.atomic import PathLike
 from .assembling import assemble, dismantle
 from .counts_layer import declare, element_in, element_name, find_counts_layer, with_layer
 from .results import is_result, reattach
 
-Place = str | os.PathLike[str]
 Layer = str | Mapping[str, str | None] | None
 
 
 def read(
-    source: Place | Sequence[Place] | Mapping[str, Place] | AnnData,
+    source: PathLike | Sequence[PathLike] | Mapping[str, PathLike] | AnnData,
     layer: Layer = None,
-    obs: Place | pd.DataFrame | None = None,
+    obs: PathLike | pd.DataFrame | None = None,
     values: str | None = None,
     orientation: str | None = None,
     *,
@@ -40,7 +39,7 @@ def read(
     annotations: Sequence[str] | None = None,
     feature_types: str | Sequence[str] | None = None,
     genome: str | None = None,
-    input: Place | Sequence[Place] | None = None,
+    input: PathLike | Sequence[PathLike] | None = None,
 ) -> AnnData:
     """Open one data set, or many as one, without loading the matrix.
 

@@ -1,6 +1,5 @@
 """Saving an AnnData as a zarr store or an h5ad file."""
 
-import os
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from pathlib import Path
@@ -13,21 +12,21 @@ from anndata import AnnData
 
 from ..adapter.lazy.array import from_element, matrix_in
 from ..adapter.lazy.names import cell_names, columns_on_disk
-from ..adapter.lazy.provenance import inputs_behind
+from ..adapter.lazy.opened import refuse_backed
+from ..adapter.lazy.provenance import inputs_of
 from ..adapter.steps.outdating import retire_outdated
 from ..adapter.steps.rollback import twin_of
 from ..adapter.values.held import write_note
 from ..adapter.values.matrices import element_of
 from ..errors import InputError
-from ..io.write.atomic import atomic_output
+from ..io.storage.locations import is_url
+from ..io.write.atomic import PathLike, atomic_output
 from ..io.write.elements import Frame, Streamed, encoding, write_element, write_rows
 from ..io.write.hdf5_sink import hdf5_sink
 from ..io.write.matrix_writer import write_matrix
 from ..io.write.zarr_sink import is_our_store, zarr_sink
 from ..matrix.matrix import Matrix
 from ..matrix.source import array_source
-
-PathLike = str | os.PathLike[str]
 
 OTHER_FORMATS = (".csv", ".gz", ".h5", ".hdf5", ".loom", ".mtx", ".rds", ".tar", ".tsv", ".txt", ".zip")
 
@@ -63,7 +62,7 @@ def replaceable(path: PathLike) -> Callable[[Path], bool]:
 
 def save(adata: AnnData, elements: dict[str, Any], path: PathLike, overwrite: bool, kind: str = "store") -> None:
     """Write the `elements_of` an AnnData to a store or h5ad file, atomically."""
-    inputs = inputs_behind(adata)
+    inputs = [place for place in inputs_of(adata) if not is_url(place)]
     with (
         atomic_output(path, overwrite=overwrite, inputs=inputs, is_ours=replaceable(path)) as work,
         hdf5_sink(work, encoding("anndata")) if _is_h5ad(path) else zarr_sink(work, encoding("anndata"), kind) as sink,
@@ -94,8 +93,7 @@ def elements_of(adata: AnnData, sparsify: bool = False, unwritten: Collection[st
     """
     if not isinstance(adata, AnnData):
         raise InputError(f"write takes an AnnData, not {type(adata).__name__}. For files, use sd.convert.")
-    if adata.isbacked:
-        raise InputError(f"This AnnData is in backed mode. Open it with sd.read({str(adata.filename)!r}) instead.")
+    refuse_backed(adata)
     adata, ours = twin_of(adata), adata.uns.get("scdimred", {})
     retire_outdated(adata)
 

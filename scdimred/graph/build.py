@@ -33,6 +33,10 @@ class Graph:
     rows: np.ndarray | None = None
     anchors: RowArray | None = None
 
+    @property
+    def route(self) -> str:
+        return "whole" if self.rows is None else "sketch"
+
     def extend_labels(self, labels: np.ndarray) -> np.ndarray:
         """Extend integer labels from the graph's nodes to all cells."""
         return labels if self.anchors is None else vote_labels(labels, self.anchors)

@@ -83,17 +83,6 @@ class Index:
         self._panels = empty_panels(len(self._rows), source.shape[1])
         thread_map(lambda rows: fill_panels(self._panels, slots[rows], source[rows]), source.blocks())
 
-    def query(self, queries: Embedding, k: int) -> Neighbors:
-        """Find the `k` nearest indexed points of each query."""
-        effort, source = self.tune(queries, k), Points(queries, self.metric)
-        found = _room(len(source), effort)
-
-        def task(rows: slice) -> None:
-            found.indices[rows], found.distances[rows], _ = self.search(source[rows], effort)
-
-        thread_map(task, source.blocks(), label="Neighbours", task_bytes=TASK_BYTES)
-        return found
-
     def tune(self, queries: Embedding, k: int) -> Effort:
         """Find the effort that reaches the target recall on a sample of `queries`, to pass to `search`."""
         _check_count(k, self.shape[0])

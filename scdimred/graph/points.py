@@ -3,9 +3,9 @@
 import numpy as np
 
 from ..engine.scratch import read_rows
-from ..engine.threads import spans, thread_map
+from ..engine.threads import spans
 from ..errors import InputError, check_choice
-from ..matrix.row_arrays import Embedding
+from ..matrix.row_arrays import Embedding, rows_at
 
 METRICS = ("euclidean", "cosine")
 READ_VALUES, READ_ROWS = 2**20, 2**15
@@ -20,6 +20,7 @@ class Points:
         if len(array.shape) != 2 or not array.shape[1]:
             raise InputError(f"The embedding must have a row a cell and a column or more, not shape {array.shape}.")
         self.array, self.metric, self.shape = array, metric, array.shape
+        self._block_rows = max(min(READ_VALUES // self.shape[1], READ_ROWS), 1)
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -47,19 +48,11 @@ class Points:
         return np.sqrt(squares) if self.metric == "euclidean" else squares / np.float32(2)
 
     def blocks(self) -> list[slice]:
-        return spans(len(self), max(min(READ_VALUES // self.shape[1], READ_ROWS), 1))
+        return spans(len(self), self._block_rows)
 
     def take(self, rows: np.ndarray) -> np.ndarray:
         """Read the points at these sorted `rows`, in one pass."""
-        taken = np.empty((len(rows), self.shape[1]), np.float32)
-
-        def pick(block: slice) -> None:
-            first, last = np.searchsorted(rows, [block.start, block.stop])
-            if last > first:
-                taken[first:last] = self[block][rows[first:last] - block.start]
-
-        thread_map(pick, self.blocks())
-        return taken
+        return rows_at(self, rows, self._block_rows)
 
     def draw(self, size: int, rng: np.random.Generator) -> np.ndarray:
         """Return the sorted row numbers of a uniform sample, or all rows if there are at most `size`."""

@@ -120,7 +120,7 @@ def leiden(
 
     def record(resolution: Any) -> dict[str, Any]:
         params = {"resolution": resolution, "random_state": random_state, "n_iterations": n_iterations}
-        return {"params": params, "route": "whole" if graph.rows is None else "sketch"}
+        return {"params": params, "route": graph.route}
 
     for key in resolutions:
         drop_tree(adata, key)

@@ -114,10 +114,7 @@ def umap(
         seed=random_state,
     )
     adata.obsm[key_added or "X_umap"] = as_element(graph.extend_layout(layout))
-    adata.uns[key_added or "umap"] = {
-        "params": {"a": a, "b": b, "random_state": random_state},
-        "route": "whole" if graph.rows is None else "sketch",
-    }
+    adata.uns[key_added or "umap"] = {"params": {"a": a, "b": b, "random_state": random_state}, "route": graph.route}
     return adata if copy else None
 
 

@@ -59,9 +59,10 @@ def test_queries_from_elsewhere_and_more_neighbours_than_a_list_holds():
     points, _ = blobs(MANY)
     queries = points[:1500] + np.float32(1.5)
     index = Index(da.from_array(points, chunks=5000))
-    found = index.query(queries, 300)
+    effort = index.tune(queries, 300)
+    found = index.search(queries, effort)
     assert true_recall(points, found.indices, np.arange(0, 1500, 5), queries=queries) >= 0.95
-    alone = index.search(queries[7:8], index.tune(queries, 300))
+    alone = index.search(queries[7:8], effort)
     np.testing.assert_array_equal(alone.indices, found.indices[7:8])
 
 

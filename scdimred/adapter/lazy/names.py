@@ -4,7 +4,6 @@ Any kind of string index costs over 100 bytes a cell. If that exceeds the budget
 each cell's row in the input. It survives slices and copies, and every writer streams the names.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,8 @@ from anndata import AnnData
 from .cell_index import NamesArray, NamesDtype, ReadNames
 
 
-def _frame(columns: dict[str, Any], index: pd.Index) -> pd.DataFrame:
+def frame_of(columns: dict[str, Any], index: pd.Index) -> pd.DataFrame:
+    """Build a frame without copying its columns."""
     return pd.DataFrame(columns, index=index, columns=None if columns else pd.Index([], str), copy=False)
 
 
@@ -22,7 +22,7 @@ def frame_without_names(
     columns: dict[str, Any], n_cells: int, read: ReadNames, text: dict[str, ReadNames]
 ) -> pd.DataFrame:
     """Build an `obs` whose names stay on disk. `read` and `text` are the readers of `NamesDtype`."""
-    return _frame(columns, pd.Index(NamesArray(NamesDtype(read, text), range(n_cells))))
+    return frame_of(columns, pd.Index(NamesArray(NamesDtype(read, text), range(n_cells))))
 
 
 def names_on_disk(obs: pd.DataFrame) -> bool:
@@ -36,7 +36,7 @@ def source_rows(obs: pd.DataFrame) -> range | np.ndarray:
 
 def frame_at(columns: dict[str, Any], rows: range | np.ndarray, like: pd.DataFrame) -> pd.DataFrame:
     """Build an `obs` for these rows of the input that `like` was read from."""
-    return _frame(columns, pd.Index(NamesArray(like.index.dtype, rows), name=like.index.name))
+    return frame_of(columns, pd.Index(NamesArray(like.index.dtype, rows), name=like.index.name))
 
 
 def columns_on_disk(obs: pd.DataFrame) -> list[str]:
@@ -54,9 +54,3 @@ def cell_names(adata: AnnData, rows: slice | np.ndarray = slice(None), column: s
         return adata.obs_names[rows].to_numpy(object)
     names = adata.obs_names.array[rows]
     return (names if column is None else names.column(column)).read()
-
-
-def frame_maker(frame: pd.DataFrame, mask: np.ndarray) -> Callable[[dict[str, Any]], pd.DataFrame]:
-    """Return a function that builds a frame from columns, for the rows under `mask`. It holds only the index."""
-    index = frame.index[mask]
-    return lambda columns: _frame(columns, index)

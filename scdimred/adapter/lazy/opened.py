@@ -23,6 +23,11 @@ from .provenance import inputs_of
 _CSV_OUTPUTS = ("X.csv", "obs.csv", "var.csv", "obsm.csv", "varm.csv", "uns")
 
 
+def refuse_backed(adata: AnnData) -> None:
+    if adata.isbacked:
+        raise InputError(f"This AnnData is in backed mode. Open it with sd.read({str(adata.filename)!r}) instead.")
+
+
 def adopt(adata: AnnData) -> AnnData:
     """Turn a plain AnnData into an OpenedAnnData, in place, and return it. Other subclasses are left unchanged."""
     if type(adata) is AnnData:

@@ -122,8 +122,3 @@ def inputs_of(adata: AnnData) -> list[str]:
     """Return the paths and URLs that an AnnData was read from or still reads, even through another's arrays."""
     origin = origin_of(adata)
     return sorted({*(origin.inputs if origin else ()), *(each for reader in _readers(adata) for each in reader.inputs)})
-
-
-def inputs_behind(adata: AnnData) -> list[str]:
-    """Return the local paths among `inputs_of`."""
-    return [place for place in inputs_of(adata) if not is_url(place)]

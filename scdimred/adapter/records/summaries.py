@@ -44,9 +44,9 @@ def stored_confusion(record: Mapping[str, Any]) -> pd.DataFrame | None:
     return pd.DataFrame(counts, pd.Index(classes, name="true"), pd.Index(classes, name="predicted"))
 
 
-def top_markers(adata: AnnData, count: int, key: str = "rank_genes_groups") -> pd.DataFrame:
+def top_markers(adata: AnnData, count: int) -> pd.DataFrame:
     """Return the top `count` markers of every group, one gene per row."""
-    record, frames = stored(adata, key), []
+    record, frames = stored(adata, "rank_genes_groups"), []
     for number, group in enumerate(groups := record["names"].dtype.names):
         fields = ("names", "scores", "logfoldchanges", "pvals", "pvals_adj")
         frame = pd.DataFrame({"group": group, **{field: record[field][group][:count] for field in fields}})

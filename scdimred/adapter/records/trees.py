@@ -100,13 +100,10 @@ class StoredTree:
         codes[self.leaves] = self.clusters.codes
         return codes[:-1]
 
-    def check_count(self, n_clusters: Any) -> int:
+    def check_count(self, n_clusters: int) -> int:
+        """Return `n_clusters` if the tree can be cut into that many, and raise otherwise."""
         fewest, most = self.tree.n_roots, self.tree.n_leaves
-        if (
-            isinstance(n_clusters, bool)
-            or not isinstance(n_clusters, int | np.integer)
-            or not fewest <= n_clusters <= most
-        ):
+        if not pd.api.types.is_integer(n_clusters) or not fewest <= n_clusters <= most:
             raise InputError(
                 f"n_clusters={n_clusters!r} must be a whole number from {fewest} to {most}, the leaves of the tree. "
                 "For more, run tl.leiden with a high resolution or with restrict_to."

@@ -27,11 +27,8 @@ LEAK_RECORD = "select_features"  # never retired: later scores must know that la
 def _labels(adata: AnnData, column: str) -> tuple[np.ndarray, list[str], list[int]]:
     """Return each cell's code, and the name and size of each group."""
     labels = pd.Categorical(adata.obs[column])
-    return (
-        labels.codes,
-        list(map(str, labels.categories)),
-        Groups(labels.codes, len(labels.categories)).sizes().tolist(),
-    )
+    sizes = Groups(labels.codes, len(labels.categories)).sizes()
+    return labels.codes, list(map(str, labels.categories)), sizes.tolist()
 
 
 def stamp(adata: AnnData, subject: Key, made: Collection[Key]) -> None:
