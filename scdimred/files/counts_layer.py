@@ -1,20 +1,20 @@
 """Choosing which of a file's matrices becomes X, and recording what the user or the file says that it holds."""
 
-import re
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import pandas as pd
 
-from ..adapter.values.expression import JUST_COUNTS, PART_OF_COUNTS
-from ..adapter.values.held import DECLARABLE, Held, held_in, write_note
+from ..adapter.values.counts import choose_counts
+from ..adapter.values.expression import PART_OF_COUNTS
+from ..adapter.values.held import DECLARABLE, held_in, write_note
 from ..adapter.values.notes import Element, add_note, recorded_kinds
 from ..errors import InputError
 from ..io.dataset import Dataset, names_fit
 from ..matrix.matrix import Matrix
 from ..matrix.source import array_source
 
-COUNT_LIKE = re.compile(r"count|umi|raw", re.IGNORECASE)
 _RECORDS_OF_X = ("normalize_total", "scale")  # in uns
 
 
@@ -78,32 +78,35 @@ def declare(dataset: Dataset, values: str) -> None:
     write_note(dataset.uns, element, values)
 
 
+def _if_counts(element: Element) -> Element | None:
+    return element if held_in(element).kind == "counts" else None
+
+
 def find_counts_layer(dataset: Dataset, layer: str | None) -> str | None:
-    """The layer with the counts (`layer` itself, if given). Failing that X, if its file says what it holds."""
-    layers = list(dataset.matrices())
-    if layer is not None or not layers:
+    """Return the `layer=` that a run should read: the one given, or that of the counts, or X if its kind is known."""
+    keys, element = list(dataset.matrices()), partial(element_in, dataset)
+    if layer is not None or not keys:
         dataset.check_layer(layer)
-        layers = [layer]
-    # A stable order: X, layers named like counts, raw, the rest.
-    ranks = {key: 0 if key is None else 2 if key == "raw" else 1 if COUNT_LIKE.search(key) else 3 for key in layers}
-    found: dict[str | None, Held] = {}
-    for key in sorted(layers, key=lambda key: (ranks[key], not JUST_COUNTS.fullmatch(key or ""), len(key or ""))):
-        held = found[key] = held_in(element_in(dataset, key))
-        if key == layer and held.kind in ("counts", "continuous"):
-            return key
-        if held.kind == "counts" and ranks[key] < 3 and not PART_OF_COUNTS.search(key or ""):
-            return key
-    others = [key for key, held in found.items() if held.kind == "counts" and not PART_OF_COUNTS.search(key or "")]
-    if len(others) == 1:
-        return others[0]
-    if (
-        not others
-        and layer in found
-        and found[layer].known_by in ("record", "mark")
-        and found[layer].kind in DECLARABLE
-    ):
+        keys = [layer]
+    if layer in keys and held_in(element(layer)).kind in ("counts", "continuous"):
         return layer
+    whole = [key for key in keys if not PART_OF_COUNTS.search(key or "")]
+    x, raw = element() if None in keys else None, map(element, {"raw"}.intersection(keys))
+    if counts := choose_counts(x, [key for key in whole if key and key != "raw"], element, raw, _if_counts):
+        return next(key for key in keys if element_name(key) == counts.name)
+
+    found = {key: held_in(element(key)) for key in keys}
+    doubtful = [key for key in whole if found[key].kind == "counts"]
+    if doubtful and len(keys) == 1:  # the file has no other matrix
+        return doubtful[0]
     listed = "; ".join(f"{element_name(key)} holds {held}" for key, held in found.items())
+    if doubtful:
+        raise InputError(
+            f"It is unclear where the counts of {dataset.name} are: {listed}. A layer may hold corrected or ambient "
+            "counts, so name the right one with `layer:` (--layer), or say what X holds with `values:` (--values)."
+        )
+    if layer in found and found[layer].known_by in ("record", "mark") and found[layer].kind in DECLARABLE:
+        return layer
     choose = " Choose another matrix with `layer:` (--layer)." if len(dataset.matrices()) > 1 else ""
     raise InputError(
         f"No counts were found in {dataset.name}: {listed}. Say what it holds with `values:` (--values): log for "
