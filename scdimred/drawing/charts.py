@@ -26,7 +26,7 @@ def words(name: object) -> str:
     return literal(name).replace("_", " ")
 
 
-def _plain(ax: Axes, x: str, y: str) -> None:
+def _label_axes(ax: Axes, x: str, y: str) -> None:
     ax.set(xlabel=x, ylabel=y)
     ax.spines[["top", "right"]].set_visible(False)
 
@@ -43,7 +43,7 @@ def variance_ratio(ax: Axes, ratios: np.ndarray, log: bool = False) -> None:
     ax.set_yscale("log") if log else ax.set_ylim(bottom=0)
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     ax.yaxis.set_major_formatter(PercentFormatter(1, decimals=2 if log else None))
-    _plain(ax, "principal component", "share of the variance")
+    _label_axes(ax, "principal component", "share of the variance")
 
 
 def distribution(ax: Axes, values: np.ndarray, limits: Sequence[float], name: str) -> None:
@@ -58,7 +58,7 @@ def distribution(ax: Axes, values: np.ndarray, limits: Sequence[float], name: st
     for limit in limits:
         ax.axvline(limit, color=RED, linestyle="--", linewidth=1)
     ax.yaxis.set_major_formatter(StrMethodFormatter("{x:,.10g}"))
-    _plain(ax, name, "cells")
+    _label_axes(ax, name, "cells")
 
 
 def mean_variance(ax: Axes, mean: np.ndarray, spread: np.ndarray, chosen: np.ndarray, name: str) -> None:
@@ -68,7 +68,7 @@ def mean_variance(ax: Axes, mean: np.ndarray, spread: np.ndarray, chosen: np.nda
         )
     _log_x(ax, mean.min(), mean.max())
     ax.legend(frameon=False, markerscale=3, ncols=2, loc="lower left", bbox_to_anchor=(0, 1), borderaxespad=0)
-    _plain(ax, "mean expression", name)
+    _label_axes(ax, "mean expression", name)
 
 
 def selection_curve(ax: Axes, record: Mapping[str, Any]) -> None:
@@ -80,10 +80,10 @@ def selection_curve(ax: Axes, record: Mapping[str, Any]) -> None:
         ax.legend(frameon=False, loc="lower right")
     if len(genes) <= MOST_NAMED_GENES and np.array_equal(sizes, np.arange(1, len(genes) + 1)):
         ax.set_xticks(sizes, list(map(literal, genes)), rotation=90)
-        _plain(ax, "genes, in the order chosen", words(record["criterion"]))
+        _label_axes(ax, "genes, in the order chosen", words(record["criterion"]))
     else:
         ax.xaxis.set_major_locator(MaxNLocator(integer=True))
-        _plain(ax, "genes", words(record["criterion"]))
+        _label_axes(ax, "genes", words(record["criterion"]))
 
 
 def comparison(ax: Axes, table: pd.DataFrame, score: str) -> None:
@@ -93,7 +93,7 @@ def comparison(ax: Axes, table: pd.DataFrame, score: str) -> None:
         ax.plot(rows["dimensions"], rows[score], marker=marker, color=color, linewidth=1.2, label=words(method))
     _log_x(ax, table["dimensions"].min(), table["dimensions"].max())
     ax.legend(frameon=False, loc="center left", bbox_to_anchor=(1, 0.5))
-    _plain(ax, "dimensions", f"held-out {words(score)}")
+    _label_axes(ax, "dimensions", f"held-out {words(score)}")
 
 
 def along_diagonal(counts: pd.DataFrame) -> pd.DataFrame:

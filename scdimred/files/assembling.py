@@ -21,7 +21,7 @@ from ..io.formats.anndata_layout import ALIGNED
 from ..matrix.matrix import Matrix
 
 
-def _some(names: Names, start: int, stop: int) -> np.ndarray:
+def _read_range(names: Names, start: int, stop: int) -> np.ndarray:
     return names[start:stop]
 
 
@@ -33,13 +33,13 @@ def _obs_without_names(dataset: Dataset) -> pd.DataFrame:
     columns, cells = {name: column.array for name, column in dataset.obs.items()}, dataset.cells
     if isinstance(cells, _NamesOf) and names_on_disk(cells.adata.obs):  # keep the index, so that the two still align
         return frame_at(columns, source_rows(cells.adata.obs), cells.adata.obs)
-    text: dict[str, ReadNames] = {name: partial(_some, column) for name, column in dataset.text.items()}
-    obs = frame_without_names(columns, len(cells), partial(_some, cells), text)
+    text: dict[str, ReadNames] = {name: partial(_read_range, column) for name, column in dataset.text.items()}
+    obs = frame_without_names(columns, len(cells), partial(_read_range, cells), text)
     obs.index.name = dataset.obs.index.name
     return obs
 
 
-def assemble(dataset: Dataset) -> AnnData:
+def to_anndata(dataset: Dataset) -> AnnData:
     """Build an AnnData with lazy matrices. Cell names stay on disk if they do not fit the budget."""
     if (fit := names_fit(n_cells := len(dataset.cells))) or not hooks.FOR_NAMES:
         if not fit:
@@ -75,7 +75,7 @@ class _NamesOf:
         return cell_names(self.adata, rows, self.column)
 
 
-def dismantle(adata: AnnData) -> Dataset:
+def to_dataset(adata: AnnData) -> Dataset:
     """Return an AnnData as a Dataset that shares its arrays and has copies of its annotations."""
     refuse_backed(adata)
     adata, name = adata.copy() if adata.is_view else adata, "The AnnData"

@@ -21,7 +21,7 @@ from ..io.dataset import Dataset, Options, names_fit
 from ..io.discover.samples import locate
 from ..io.readers import read_samples
 from ..io.write.atomic import PathLike
-from .assembling import assemble, dismantle
+from .assembling import to_anndata, to_dataset
 from .counts_layer import declare, element_in, element_name, find_counts_layer, with_layer
 from .results import is_result, reattach
 
@@ -91,23 +91,23 @@ def read_counts(
 
 
 def _read(
-    source: Any, seek: bool, layer: Layer, obs: Any, values: str | None, how: str, moved: Any, options: Options
+    source: Any, find_counts: bool, layer: Layer, obs: Any, values: str | None, how: str, moved: Any, options: Options
 ) -> AnnData:
     check_choice("join", how, JOINS)
     if values is not None:
         check_choice("values", values, DECLARABLE)
     if isinstance(source, AnnData):
         options.refuse_unused(set(), "an AnnData")
-        located, names, datasets = None, [""], [dismantle(source)]
+        located, names, datasets = None, [""], [to_dataset(source)]
     else:
         located = locate(source)
         samples = located.unpacked()
         if len(samples.samples) == 1 and str(found := located.samples[0].location) != located.source:
             log.info(f"Reading {found}.")
         names, datasets = [sample.name for sample in samples.samples], read_samples(samples.samples, options)
-    detached = not seek and layer is None and len(datasets) == 1 and is_result(datasets[0])
+    detached = not find_counts and layer is None and len(datasets) == 1 and is_result(datasets[0])
     datasets, layers = [reattach(dataset, read, moved) for dataset in datasets], _layers(layer, names)
-    if seek:
+    if find_counts:
         layers = [find_counts_layer(dataset, each) for dataset, each in zip(datasets, layers, strict=True)]
     if not detached or datasets[0].X is not None:  # a result opens even without its input
         datasets = [with_layer(dataset, each, values) for dataset, each in zip(datasets, layers, strict=True)]
@@ -117,13 +117,13 @@ def _read(
         _declare_jointly(dataset, datasets)
     if values is not None and dataset.X is not None:
         declare(dataset, values)
-    if seek:
+    if find_counts:
         held, places = held_in(element_in(datasets[0])).kind, " or ".join(sorted(set(map(element_name, layers))))
-        voice = progress_log if (held, places) == ("counts", "X") else log
-        voice.info(f"Using the counts in {places}." if held == "counts" else f"Using the {held} values in {places}.")
+        logger = progress_log if (held, places) == ("counts", "X") else log
+        logger.info(f"Using the counts in {places}." if held == "counts" else f"Using the {held} values in {places}.")
     if obs is not None:
         dataset = with_labels(dataset, obs if isinstance(obs, pd.DataFrame) else Path(obs).expanduser())
-    adata = assemble(dataset)
+    adata = to_anndata(dataset)
     if located:
         chosen = layers[0] if len(set(layers)) == 1 else dict(zip(names, layers, strict=True))
         given = asdict(options) | {"layer": chosen, "values": values, "join": how if how != "inner" else None}

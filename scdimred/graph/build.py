@@ -95,7 +95,7 @@ def _search_sketch(points: Points, rows: np.ndarray, k: int, seed: int) -> tuple
     effort = index.tune(points.array, ANCHORS)
     anchors = allocate((len(points), ANCHORS), np.int32)
 
-    def tie(block: slice) -> None:
+    def find_anchors(block: slice) -> None:
         first, last = np.searchsorted(rows, [block.start, block.stop])
         cells = points[block]
         listed, outside = np.empty((len(cells), ANCHORS), np.int32), np.ones(len(cells), bool)
@@ -104,7 +104,7 @@ def _search_sketch(points: Points, rows: np.ndarray, k: int, seed: int) -> tuple
         listed[~outside] = np.arange(first, last)[:, None]
         anchors[block] = listed
 
-    thread_map(tie, points.blocks(), label="Matching cells to the sketch", task_bytes=TASK_BYTES)
+    thread_map(find_anchors, points.blocks(), label="Matching cells to the sketch", task_bytes=TASK_BYTES)
     found = index.among_themselves(k)
     return anchors, found._replace(recall=min(found.recall, effort.recall))
 

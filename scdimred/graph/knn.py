@@ -100,11 +100,11 @@ class Index:
         """Find the neighbours of a block of queries, in the calling thread. A few thousand at a time is fastest."""
         block = Points(queries, self.metric)[0 : len(queries)]
         homes = nearest_centers(block, self._centers)
-        order, found = _order(homes), _room(len(block), effort)
+        order, found = _order(homes), _empty_neighbors(len(block), effort)
         for batch in spans(len(block), BATCH):
             rows = order[batch]
-            nobody = np.full(len(rows), -1, np.int32)
-            found.indices[rows], squares = self._scan(block[rows], homes[rows], nobody, effort.k, effort.reach)
+            no_own_rows = np.full(len(rows), -1, np.int32)
+            found.indices[rows], squares = self._scan(block[rows], homes[rows], no_own_rows, effort.k, effort.reach)
             found.distances[rows] = self._distances(squares)
         return found
 
@@ -116,7 +116,7 @@ class Index:
         if len(self._centers) > 1:
             sample = np.sort(np.random.default_rng([self._seed, 1]).choice(slots, RECALL_SAMPLE, replace=False))
             effort = self._tune(*self._as_queries(sample), k)
-        found = _room(len(slots), effort)
+        found = _empty_neighbors(len(slots), effort)
 
         def task(batch: slice) -> None:
             queries, homes, own = self._as_queries(slots[batch])
@@ -178,7 +178,7 @@ def _order(homes: np.ndarray) -> np.ndarray:
     return np.argsort(homes.astype(np.uint16), kind="stable")  # 16 bits get a radix sort
 
 
-def _room(n_queries: int, effort: Effort) -> Neighbors:
+def _empty_neighbors(n_queries: int, effort: Effort) -> Neighbors:
     """Allocate the result of a search."""
     shape = n_queries, effort.k
     return Neighbors(np.empty(shape, np.int32), np.empty(shape, np.float32), effort.recall)

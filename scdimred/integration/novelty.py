@@ -39,7 +39,7 @@ class Misfit(NamedTuple):
     foreign: np.ndarray  # whether that is more than noise and a batch effect explain
 
 
-def _like_cells(matrix: Matrix, seed: int) -> Groups:
+def _group_similar_cells(matrix: Matrix, seed: int) -> Groups:
     """Group similar cells by k-means on their own PCs, fitted to the most variable genes of a sample."""
     n = matrix.shape[0]
     count = int(np.clip(n // CELLS_PER_GROUP, 1, MOST_GROUPS))
@@ -76,7 +76,7 @@ def misfit(
     `genes` are the positions in `matrix` of the model's genes. `neighbors` lists rows of `reference`, its PCs.
     """
     budget.give_back(collect=False)
-    groups, axes = _like_cells(matrix, seed), model.axes * model.units[:, None]
+    groups, axes = _group_similar_cells(matrix, seed), model.axes * model.units[:, None]
     found = grouped_moments(model.scaled(matrix.take(genes=genes)), groups)
     observed = np.nan_to_num(found.mean - model.center) * model.units
     expected = _neighbor_means(reference, neighbors, groups) @ axes.T

@@ -20,7 +20,7 @@ from ..matrix.row_arrays import Embedding
 from ..metrics.mixing import POORLY_MIXED
 
 
-def _for_each(name: str, value: Any, keys: list[str]) -> np.ndarray:
+def _per_column(name: str, value: Any, keys: list[str]) -> np.ndarray:
     values = np.asarray(np.nan if isinstance(value, str) else value, float).ravel()
     if len(values) not in (1, len(keys)) or not ((values >= 0) & (values < np.inf)).all():
         raise InputError(f"{name}={value!r} must be a number, 0 or more, or one for each of {keys}.")
@@ -89,13 +89,13 @@ def harmony_integrate(
                 f"obs[{each!r}] has {column.count} values among {adata.n_obs} cells, so correcting for it would "
                 "erase the differences between cells. Choose the column of samples or donors."
             )
-    points, ridge = embedding_of(adata, basis), None if lamb is None else _for_each("lamb", lamb, keys)
+    points, ridge = embedding_of(adata, basis), None if lamb is None else _per_column("lamb", lamb, keys)
 
     def correct(start: Embedding, strength: Any) -> Harmonized:
         return harmonize(
             start,
             columns,
-            theta=_for_each("theta", strength, keys),
+            theta=_per_column("theta", strength, keys),
             ridge=ridge,
             alpha=alpha,
             sigma=sigma,
@@ -118,7 +118,7 @@ def harmony_integrate(
     else:
         found = correct(points, theta)
     params = {"key": np.array(keys, object), "basis": basis, "adjusted_basis": adjusted_basis}
-    params |= {"theta": _for_each("theta", theta, keys), "lamb": ridge, "alpha": alpha, "sigma": sigma}
+    params |= {"theta": _per_column("theta", theta, keys), "lamb": ridge, "alpha": alpha, "sigma": sigma}
     params |= {"nclust": nclust, "random_state": random_state}
     adata.obsm[adjusted_basis] = as_element(found.embedding)
     record |= {"params": params, "objective": np.array(found.objective), "converged": found.converged}

@@ -43,22 +43,22 @@ def _raw_to_adata(raw: Raw) -> AnnData:
     return adopt(Raw.to_adata(raw))
 
 
-def _place_of(store: Any) -> str | None:
+def _location_of(store: Any) -> str | None:
     """Return the path or URL of anything that zarr accepts as a store, or None for a store in memory."""
     if isinstance(store, str | os.PathLike):
         place = os.fspath(store).rpartition("::")[2]  # an fsspec chain ends with the real location
         return unquote(place.removeprefix("file://")) if place.startswith("file://") else place
     if isinstance(store, zarr.Group | zarr.storage.StorePath):
-        return (root := _place_of(store.store)) and f"{root}/{store.path}"
+        return (root := _location_of(store.store)) and f"{root}/{store.path}"
     if isinstance(store, zarr.storage.WrapperStore):
-        return _place_of(store._store)
+        return _location_of(store._store)
     if isinstance(store, zarr.storage.ObjectStore):
         inner, prefix = store.store, store.store.prefix if hasattr(store.store, "prefix") else None
         bucket = getattr(inner, "config", {}).get("bucket")
         scheme = "gs" if type(inner).__name__ == "GCSStore" else "s3"
         return f"{scheme}://{bucket}/{prefix or ''}" if bucket else prefix and str(prefix)
     path = getattr(store, "root", None) or getattr(store, "path", None)
-    return path and _place_of(store.fs.unstrip_protocol(path) if hasattr(store, "fs") else path)
+    return path and _location_of(store.fs.unstrip_protocol(path) if hasattr(store, "fs") else path)
 
 
 class OpenedAnnData(AnnData):
@@ -88,7 +88,7 @@ class OpenedAnnData(AnnData):
             raw.to_adata = partial(_raw_to_adata, raw)
         return raw
 
-    def _renaming(self, attribute: Any, value: Any) -> None:
+    def _set_keeping_text(self, attribute: Any, value: Any) -> None:
         """Set `obs` or `obs_names`. On-disk text columns hang on the old index, so move them into `obs`."""
         text = text_on_disk(self.obs)
         attribute.__set__(self, value)
@@ -99,8 +99,8 @@ class OpenedAnnData(AnnData):
     X = property(_get_x, AnnData.X.__set__, AnnData.X.__delete__)
     layers = property(_get_layers, AnnData.layers.__set__, AnnData.layers.__delete__)
     raw = property(_get_raw, AnnData.raw.__set__, AnnData.raw.__delete__)
-    obs = AnnData.obs.setter(lambda self, value: self._renaming(AnnData.obs, value))
-    obs_names = AnnData.obs_names.setter(lambda self, value: self._renaming(AnnData.obs_names, value))
+    obs = AnnData.obs.setter(lambda self, value: self._set_keeping_text(AnnData.obs, value))
+    obs_names = AnnData.obs_names.setter(lambda self, value: self._set_keeping_text(AnnData.obs_names, value))
 
     def obs_names_make_unique(self, join: str = "-") -> None:
         """As in anndata, but load names that are on disk only if there are duplicates."""
@@ -113,7 +113,7 @@ class OpenedAnnData(AnnData):
         super().obs_names_make_unique(join)
 
     def _refuse_input(self, target: Any) -> None:
-        if (place := _place_of(target)) is None:
+        if (place := _location_of(target)) is None:
             return
         inputs = inputs_of(self)
         if not is_url(place):

@@ -75,13 +75,13 @@ class StoredTree:
         children = np.column_stack([record["tree"]["left"], record["tree"]["right"]]).astype(np.int64)
         tree = Tree(np.asarray(record["leaf_cells"]), children, np.asarray(record["tree"]["strength"]))
         found = cls(tree, record, adata.obs[key + LEAF].to_numpy(), pd.Categorical(adata.obs[key]))
-        if not found._fits():
+        if not found._matches_obs():
             raise InputError(
                 f"The clusters or the cells of obs[{key!r}] have changed since its tree was built. {again} again."
             )
         return found
 
-    def _fits(self) -> bool:
+    def _matches_obs(self) -> bool:
         """Whether the leaves in `obs` are valid, and the tree's default cut still matches the clusters."""
         lowest, leaves = -1 if "prefix" in self.record else 0, self.leaves
         if leaves.dtype.kind not in "iu" or not ((leaves >= lowest) & (leaves < self.tree.n_leaves)).all():

@@ -18,7 +18,7 @@ from ...stats.moments import Groups
 from ..witnesses import cell_ids, find_witnesses, witnesses
 from .declaration import Key, entries_in
 
-STAMP, OUTDATED = "made_from", "outdated"
+MADE_FROM, OUTDATED = "made_from", "outdated"
 N_CELLS = 1024
 OWN_NAMES = Key("obs", "cluster_name")  # retired with its clustering; a key that the user chose is an annotation
 LEAK_RECORD = "select_features"  # never retired: later scores must know that labels chose these genes
@@ -41,15 +41,15 @@ def stamp(adata: AnnData, subject: Key, made: Collection[Key]) -> None:
         record |= {"names": names, "sizes": sizes}
     for key in made:
         if key.part == "uns":
-            adata.uns[key.name] = {**adata.uns[key.name], STAMP: json.dumps(record)}
+            adata.uns[key.name] = {**adata.uns[key.name], MADE_FROM: json.dumps(record)}
 
 
-def _stamp_of(record: Any) -> dict[str, Any]:
+def _subject_record(record: Any) -> dict[str, Any]:
     """Return what a result describes. For results of scanpy or the first release, infer it from their fields."""
     if not isinstance(record, Mapping):
         return {}
-    if isinstance(record.get(STAMP), str):
-        return json.loads(record[STAMP])
+    if isinstance(record.get(MADE_FROM), str):
+        return json.loads(record[MADE_FROM])
     params = record["params"] if isinstance(record.get("params"), Mapping) else {}
     if "adjusted_basis" in params:
         return {"subject": ("obsm", params.get("basis")), "beside": [("obsm", params["adjusted_basis"])]}
@@ -72,7 +72,7 @@ def _names_fit(record: Mapping[str, Any], names: list[str]) -> bool:
 
 def is_current(adata: AnnData, key: str) -> bool:
     """Whether the groups that `uns[key]` describes are unchanged. Renaming them does not count as a change."""
-    recorded = _stamp_of(adata.uns[key])
+    recorded = _subject_record(adata.uns[key])
     part, column = recorded.get("subject", ("", ""))
     if part != "obs" or column not in adata.obs:
         return True
@@ -101,22 +101,24 @@ def _differs(old: Any, new: Any) -> bool:
 
 def _retire(adata: AnnData, key: str, spared: Collection[Key] = ()) -> None:
     """Move `uns[key]` to `uns["outdated"]`, and rename or drop the entries made with it, except the `spared`."""
-    recorded = _stamp_of(adata.uns[key])
+    recorded = _subject_record(adata.uns[key])
     log.info(f"uns[{key!r}] described an earlier {recorded['subject'][1]}, so it is now in uns[{OUTDATED!r}].")
     adata.uns[OUTDATED] = {**adata.uns.get(OUTDATED, {}), key: adata.uns.pop(key)}
     for entry in entries_in(adata, [each for part in recorded["beside"] if (each := Key(*part)) not in spared]):
         if entry == OWN_NAMES:
             names = (f"{entry.name}_{OUTDATED}" + f"_{number}" * (number > 1) for number in count(1))
             adata.obs[next(name for name in names if name not in adata.obs)] = adata.obs.pop(entry.name)
-            for other in _about(adata, entry):
+            for other in _results_about(adata, entry):
                 _retire(adata, other)
         elif entry.part == "obsm":
             del adata.obsm[entry.name]
 
 
-def _about(adata: AnnData, subject: Key) -> list[str]:
+def _results_about(adata: AnnData, subject: Key) -> list[str]:
     """Return the keys of the results in `uns` that describe this entry."""
-    described = {key: _stamp_of(record).get("subject", ()) for key, record in adata.uns.items() if key != OUTDATED}
+    described = {
+        key: _subject_record(record).get("subject", ()) for key, record in adata.uns.items() if key != OUTDATED
+    }
     return [key for key, each in described.items() if tuple(each) == subject[:2] and key != LEAK_RECORD]
 
 
@@ -124,7 +126,9 @@ def outdate(adata: AnnData, before: AnnData, made: Collection[Key]) -> None:
     """Retire the results that describe entries which a step has changed. `before` is the AnnData before the step."""
     for entry in (each for each in made if each.part in ("obs", "obsm")):
         old, new = (getattr(each, entry.part).get(entry.name) for each in (before, adata))
-        if (described := [key for key in _about(adata, entry) if Key("uns", key) not in made]) and _differs(old, new):
+        if (described := [key for key in _results_about(adata, entry) if Key("uns", key) not in made]) and _differs(
+            old, new
+        ):
             for key in described:
                 if key in adata.uns:
                     _retire(adata, key, made)

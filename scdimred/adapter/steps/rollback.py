@@ -27,9 +27,9 @@ def twin_of(adata: AnnData) -> AnnData:
     """Return a shallow copy: it shares all arrays and columns, but entries can be added and removed separately."""
     if adata.is_view:
         return adata.copy()
-    twin = object.__new__(type(adata))
-    twin.__dict__ = _containers(adata)
-    return twin
+    copied = object.__new__(type(adata))
+    copied.__dict__ = _containers(adata)
+    return copied
 
 
 def _in_scratch(obs: pd.DataFrame) -> pd.DataFrame:
