@@ -18,6 +18,7 @@ from .lazy.names import frame_of
 
 
 def _cut(array: Any, *index: slice | np.ndarray) -> Any:
+    """Subset an array, without copying it if nothing is dropped."""
     if all(each is EVERYTHING for each in index):
         return array
     return cut(array, *index)

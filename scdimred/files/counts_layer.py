@@ -41,11 +41,9 @@ def _with_noted_kinds(dataset: Dataset) -> Dataset:
         if element_name(layer) in recorded and isinstance(array, Matrix) and not (array.transforms or array.values):
             held = held_in(element_in(dataset, layer))
             marked[layer] = _marked(array, held.kind) if held.known_by == "record" else array
-    raw = (
-        replace(dataset.raw, X=marked["raw"])
-        if dataset.raw and "raw" in marked.keys() - dataset.layers
-        else dataset.raw
-    )
+    raw = dataset.raw
+    if raw and "raw" in marked and "raw" not in dataset.layers:
+        raw = replace(raw, X=marked["raw"])
     return replace(dataset, X=marked.get(None), layers={name: marked[name] for name in dataset.layers}, raw=raw)
 
 

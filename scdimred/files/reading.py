@@ -91,7 +91,7 @@ def read_counts(
 
 
 def _read(
-    source: Any, find_counts: bool, layer: Layer, obs: Any, values: str | None, how: str, moved: Any, options: Options
+    source: Any, seek_counts: bool, layer: Layer, obs: Any, values: str | None, how: str, moved: Any, options: Options
 ) -> AnnData:
     check_choice("join", how, JOINS)
     if values is not None:
@@ -105,9 +105,9 @@ def _read(
         if len(samples.samples) == 1 and str(found := located.samples[0].location) != located.source:
             log.info(f"Reading {found}.")
         names, datasets = [sample.name for sample in samples.samples], read_samples(samples.samples, options)
-    detached = not find_counts and layer is None and len(datasets) == 1 and is_result(datasets[0])
+    detached = not seek_counts and layer is None and len(datasets) == 1 and is_result(datasets[0])
     datasets, layers = [reattach(dataset, read, moved) for dataset in datasets], _layers(layer, names)
-    if find_counts:
+    if seek_counts:
         layers = [find_counts_layer(dataset, each) for dataset, each in zip(datasets, layers, strict=True)]
     if not detached or datasets[0].X is not None:  # a result opens even without its input
         datasets = [with_layer(dataset, each, values) for dataset, each in zip(datasets, layers, strict=True)]
@@ -117,7 +117,7 @@ def _read(
         _declare_jointly(dataset, datasets)
     if values is not None and dataset.X is not None:
         declare(dataset, values)
-    if find_counts:
+    if seek_counts:
         held, places = held_in(element_in(datasets[0])).kind, " or ".join(sorted(set(map(element_name, layers))))
         logger = progress_log if (held, places) == ("counts", "X") else log
         logger.info(f"Using the counts in {places}." if held == "counts" else f"Using the {held} values in {places}.")

@@ -19,7 +19,7 @@ def axes(ax: Axes | None, size: tuple[float, float] = (5.5, 3.8)) -> Axes:
     return plt.subplots(figsize=size, layout="constrained")[1] if ax is None else ax
 
 
-def finish(result: Drawn, figure: Any, show: bool | None, save: Save, given_ax: Axes | None = None) -> Drawn | None:
+def finish(result: Drawn, figure: Any, show: bool | None, save: Save, given_ax: Axes | None) -> Drawn | None:
     """Save and show a figure. As in scanpy, return `result` (the axes) unless the figure was shown."""
     if foreign := [text for text in figure.findobj(Text) if not text.get_text().isascii()]:
         installed = [name for name in WIDE_FONTS if name in font_manager.get_font_names()]

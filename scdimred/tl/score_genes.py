@@ -71,11 +71,9 @@ def score_genes(
     expression = expression_of(adata, "score_genes", layer, use_raw)
     matrix, var = expression.matrix, expression.var
     genes = present_genes(var, gene_list, "gene_list")
-    pool = (
-        np.arange(len(var))
-        if gene_pool is None
-        else pd.unique(np.r_[present_genes(var, gene_pool, "gene_pool"), genes])
-    )
+    pool = np.arange(len(var))
+    if gene_pool is not None:
+        pool = pd.unique(np.r_[present_genes(var, gene_pool, "gene_pool"), genes])
     controls = control_genes(
         matrix, genes, pool, size=ctrl_size, n_bins=n_bins, draw_own=ctrl_as_ref, seed=random_state
     )

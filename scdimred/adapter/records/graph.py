@@ -78,14 +78,14 @@ def store_graph(
     if graph.anchors is None:
         adata.obsm.pop(anchors_key, None)
         adata.obsp[weights_key], adata.obsp[distances_key] = graph.connectivities, distances
-        adata.uns[key] = keys | record | {"route": "whole"}
+        adata.uns[key] = keys | record | {"route": graph.route}
     else:
         for name in keys.values():
             adata.obsp.pop(name, None)
         adata.obsm[anchors_key] = as_element(graph.anchors)
         sketch = {"rows": graph.rows, "connectivities": graph.connectivities}
         sketch |= {"n_cells": adata.n_obs, "anchors_key": anchors_key}
-        adata.uns[key] = keys | record | {"route": "sketch", "sketch": sketch}
+        adata.uns[key] = keys | record | {"route": graph.route, "sketch": sketch}
 
 
 def _record(adata: AnnData, neighbors_key: str | None) -> Mapping[str, Any]:

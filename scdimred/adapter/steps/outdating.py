@@ -116,19 +116,16 @@ def _retire(adata: AnnData, key: str, spared: Collection[Key] = ()) -> None:
 
 def _results_about(adata: AnnData, subject: Key) -> list[str]:
     """Return the keys of the results in `uns` that describe this entry."""
-    described = {
-        key: _subject_record(record).get("subject", ()) for key, record in adata.uns.items() if key != OUTDATED
-    }
-    return [key for key, each in described.items() if tuple(each) == subject[:2] and key != LEAK_RECORD]
+    keys = (key for key in adata.uns if key not in (OUTDATED, LEAK_RECORD))
+    return [key for key in keys if tuple(_subject_record(adata.uns[key]).get("subject", ())) == subject[:2]]
 
 
 def outdate(adata: AnnData, before: AnnData, made: Collection[Key]) -> None:
     """Retire the results that describe entries which a step has changed. `before` is the AnnData before the step."""
     for entry in (each for each in made if each.part in ("obs", "obsm")):
         old, new = (getattr(each, entry.part).get(entry.name) for each in (before, adata))
-        if (described := [key for key in _results_about(adata, entry) if Key("uns", key) not in made]) and _differs(
-            old, new
-        ):
+        described = [key for key in _results_about(adata, entry) if Key("uns", key) not in made]
+        if described and _differs(old, new):
             for key in described:
                 if key in adata.uns:
                     _retire(adata, key, made)
