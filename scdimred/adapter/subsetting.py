@@ -1,6 +1,6 @@
 """Subsetting an AnnData in place.
 
-anndata's own way makes a view and copies it: every column twice, and a hash table of the names.
+anndata would make a view and copy it, which holds every column twice and builds a hash table of the names.
 """
 
 from collections.abc import Sequence
@@ -9,23 +9,24 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from anndata import AnnData, Raw
+from numpy.typing import ArrayLike
 
+from ..matrix.matrix import EVERYTHING
 from ..stats.moments import Groups
 from .lazy.array import cut
-from .lazy.names import frame_maker
-
-ALL = slice(None)
+from .lazy.names import frame_of
 
 
 def _cut(array: Any, *index: slice | np.ndarray) -> Any:
-    if all(each is ALL for each in index):
+    """Subset an array, without copying it if nothing is dropped."""
+    if all(each is EVERYTHING for each in index):
         return array
     return cut(array, *index)
 
 
 def _cut_frame(adata: AnnData, axis: str, mask: np.ndarray) -> None:
-    """One column at a time, so that the old and new frames are never both whole."""
-    make = frame_maker(getattr(adata, axis), mask)
+    """Subset `obs` or `var` one column at a time, so that the old and new frames are never both in memory."""
+    index = getattr(adata, axis).index[mask]
     columns = {name: column.array for name, column in getattr(adata, axis).items()}
     setattr(adata, f"_{axis}", None)
     for name in columns:
@@ -36,12 +37,12 @@ def _cut_frame(adata: AnnData, axis: str, mask: np.ndarray) -> None:
                 columns[name] = column.set_categories(column.categories[used])
                 if len(colors := adata.uns.pop(f"{name}_colors", ())) == len(used):
                     adata.uns[f"{name}_colors"] = np.asarray(colors)[used]
-    setattr(adata, f"_{axis}", make(columns))
+    setattr(adata, f"_{axis}", frame_of(columns, index))
 
 
 def keep(adata: AnnData, *, cells: np.ndarray | None = None, genes: np.ndarray | None = None) -> None:
-    """Keep the cells and genes under these masks. Categories that are left empty go, as in anndata."""
-    rows, columns = (ALL if mask is None or mask.all() else mask for mask in (cells, genes))
+    """Keep the cells and genes under these masks. As in anndata, unused categories are dropped."""
+    rows, columns = (EVERYTHING if mask is None or mask.all() else mask for mask in (cells, genes))
     indices = {"layers": (rows, columns), "obsm": (rows,), "obsp": (rows, rows), "varm": (columns,)}
     indices["varp"] = (columns, columns)
     parts = {
@@ -49,7 +50,7 @@ def keep(adata: AnnData, *, cells: np.ndarray | None = None, genes: np.ndarray |
         for part, index in indices.items()
     }
     x = None if adata.X is None else _cut(adata.X, rows, columns)
-    raw = adata.raw and {"X": _cut(adata.raw.X, rows, ALL), "var": adata.raw.var, "varm": dict(adata.raw.varm)}
+    raw = adata.raw and {"X": _cut(adata.raw.X, rows), "var": adata.raw.var, "varm": dict(adata.raw.varm)}
     adata.X = None
     for axis, mask in (("obs", rows), ("var", columns)):
         if isinstance(mask, np.ndarray):
@@ -61,9 +62,9 @@ def keep(adata: AnnData, *, cells: np.ndarray | None = None, genes: np.ndarray |
 
 
 def filter_entries(
-    axis: str, column: str, mask: np.ndarray, limits: Any, samples: Sequence[Any] = ("",)
+    axis: str, column: str, mask: np.ndarray, limits: ArrayLike, samples: Sequence[object] = ("",)
 ) -> pd.DataFrame:
-    """The rows of `uns["filters"]` for one condition: its (low, high) limits, for all rows or for each sample."""
+    """Return the rows of `uns["filters"]` for one condition. `limits` is (low, high), overall or per sample."""
     low, high = np.asarray(limits, float).reshape(-1, 2).T
     table = {"axis": axis, "column": column, "sample": list(map(str, samples)), "min": low, "max": high}
     return pd.DataFrame(table | {"failed": int((~mask).sum()), "tested": len(mask)})
@@ -72,6 +73,7 @@ def filter_entries(
 def apply_filter(
     adata: AnnData, entries: list[pd.DataFrame], cells: np.ndarray | None = None, genes: np.ndarray | None = None
 ) -> None:
+    """Keep these cells and genes, and append the `entries` to `uns["filters"]`."""
     keep(adata, cells=cells, genes=genes)
     table = pd.concat([adata.uns.get("filters"), *entries], ignore_index=True)
     adata.uns["filters"] = table.astype(dict.fromkeys(("axis", "column", "sample"), object))

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.colors import Colormap
 from matplotlib.ticker import MaxNLocator, NullFormatter, PercentFormatter, StrMethodFormatter
 
 from .colors import FIRST, palette
@@ -17,7 +18,7 @@ MOST_ANNOTATED_SIDE = 25
 
 
 def literal(text: object) -> str:
-    """Text that matplotlib shows as typed, and not as a formula."""
+    """Escape text so that matplotlib does not read it as a formula."""
     return str(text).replace("$", r"\$")
 
 
@@ -25,13 +26,13 @@ def words(name: object) -> str:
     return literal(name).replace("_", " ")
 
 
-def _plain(ax: Axes, x: str, y: str) -> None:
+def _label_axes(ax: Axes, x: str, y: str) -> None:
     ax.set(xlabel=x, ylabel=y)
     ax.spines[["top", "right"]].set_visible(False)
 
 
 def _log_x(ax: Axes, low: float, high: float) -> None:
-    """A logarithmic axis in plain numbers, where the range calls for one."""
+    """Make the x axis logarithmic, with plain numbers as labels, if the range is wide."""
     if low > 0 and high / low > 20:
         ax.set_xscale("log")
         ax.xaxis.set(major_formatter=StrMethodFormatter("{x:,.10g}"), minor_formatter=NullFormatter())
@@ -42,22 +43,22 @@ def variance_ratio(ax: Axes, ratios: np.ndarray, log: bool = False) -> None:
     ax.set_yscale("log") if log else ax.set_ylim(bottom=0)
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     ax.yaxis.set_major_formatter(PercentFormatter(1, decimals=2 if log else None))
-    _plain(ax, "principal component", "share of the variance")
+    _label_axes(ax, "principal component", "share of the variance")
 
 
 def distribution(ax: Axes, values: np.ndarray, limits: Sequence[float], name: str) -> None:
-    """A histogram with the filters' limits."""
+    """Draw a histogram, with lines at the filters' limits."""
     if len(values := values[np.isfinite(values)]):
         low, high = min([float(values.min()), *limits]), max([float(values.max()), *limits])
         _log_x(ax, low, high)
         edges = np.geomspace(low, high, 51) if ax.get_xscale() == "log" else np.linspace(low, high + (low == high), 51)
-        if values.dtype.kind != "f":  # bins must hold whole numbers alike, or they comb
+        if values.dtype.kind != "f":  # put edges between integers, or the bars look like a comb
             edges = np.unique(np.round(np.append(edges, high + 1))) - 0.5
         ax.stairs(*np.histogram(values, edges), fill=True, color=BLUE)
     for limit in limits:
         ax.axvline(limit, color=RED, linestyle="--", linewidth=1)
     ax.yaxis.set_major_formatter(StrMethodFormatter("{x:,.10g}"))
-    _plain(ax, name, "cells")
+    _label_axes(ax, name, "cells")
 
 
 def mean_variance(ax: Axes, mean: np.ndarray, spread: np.ndarray, chosen: np.ndarray, name: str) -> None:
@@ -67,7 +68,7 @@ def mean_variance(ax: Axes, mean: np.ndarray, spread: np.ndarray, chosen: np.nda
         )
     _log_x(ax, mean.min(), mean.max())
     ax.legend(frameon=False, markerscale=3, ncols=2, loc="lower left", bbox_to_anchor=(0, 1), borderaxespad=0)
-    _plain(ax, "mean expression", name)
+    _label_axes(ax, "mean expression", name)
 
 
 def selection_curve(ax: Axes, record: Mapping[str, Any]) -> None:
@@ -79,10 +80,10 @@ def selection_curve(ax: Axes, record: Mapping[str, Any]) -> None:
         ax.legend(frameon=False, loc="lower right")
     if len(genes) <= MOST_NAMED_GENES and np.array_equal(sizes, np.arange(1, len(genes) + 1)):
         ax.set_xticks(sizes, list(map(literal, genes)), rotation=90)
-        _plain(ax, "genes, in the order chosen", words(record["criterion"]))
+        _label_axes(ax, "genes, in the order chosen", words(record["criterion"]))
     else:
         ax.xaxis.set_major_locator(MaxNLocator(integer=True))
-        _plain(ax, "genes", words(record["criterion"]))
+        _label_axes(ax, "genes", words(record["criterion"]))
 
 
 def comparison(ax: Axes, table: pd.DataFrame, score: str) -> None:
@@ -92,11 +93,11 @@ def comparison(ax: Axes, table: pd.DataFrame, score: str) -> None:
         ax.plot(rows["dimensions"], rows[score], marker=marker, color=color, linewidth=1.2, label=words(method))
     _log_x(ax, table["dimensions"].min(), table["dimensions"].max())
     ax.legend(frameon=False, loc="center left", bbox_to_anchor=(1, 0.5))
-    _plain(ax, "dimensions", f"held-out {words(score)}")
+    _label_axes(ax, "dimensions", f"held-out {words(score)}")
 
 
 def along_diagonal(counts: pd.DataFrame) -> pd.DataFrame:
-    """Clusters (columns) ordered by the label (row) that most of their cells have."""
+    """Sort the clusters (columns) by the label (row) that most of their cells have."""
     return counts.iloc[:, np.lexsort((-counts.max().to_numpy(), counts.to_numpy().argmax(axis=0)))]
 
 
@@ -104,8 +105,8 @@ def row_shares(counts: pd.DataFrame) -> np.ndarray:
     return counts.to_numpy() / counts.to_numpy().sum(axis=1, keepdims=True).clip(1)
 
 
-def confusion(ax: Axes, counts: pd.DataFrame, cmap: Any = "Blues") -> None:
-    """Shaded by the share of each true class, with the counts written in where they fit."""
+def confusion(ax: Axes, counts: pd.DataFrame, cmap: str | Colormap = "Blues") -> None:
+    """Draw a confusion matrix, shaded by the share of each true class, with the counts where they fit."""
     shares, side = row_shares(counts), max(counts.shape)
     image = ax.imshow(shares, cmap=cmap, vmin=0, vmax=1, aspect="auto")
     size = float(np.clip(400 / side, 5, 9))

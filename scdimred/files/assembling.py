@@ -1,4 +1,4 @@
-"""A Dataset as an AnnData, and back."""
+"""Conversion between the Dataset of `io` and an AnnData."""
 
 from copy import deepcopy
 from dataclasses import dataclass
@@ -13,16 +13,15 @@ from ..adapter.lazy import hooks
 from ..adapter.lazy.array import lazy_array, matrix_in
 from ..adapter.lazy.cell_index import ReadNames
 from ..adapter.lazy.names import cell_names, columns_on_disk, frame_at, frame_without_names, names_on_disk, source_rows
-from ..adapter.lazy.opened import adopt
+from ..adapter.lazy.opened import adopt, refuse_backed
 from ..engine import budget
 from ..engine.progress import log
-from ..errors import InputError
 from ..io.dataset import BYTES_A_NAME, Dataset, Names, names_fit
 from ..io.formats.anndata_layout import ALIGNED
 from ..matrix.matrix import Matrix
 
 
-def _some(names: Names, start: int, stop: int) -> np.ndarray:
+def _read_range(names: Names, start: int, stop: int) -> np.ndarray:
     return names[start:stop]
 
 
@@ -32,15 +31,16 @@ def _lazy(element: Any) -> Any:
 
 def _obs_without_names(dataset: Dataset) -> pd.DataFrame:
     columns, cells = {name: column.array for name, column in dataset.obs.items()}, dataset.cells
-    if isinstance(cells, _NamesOf) and names_on_disk(cells.adata.obs):  # they stay the cells of the first reading
+    if isinstance(cells, _NamesOf) and names_on_disk(cells.adata.obs):  # keep the index, so that the two still align
         return frame_at(columns, source_rows(cells.adata.obs), cells.adata.obs)
-    text: dict[str, ReadNames] = {name: partial(_some, column) for name, column in dataset.text.items()}
-    obs = frame_without_names(columns, len(cells), partial(_some, cells), text)
+    text: dict[str, ReadNames] = {name: partial(_read_range, column) for name, column in dataset.text.items()}
+    obs = frame_without_names(columns, len(cells), partial(_read_range, cells), text)
     obs.index.name = dataset.obs.index.name
     return obs
 
 
-def assemble(dataset: Dataset) -> AnnData:
+def to_anndata(dataset: Dataset) -> AnnData:
+    """Build an AnnData with lazy matrices. Cell names stay on disk if they do not fit the budget."""
     if (fit := names_fit(n_cells := len(dataset.cells))) or not hooks.FOR_NAMES:
         if not fit:
             budget.require(BYTES_A_NAME * n_cells, "Loading the cell names, with this version of anndata or pandas,")
@@ -75,10 +75,9 @@ class _NamesOf:
         return cell_names(self.adata, rows, self.column)
 
 
-def dismantle(adata: AnnData) -> Dataset:
-    """It shares the arrays, and has annotations of its own."""
-    if adata.isbacked:
-        raise InputError(f"This AnnData is in backed mode. Open it with sd.read({str(adata.filename)!r}) instead.")
+def to_dataset(adata: AnnData) -> Dataset:
+    """Return an AnnData as a Dataset that shares its arrays and has copies of its annotations."""
+    refuse_backed(adata)
     adata, name = adata.copy() if adata.is_view else adata, "The AnnData"
     cells, obs = _NamesOf(AnnData(obs=adata.obs[[]])), adata.obs.reset_index(drop=True)
     obs.attrs, obs.index.name = {}, adata.obs.index.name

@@ -1,6 +1,5 @@
 """Opening data as an AnnData whose matrices stay on disk."""
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -21,18 +20,18 @@ from ..io.combine.obs_table import with_labels
 from ..io.dataset import Dataset, Options, names_fit
 from ..io.discover.samples import locate
 from ..io.readers import read_samples
-from .assembling import assemble, dismantle
+from ..io.write.atomic import PathLike
+from .assembling import to_anndata, to_dataset
 from .counts_layer import declare, element_in, element_name, find_counts_layer, with_layer
 from .results import is_result, reattach
 
-Place = str | os.PathLike[str]
 Layer = str | Mapping[str, str | None] | None
 
 
 def read(
-    source: Place | Sequence[Place] | Mapping[str, Place] | AnnData,
+    source: PathLike | Sequence[PathLike] | Mapping[str, PathLike] | AnnData,
     layer: Layer = None,
-    obs: Place | pd.DataFrame | None = None,
+    obs: PathLike | pd.DataFrame | None = None,
     values: str | None = None,
     orientation: str | None = None,
     *,
@@ -40,7 +39,7 @@ def read(
     annotations: Sequence[str] | None = None,
     feature_types: str | Sequence[str] | None = None,
     genome: str | None = None,
-    input: Place | Sequence[Place] | None = None,
+    input: PathLike | Sequence[PathLike] | None = None,
 ) -> AnnData:
     """Open one data set, or many as one, without loading the matrix.
 
@@ -83,7 +82,7 @@ def read(
 def read_counts(
     source: Any, layer: Layer = None, obs: Any = None, values: str | None = None, join: str = "inner", **options: Any
 ) -> AnnData:
-    """As `read`, but X is whichever matrix holds counts. With none, and no `values`, it asks for them."""
+    """Like `read`, but use whichever matrix holds counts as X. If none does, the user must give `values`."""
     moved = options.pop("input", None)
     adata = _read(source, values is None, layer, obs, values, join, moved, Options(**options))
     if values is not None and (held := held_in(element_of(adata))).kind != values:
@@ -92,23 +91,23 @@ def read_counts(
 
 
 def _read(
-    source: Any, seek: bool, layer: Layer, obs: Any, values: str | None, how: str, moved: Any, options: Options
+    source: Any, seek_counts: bool, layer: Layer, obs: Any, values: str | None, how: str, moved: Any, options: Options
 ) -> AnnData:
     check_choice("join", how, JOINS)
     if values is not None:
         check_choice("values", values, DECLARABLE)
     if isinstance(source, AnnData):
         options.refuse_unused(set(), "an AnnData")
-        located, names, datasets = None, [""], [dismantle(source)]
+        located, names, datasets = None, [""], [to_dataset(source)]
     else:
         located = locate(source)
         samples = located.unpacked()
         if len(samples.samples) == 1 and str(found := located.samples[0].location) != located.source:
             log.info(f"Reading {found}.")
         names, datasets = [sample.name for sample in samples.samples], read_samples(samples.samples, options)
-    detached = not seek and layer is None and len(datasets) == 1 and is_result(datasets[0])
+    detached = not seek_counts and layer is None and len(datasets) == 1 and is_result(datasets[0])
     datasets, layers = [reattach(dataset, read, moved) for dataset in datasets], _layers(layer, names)
-    if seek:
+    if seek_counts:
         layers = [find_counts_layer(dataset, each) for dataset, each in zip(datasets, layers, strict=True)]
     if not detached or datasets[0].X is not None:  # a result opens even without its input
         datasets = [with_layer(dataset, each, values) for dataset, each in zip(datasets, layers, strict=True)]
@@ -118,13 +117,13 @@ def _read(
         _declare_jointly(dataset, datasets)
     if values is not None and dataset.X is not None:
         declare(dataset, values)
-    if seek:
+    if seek_counts:
         held, places = held_in(element_in(datasets[0])).kind, " or ".join(sorted(set(map(element_name, layers))))
-        voice = progress_log if (held, places) == ("counts", "X") else log
-        voice.info(f"Using the counts in {places}." if held == "counts" else f"Using the {held} values in {places}.")
+        logger = progress_log if (held, places) == ("counts", "X") else log
+        logger.info(f"Using the counts in {places}." if held == "counts" else f"Using the {held} values in {places}.")
     if obs is not None:
         dataset = with_labels(dataset, obs if isinstance(obs, pd.DataFrame) else Path(obs).expanduser())
-    adata = assemble(dataset)
+    adata = to_anndata(dataset)
     if located:
         chosen = layers[0] if len(set(layers)) == 1 else dict(zip(names, layers, strict=True))
         given = asdict(options) | {"layer": chosen, "values": values, "join": how if how != "inner" else None}
@@ -144,7 +143,7 @@ def _layers(layer: Layer, samples: list[str]) -> list[str | None]:
 
 
 def _declare_jointly(joined: Dataset, datasets: list[Dataset]) -> None:
-    """Files that record different kinds of values make no sense as one matrix."""
+    """Record the kind of values that all the joined files hold. Refuse files that record different kinds."""
     if len(datasets) == 1 or not any(each.X.values or "log1p" in each.uns for each in datasets):
         return
     kinds = {}

@@ -1,6 +1,5 @@
 """Saving an AnnData as a zarr store or an h5ad file."""
 
-import os
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from pathlib import Path
@@ -13,21 +12,21 @@ from anndata import AnnData
 
 from ..adapter.lazy.array import from_element, matrix_in
 from ..adapter.lazy.names import cell_names, columns_on_disk
-from ..adapter.lazy.provenance import inputs_behind
+from ..adapter.lazy.opened import refuse_backed
+from ..adapter.lazy.provenance import inputs_of
 from ..adapter.steps.outdating import retire_outdated
 from ..adapter.steps.rollback import twin_of
 from ..adapter.values.held import write_note
 from ..adapter.values.matrices import element_of
 from ..errors import InputError
-from ..io.write.atomic import atomic_output
+from ..io.storage.locations import is_url
+from ..io.write.atomic import PathLike, atomic_output
 from ..io.write.elements import Frame, Streamed, encoding, write_element, write_rows
 from ..io.write.hdf5_sink import hdf5_sink
 from ..io.write.matrix_writer import write_matrix
 from ..io.write.zarr_sink import is_our_store, zarr_sink
 from ..matrix.matrix import Matrix
 from ..matrix.source import array_source
-
-PathLike = str | os.PathLike[str]
 
 OTHER_FORMATS = (".csv", ".gz", ".h5", ".hdf5", ".loom", ".mtx", ".rds", ".tar", ".tsv", ".txt", ".zip")
 
@@ -57,11 +56,13 @@ def _is_h5ad(path: PathLike) -> bool:
 
 
 def replaceable(path: PathLike) -> Callable[[Path], bool]:
+    """Return the test that an existing output must pass to be overwritten."""
     return Path.is_file if _is_h5ad(path) else is_our_store
 
 
 def save(adata: AnnData, elements: dict[str, Any], path: PathLike, overwrite: bool, kind: str = "store") -> None:
-    inputs = inputs_behind(adata)
+    """Write the `elements_of` an AnnData to a store or h5ad file, atomically."""
+    inputs = [place for place in inputs_of(adata) if not is_url(place)]
     with (
         atomic_output(path, overwrite=overwrite, inputs=inputs, is_ours=replaceable(path)) as work,
         hdf5_sink(work, encoding("anndata")) if _is_h5ad(path) else zarr_sink(work, encoding("anndata"), kind) as sink,
@@ -71,7 +72,7 @@ def save(adata: AnnData, elements: dict[str, Any], path: PathLike, overwrite: bo
 
 
 def _aligned(elements: Mapping[str, Any], index: Any = None) -> dict[str, Any]:
-    """obsm or the like."""
+    """Prepare the entries of `obsm`, `varm`, `obsp` or `varp` for writing."""
     found = {}
     for name, element in elements.items():
         element = from_element(element)
@@ -86,14 +87,13 @@ def _aligned(elements: Mapping[str, Any], index: Any = None) -> dict[str, Any]:
 
 
 def elements_of(adata: AnnData, sparsify: bool = False, unwritten: Collection[str] = ()) -> dict[str, Any]:
-    """What `io.elements` writes. The matrices come last, so that a fault in anything else shows at once.
+    """Return the elements to write, with the matrices last so that any other error shows early.
 
-    Each gets a note of what it holds, unless the caller will leave it `unwritten`.
+    Each matrix gets a note of what it holds, unless it is among the `unwritten`.
     """
     if not isinstance(adata, AnnData):
         raise InputError(f"write takes an AnnData, not {type(adata).__name__}. For files, use sd.convert.")
-    if adata.isbacked:
-        raise InputError(f"This AnnData is in backed mode. Open it with sd.read({str(adata.filename)!r}) instead.")
+    refuse_backed(adata)
     adata, ours = twin_of(adata), adata.uns.get("scdimred", {})
     retire_outdated(adata)
 

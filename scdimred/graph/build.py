@@ -1,14 +1,15 @@
-"""The graph of all cells where it fits the budget, and otherwise that of a sketch, with every cell tied to it."""
+"""Building the neighbour graph: of all cells if that fits the budget, otherwise of a sketch (a subsample)."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+import scipy.sparse as sp
 
 from ..clustering.leiden import BYTES_PER_EDGE, BYTES_PER_NODE
 from ..engine import budget
 from ..engine.scratch import allocate, read_rows
 from ..engine.threads import spans, thread_map
+from ..matrix.row_arrays import Embedding, RowArray
 from .connectivities import connectivities, connectivities_bytes, distance_matrix
 from .knn import TASK_BYTES, Index, Neighbors, nearest_neighbors, search_bytes
 from .placement import TASK_ROWS, place_points, vote_labels
@@ -23,42 +24,47 @@ ANCHORS = 12
 
 @dataclass(frozen=True)
 class Graph:
-    """Symmetric float32 CSR `connectivities` among all cells, or among the ascending `rows` of a sketch.
+    """A neighbour graph: symmetric float32 CSR `connectivities` among all cells, or the sorted `rows` of a sketch.
 
-    With a sketch, `anchors` lists for every cell its nearest nodes. A cell of the sketch lists only itself.
+    With a sketch, `anchors` lists every cell's nearest nodes. A cell that is in the sketch lists only itself.
     """
 
-    connectivities: Any
+    connectivities: sp.csr_matrix
     rows: np.ndarray | None = None
-    anchors: Any = None
+    anchors: RowArray | None = None
+
+    @property
+    def route(self) -> str:
+        return "whole" if self.rows is None else "sketch"
 
     def extend_labels(self, labels: np.ndarray) -> np.ndarray:
-        """Integer labels of all cells, from those of the nodes."""
-        return labels if self.rows is None else vote_labels(labels, self.anchors)
+        """Extend integer labels from the graph's nodes to all cells."""
+        return labels if self.anchors is None else vote_labels(labels, self.anchors)
 
-    def extend_layout(self, layout: np.ndarray) -> Any:
-        """Places of all cells, from those of the nodes."""
-        return layout if self.rows is None else place_points(layout, self.anchors)
+    def extend_layout(self, layout: np.ndarray) -> Embedding:
+        """Extend a layout from the graph's nodes to all cells."""
+        return layout if self.anchors is None else place_points(layout, self.anchors)
 
-    def at_nodes(self, per_cell: Any) -> np.ndarray:
-        """The nodes' rows of a numpy, scratch, zarr or dask embedding, as float32."""
+    def at_nodes(self, per_cell: Embedding) -> np.ndarray:
+        """Return the rows of an embedding that are nodes of the graph, as float32."""
         points = Points(per_cell, "euclidean")
         return points[0 : len(points)] if self.rows is None else points.take(self.rows)
 
     def matches_anchors(self) -> bool:
-        """Whether the cells of the sketch are still where `rows` says."""
-        nodes = np.asarray(self.rows)
+        """Whether `anchors` still has the cells of the sketch at `rows`."""
+        nodes, anchors = self.rows, self.anchors
+        assert nodes is not None and anchors is not None
 
         def matches(block: slice) -> bool:
             first, last = np.searchsorted(nodes, [block.start, block.stop])
-            listed = read_rows(self.anchors, block, np.int32)[nodes[first:last] - block.start]
+            listed = read_rows(anchors, block, np.int32)[nodes[first:last] - block.start]
             return bool((listed == np.arange(first, last)[:, None]).all())
 
-        return all(thread_map(matches, spans(self.anchors.shape[0], TASK_ROWS)))
+        return all(thread_map(matches, spans(anchors.shape[0], TASK_ROWS)))
 
 
 def sketch_size_for(n_cells: int, n_dims: int, k: int) -> int | None:
-    """None if the whole graph fits the budget, through clustering and layout, and otherwise how many cells do."""
+    """Return the size of sketch that fits the budget, with clustering and layout; None if the whole graph fits."""
     cell_bytes = _cell_bytes(n_dims, k)
     if budget.fits(n_cells * cell_bytes, WHOLE_SHARE):
         return None
@@ -68,15 +74,15 @@ def sketch_size_for(n_cells: int, n_dims: int, k: int) -> int | None:
     return min(int(SKETCH_SHARE * (budget.usable() - columns) / cell_bytes), LARGEST_SKETCH)
 
 
-def whole_graph(embedding: Any, k: int, metric: str, seed: int) -> tuple[Graph, Any, float]:
-    """The graph of each cell's `k` nearest others, their distances as CSR, and the recall."""
+def whole_graph(embedding: Embedding, k: int, metric: str, seed: int) -> tuple[Graph, sp.csr_matrix, float]:
+    """Return the graph of each cell's `k` nearest neighbours, their distances as CSR, and the measured recall."""
     _require(embedding.shape[0], embedding.shape[1], k)
     indices, distances, recall = nearest_neighbors(embedding, k, metric=metric, seed=seed)
     return Graph(connectivities(indices, distances)), distance_matrix(indices, distances), recall
 
 
-def sketch_graph(embedding: Any, size: int, k: int, metric: str, seed: int) -> tuple[Graph, float]:
-    """The graph of about `size` cells, and the lower of its recall and that of the anchors."""
+def sketch_graph(embedding: Embedding, size: int, k: int, metric: str, seed: int) -> tuple[Graph, float]:
+    """Return the graph of a sketch of about `size` cells, and the lower of its recall and that of the anchors."""
     points = Points(embedding, metric)
     _require(size, points.shape[1], k)
     rows = choose_sketch(points, size, seed)
@@ -84,13 +90,13 @@ def sketch_graph(embedding: Any, size: int, k: int, metric: str, seed: int) -> t
     return Graph(connectivities(indices, distances), rows, anchors), recall
 
 
-def _search_sketch(points: Points, rows: np.ndarray, k: int, seed: int) -> tuple[Any, Neighbors]:
-    """The anchors of all cells, and the neighbours within the sketch."""
+def _search_sketch(points: Points, rows: np.ndarray, k: int, seed: int) -> tuple[RowArray, Neighbors]:
+    """Find the anchors of all cells, and the neighbours within the sketch."""
     index = Index(points.take(rows), metric=points.metric, seed=seed)
     effort = index.tune(points.array, ANCHORS)
     anchors = allocate((len(points), ANCHORS), np.int32)
 
-    def tie(block: slice) -> None:
+    def find_anchors(block: slice) -> None:
         first, last = np.searchsorted(rows, [block.start, block.stop])
         cells = points[block]
         listed, outside = np.empty((len(cells), ANCHORS), np.int32), np.ones(len(cells), bool)
@@ -99,13 +105,13 @@ def _search_sketch(points: Points, rows: np.ndarray, k: int, seed: int) -> tuple
         listed[~outside] = np.arange(first, last)[:, None]
         anchors[block] = listed
 
-    thread_map(tie, points.blocks(), label="Matching cells to the sketch", task_bytes=TASK_BYTES)
+    thread_map(find_anchors, points.blocks(), label="Matching cells to the sketch", task_bytes=TASK_BYTES)
     found = index.among_themselves(k)
     return anchors, found._replace(recall=min(found.recall, effort.recall))
 
 
 def _cell_bytes(n_dims: int, k: int) -> int:
-    """What a node of the graph takes, with its embedding, at the peak of any step. No neighbour need be mutual."""
+    """Return the peak bytes per node over all steps, with its embedding, assuming that no neighbour is mutual."""
     clustering = 8 * k + 2 * k * (8 + BYTES_PER_EDGE) + BYTES_PER_NODE
     return 4 * n_dims + max(search_bytes(1, n_dims, k), connectivities_bytes(1, k), clustering)
 

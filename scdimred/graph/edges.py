@@ -1,8 +1,9 @@
-"""What must be known of a graph from elsewhere before kernels may walk it, in one pass."""
+"""One-pass validation of a graph from elsewhere, before kernels index into it."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+import scipy.sparse as sp
 
 from ..engine.jit import kernel
 from ..engine.threads import spans, thread_map
@@ -18,8 +19,8 @@ class Edges(NamedTuple):
     symmetric: bool = False
 
 
-def survey_edges(graph: Any) -> Edges:
-    """Of a square float32 CSR matrix."""
+def survey_edges(graph: sp.csr_matrix) -> Edges:
+    """Check the indices, weights and symmetry of a square float32 CSR matrix."""
     if (np.diff(graph.indptr) < 0).any():
         return Edges(in_range=False)
     arrays, n_nodes = (graph.indptr, graph.indices, graph.data.view(np.uint32)), graph.shape[0]
@@ -30,7 +31,7 @@ def survey_edges(graph: Any) -> Edges:
 
 @kernel
 def _survey(indptr: np.ndarray, indices: np.ndarray, bits: np.ndarray, first: int, last: int) -> tuple[int, ...]:
-    """The largest index, the extreme weights as bits, and a sum of hashes in which an edge cancels its reverse."""
+    """Return the largest index, the extreme weights as bits, and a checksum in which an edge cancels its reverse."""
     farthest, least, most, balance = np.uint64(0), np.uint32(SIGN_BIT), np.uint32(0), np.uint64(0)
     for row in range(first, min(last, len(indptr) - 1)):
         node = np.uint64(row)

@@ -1,12 +1,11 @@
-"""Rows of an embedding, as points whose Euclidean distance ranks them by the chosen metric."""
-
-from typing import Any
+"""Reading the rows of an embedding as points whose Euclidean distances rank like those of the chosen metric."""
 
 import numpy as np
 
 from ..engine.scratch import read_rows
-from ..engine.threads import spans, thread_map
+from ..engine.threads import spans
 from ..errors import InputError, check_choice
+from ..matrix.row_arrays import Embedding, rows_at
 
 METRICS = ("euclidean", "cosine")
 READ_VALUES, READ_ROWS = 2**20, 2**15
@@ -14,13 +13,14 @@ LARGEST_VALUE = 1e15  # its square, summed over the dimensions, is still a float
 
 
 class Points:
-    """Reads runs of rows from a numpy, scratch, zarr or dask array, checked, and of unit length for cosine."""
+    """A reader of an embedding's rows. It checks their values, and scales them to unit length for cosine."""
 
-    def __init__(self, array: Any, metric: str) -> None:
+    def __init__(self, array: Embedding, metric: str) -> None:
         check_choice("metric", metric, METRICS)
         if len(array.shape) != 2 or not array.shape[1]:
             raise InputError(f"The embedding must have a row a cell and a column or more, not shape {array.shape}.")
         self.array, self.metric, self.shape = array, metric, array.shape
+        self._block_rows = max(min(READ_VALUES // self.shape[1], READ_ROWS), 1)
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -44,24 +44,16 @@ class Points:
         return block / lengths[:, None]
 
     def distances(self, squares: np.ndarray) -> np.ndarray:
-        """The metric's distances, from squared Euclidean distances between these points."""
+        """Convert squared Euclidean distances between these points to the metric's distances."""
         return np.sqrt(squares) if self.metric == "euclidean" else squares / np.float32(2)
 
     def blocks(self) -> list[slice]:
-        return spans(len(self), max(min(READ_VALUES // self.shape[1], READ_ROWS), 1))
+        return spans(len(self), self._block_rows)
 
     def take(self, rows: np.ndarray) -> np.ndarray:
-        """The points at ascending `rows`, in one pass."""
-        taken = np.empty((len(rows), self.shape[1]), np.float32)
-
-        def pick(block: slice) -> None:
-            first, last = np.searchsorted(rows, [block.start, block.stop])
-            if last > first:
-                taken[first:last] = self[block][rows[first:last] - block.start]
-
-        thread_map(pick, self.blocks())
-        return taken
+        """Read the points at these sorted `rows`, in one pass."""
+        return rows_at(self, rows, self._block_rows)
 
     def draw(self, size: int, rng: np.random.Generator) -> np.ndarray:
-        """Ascending row numbers of a uniform sample, or all rows if there are no more than `size`."""
+        """Return the sorted row numbers of a uniform sample, or all rows if there are at most `size`."""
         return np.sort(rng.choice(len(self), min(size, len(self)), replace=False))

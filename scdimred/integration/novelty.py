@@ -1,10 +1,10 @@
-"""Finds new cells of a type that the reference lacks.
+"""Detecting new cells of a type that the reference lacks.
 
-Their distance in the reference's PCs says little: those axes were not made to see them, so they land among other
-cells. What gives them away is their genes. One cell is too noisy to show it, so groups of like cells are compared.
+Distance in the reference's PCs says little: those axes were not fitted to such cells, so they land among others. Their
+genes do show it. Single cells are too noisy for that, so groups of similar cells are compared.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
@@ -18,6 +18,7 @@ from ..engine.threads import spans
 from ..graph.placement import TASK_ROWS
 from ..graph.points import Points
 from ..matrix.matrix import Matrix
+from ..matrix.row_arrays import RowArray
 from ..matrix.scan import load_sparse
 from ..matrix.source import csr_source
 from ..stats.grouped import grouped_moments
@@ -32,14 +33,14 @@ LEAST_STRUCTURE = 0.2  # of the reference's variance
 
 
 class Misfit(NamedTuple):
-    """By cell, the squared distance of its group from its neighbours' profile, over the variance of the reference."""
+    """Per cell, its group's squared distance from its neighbours' profile, relative to the reference's variance."""
 
     values: np.ndarray
     foreign: np.ndarray  # whether that is more than noise and a batch effect explain
 
 
-def _like_cells(matrix: Matrix, seed: int) -> Groups:
-    """k-means on the cells' own PCs, which are fitted to the most varying genes of a sample."""
+def _group_similar_cells(matrix: Matrix, seed: int) -> Groups:
+    """Group similar cells by k-means on their own PCs, fitted to the most variable genes of a sample."""
     n = matrix.shape[0]
     count = int(np.clip(n // CELLS_PER_GROUP, 1, MOST_GROUPS))
     sample = matrix.pilot(SAMPLE_CELLS // 16, 16)
@@ -53,7 +54,7 @@ def _like_cells(matrix: Matrix, seed: int) -> Groups:
     return Groups(fit_kmeans(own, count, n_init=1, max_iter=20, seed=seed).labels, count)
 
 
-def _neighbor_means(reference: np.ndarray, neighbors: Any, groups: Groups) -> np.ndarray:
+def _neighbor_means(reference: np.ndarray, neighbors: RowArray, groups: Groups) -> np.ndarray:
     sums, k = np.zeros((groups.count, reference.shape[1])), neighbors.shape[1]
     for rows in spans(len(groups.codes), TASK_ROWS):
         pairs = np.repeat(groups.codes[rows], k), read_rows(neighbors, rows, np.int32).ravel()
@@ -66,29 +67,32 @@ def misfit(
     genes: np.ndarray,
     model: Projection,
     reference: np.ndarray,
-    neighbors: Any,
+    neighbors: RowArray,
     batches: Groups,
     seed: int,
 ) -> Misfit:
-    """`genes` of `matrix` are those of `model`. `neighbors` lists rows of `reference`, which holds its PCs."""
+    """Measure how poorly the reference explains the new cells in `matrix`.
+
+    `genes` are the positions in `matrix` of the model's genes. `neighbors` lists rows of `reference`, its PCs.
+    """
     budget.give_back(collect=False)
-    groups, axes = _like_cells(matrix, seed), model.axes * model.units[:, None]
+    groups, axes = _group_similar_cells(matrix, seed), model.axes * model.units[:, None]
     found = grouped_moments(model.scaled(matrix.take(genes=genes)), groups)
     observed = np.nan_to_num(found.mean - model.center) * model.units
     expected = _neighbor_means(reference, neighbors, groups) @ axes.T
     squares = np.einsum("ij,ij->j", reference, reference, dtype=np.float64) / len(reference)  # var would copy it
     spread = (squares - reference.mean(axis=0, dtype=np.float64) ** 2) @ (axes**2).sum(axis=0)
     noise = found.variance() @ model.units**2 / np.maximum(found.n[:, 0], 1)
-    by_group = np.fmax(((observed - expected) ** 2).sum(axis=1) - noise, 0) / spread  # a lone cell shows nothing
+    by_group = np.fmax(((observed - expected) ** 2).sum(axis=1) - noise, 0) / spread  # a group of one cell scores 0
 
     table = np.zeros((batches.count, groups.count))
     for rows in spans(len(groups.codes), TASK_ROWS):
         np.add.at(table, (batches.codes[rows], groups.codes[rows]), 1)
     limits = np.full(table.shape, MISFIT_LIMIT)
-    reach = np.maximum((expected**2).sum(axis=1) / spread, 1)  # a batch effect moves a far-out type further
+    reach = np.maximum((expected**2).sum(axis=1) / spread, 1)  # batch effects grow with distance from the centre
     for batch, shares in enumerate(table / table.sum(axis=1, keepdims=True)):
-        # Another technology misfits throughout, but so does a sample of one unknown type. Only the first varies
-        # within itself as the reference does.
+        # All groups fit poorly both for another technology and for a sample of one unknown type. Only in the first
+        # case do the groups differ from each other as they do in the reference.
         structure = shares @ ((observed - shares @ observed) * (expected - shares @ expected)).sum(axis=1) / spread
         if structure > LEAST_STRUCTURE:
             usual = np.quantile(by_group / reach, 0.25, weights=shares, method="inverted_cdf")

@@ -1,4 +1,4 @@
-"""The AnnData that `sd.read` returns. anndata's writers empty their target first, so these refuse an input."""
+"""The AnnData subclass that `sd.read` returns. It stops anndata's writers from overwriting an input."""
 
 import os
 from collections.abc import Callable
@@ -23,8 +23,13 @@ from .provenance import inputs_of
 _CSV_OUTPUTS = ("X.csv", "obs.csv", "var.csv", "obsm.csv", "varm.csv", "uns")
 
 
+def refuse_backed(adata: AnnData) -> None:
+    if adata.isbacked:
+        raise InputError(f"This AnnData is in backed mode. Open it with sd.read({str(adata.filename)!r}) instead.")
+
+
 def adopt(adata: AnnData) -> AnnData:
-    """The same object, with the guards of an OpenedAnnData. One of somebody else's subclass is left as it is."""
+    """Turn a plain AnnData into an OpenedAnnData, in place, and return it. Other subclasses are left unchanged."""
     if type(adata) is AnnData:
         adata.__class__ = OpenedAnnData
     return adata
@@ -38,22 +43,22 @@ def _raw_to_adata(raw: Raw) -> AnnData:
     return adopt(Raw.to_adata(raw))
 
 
-def _place_of(store: Any) -> str | None:
-    """The path or URL of anything that zarr takes for a store; None for a store in memory."""
+def _location_of(store: Any) -> str | None:
+    """Return the path or URL of anything that zarr accepts as a store, or None for a store in memory."""
     if isinstance(store, str | os.PathLike):
-        place = os.fspath(store).rpartition("::")[2]  # fsspec chains caches and archives before the real place
+        place = os.fspath(store).rpartition("::")[2]  # an fsspec chain ends with the real location
         return unquote(place.removeprefix("file://")) if place.startswith("file://") else place
     if isinstance(store, zarr.Group | zarr.storage.StorePath):
-        return (root := _place_of(store.store)) and f"{root}/{store.path}"
+        return (root := _location_of(store.store)) and f"{root}/{store.path}"
     if isinstance(store, zarr.storage.WrapperStore):
-        return _place_of(store._store)
+        return _location_of(store._store)
     if isinstance(store, zarr.storage.ObjectStore):
         inner, prefix = store.store, store.store.prefix if hasattr(store.store, "prefix") else None
         bucket = getattr(inner, "config", {}).get("bucket")
         scheme = "gs" if type(inner).__name__ == "GCSStore" else "s3"
         return f"{scheme}://{bucket}/{prefix or ''}" if bucket else prefix and str(prefix)
     path = getattr(store, "root", None) or getattr(store, "path", None)
-    return path and _place_of(store.fs.unstrip_protocol(path) if hasattr(store, "fs") else path)
+    return path and _location_of(store.fs.unstrip_protocol(path) if hasattr(store, "fs") else path)
 
 
 class OpenedAnnData(AnnData):
@@ -83,8 +88,8 @@ class OpenedAnnData(AnnData):
             raw.to_adata = partial(_raw_to_adata, raw)
         return raw
 
-    def _renaming(self, attribute: Any, value: Any) -> None:
-        """Columns that are on disk are found through the index, so they move into an `obs` that gets another."""
+    def _set_keeping_text(self, attribute: Any, value: Any) -> None:
+        """Set `obs` or `obs_names`. On-disk text columns hang on the old index, so move them into `obs`."""
         text = text_on_disk(self.obs)
         attribute.__set__(self, value)
         for name, column in () if names_on_disk(self.obs) else text.items():
@@ -94,11 +99,11 @@ class OpenedAnnData(AnnData):
     X = property(_get_x, AnnData.X.__set__, AnnData.X.__delete__)
     layers = property(_get_layers, AnnData.layers.__set__, AnnData.layers.__delete__)
     raw = property(_get_raw, AnnData.raw.__set__, AnnData.raw.__delete__)
-    obs = AnnData.obs.setter(lambda self, value: self._renaming(AnnData.obs, value))
-    obs_names = AnnData.obs_names.setter(lambda self, value: self._renaming(AnnData.obs_names, value))
+    obs = AnnData.obs.setter(lambda self, value: self._set_keeping_text(AnnData.obs, value))
+    obs_names = AnnData.obs_names.setter(lambda self, value: self._set_keeping_text(AnnData.obs_names, value))
 
     def obs_names_make_unique(self, join: str = "-") -> None:
-        """Names on disk are loaded only if two are alike."""
+        """As in anndata, but load names that are on disk only if there are duplicates."""
         if names_on_disk(self.obs):
             hashes = self.obs_names.array.by_pieces(lambda names: pd.util.hash_array(names.to_numpy()))
             hashes.sort()
@@ -108,7 +113,7 @@ class OpenedAnnData(AnnData):
         super().obs_names_make_unique(join)
 
     def _refuse_input(self, target: Any) -> None:
-        if (place := _place_of(target)) is None:
+        if (place := _location_of(target)) is None:
             return
         inputs = inputs_of(self)
         if not is_url(place):
@@ -119,7 +124,7 @@ class OpenedAnnData(AnnData):
                 raise InputError(f"Writing {place} would change the input {each}. Choose an output elsewhere.")
 
     def strings_to_categoricals(self, df: Any = None) -> None:
-        """anndata's writing functions call this before they open their target."""
+        """Also guard the inputs here, since anndata's writing functions call this before opening their target."""
         self._refuse_input(hooks.target_of_calling_writer())
         super().strings_to_categoricals(df)
 

@@ -1,7 +1,7 @@
-"""Results that describe a clustering or an embedding, and what becomes of them when that changes.
+"""Detecting and retiring results whose clustering or embedding has changed.
 
-Our results carry a sample of the labels that they were made from, so a change is noticed whoever made it. An outdated
-result moves to `uns["outdated"]`, where nothing is lost and nothing takes it for current.
+Our results store a sample of the labels that they were computed from, so a change is noticed whoever made it. An
+outdated result moves to `uns["outdated"]`, where it is kept but cannot be mistaken for a current one.
 """
 
 import json
@@ -18,24 +18,21 @@ from ...stats.moments import Groups
 from ..witnesses import cell_ids, find_witnesses, witnesses
 from .declaration import Key, entries_in
 
-STAMP, OUTDATED = "made_from", "outdated"
+MADE_FROM, OUTDATED = "made_from", "outdated"
 N_CELLS = 1024
-OWN_NAMES = Key("obs", "cluster_name")  # under a key of the user's choice, names are an annotation of the cells
-LEAK_RECORD = "select_features"  # stays, since later scores must still know that these genes were chosen with labels
+OWN_NAMES = Key("obs", "cluster_name")  # retired with its clustering; a key that the user chose is an annotation
+LEAK_RECORD = "select_features"  # never retired: later scores must know that labels chose these genes
 
 
 def _labels(adata: AnnData, column: str) -> tuple[np.ndarray, list[str], list[int]]:
-    """Each cell's code, and the name and size of each group."""
+    """Return each cell's code, and the name and size of each group."""
     labels = pd.Categorical(adata.obs[column])
-    return (
-        labels.codes,
-        list(map(str, labels.categories)),
-        Groups(labels.codes, len(labels.categories)).sizes().tolist(),
-    )
+    sizes = Groups(labels.codes, len(labels.categories)).sizes()
+    return labels.codes, list(map(str, labels.categories)), sizes.tolist()
 
 
 def stamp(adata: AnnData, subject: Key, made: Collection[Key]) -> None:
-    """Record in each of these entries of `uns` what it describes, and which entries go with it."""
+    """Record, in each `uns` entry among `made`, the subject that it describes and the other entries made with it."""
     record: dict[str, Any] = {"subject": subject[:2], "beside": [key[:2] for key in made if key.part != "uns"]}
     if subject.part == "obs" and subject.name in adata.obs:
         codes, names, sizes = _labels(adata, subject.name)
@@ -44,15 +41,15 @@ def stamp(adata: AnnData, subject: Key, made: Collection[Key]) -> None:
         record |= {"names": names, "sizes": sizes}
     for key in made:
         if key.part == "uns":
-            adata.uns[key.name] = {**adata.uns[key.name], STAMP: json.dumps(record)}
+            adata.uns[key.name] = {**adata.uns[key.name], MADE_FROM: json.dumps(record)}
 
 
-def _stamp_of(record: Any) -> dict[str, Any]:
-    """Ours; or as much of one as scanpy's markers, dendrograms and PAGA, and the first release's results, allow."""
+def _subject_record(record: Any) -> dict[str, Any]:
+    """Return what a result describes. For results of scanpy or the first release, infer it from their fields."""
     if not isinstance(record, Mapping):
         return {}
-    if isinstance(record.get(STAMP), str):
-        return json.loads(record[STAMP])
+    if isinstance(record.get(MADE_FROM), str):
+        return json.loads(record[MADE_FROM])
     params = record["params"] if isinstance(record.get("params"), Mapping) else {}
     if "adjusted_basis" in params:
         return {"subject": ("obsm", params.get("basis")), "beside": [("obsm", params["adjusted_basis"])]}
@@ -64,7 +61,7 @@ def _stamp_of(record: Any) -> dict[str, Any]:
 
 
 def _names_fit(record: Mapping[str, Any], names: list[str]) -> bool:
-    """For markers without a stamp: false if groups have come or gone, which is all that their names can show."""
+    """Whether markers with no record of their labels still match the groups, as far as the group names show."""
     tested = getattr(getattr(record.get("names"), "dtype", None), "names", None) or ()
     groups = {*tested, *record.get("skipped", ()), str(record.get("params", {}).get("reference"))} - {"rest", "None"}
     if groups.isdisjoint(names):
@@ -74,8 +71,8 @@ def _names_fit(record: Mapping[str, Any], names: list[str]) -> bool:
 
 
 def is_current(adata: AnnData, key: str) -> bool:
-    """False if the groups that `uns[key]` describes have changed. New names for the same groups change nothing."""
-    recorded = _stamp_of(adata.uns[key])
+    """Whether the groups that `uns[key]` describes are unchanged. Renaming them does not count as a change."""
+    recorded = _subject_record(adata.uns[key])
     part, column = recorded.get("subject", ("", ""))
     if part != "obs" or column not in adata.obs:
         return True
@@ -103,29 +100,32 @@ def _differs(old: Any, new: Any) -> bool:
 
 
 def _retire(adata: AnnData, key: str, spared: Collection[Key] = ()) -> None:
-    recorded = _stamp_of(adata.uns[key])
+    """Move `uns[key]` to `uns["outdated"]`, and rename or drop the entries made with it, except the `spared`."""
+    recorded = _subject_record(adata.uns[key])
     log.info(f"uns[{key!r}] described an earlier {recorded['subject'][1]}, so it is now in uns[{OUTDATED!r}].")
     adata.uns[OUTDATED] = {**adata.uns.get(OUTDATED, {}), key: adata.uns.pop(key)}
     for entry in entries_in(adata, [each for part in recorded["beside"] if (each := Key(*part)) not in spared]):
         if entry == OWN_NAMES:
             names = (f"{entry.name}_{OUTDATED}" + f"_{number}" * (number > 1) for number in count(1))
             adata.obs[next(name for name in names if name not in adata.obs)] = adata.obs.pop(entry.name)
-            for other in _about(adata, entry):
+            for other in _results_about(adata, entry):
                 _retire(adata, other)
         elif entry.part == "obsm":
             del adata.obsm[entry.name]
 
 
-def _about(adata: AnnData, subject: Key) -> list[str]:
-    described = {key: _stamp_of(record).get("subject", ()) for key, record in adata.uns.items() if key != OUTDATED}
-    return [key for key, each in described.items() if tuple(each) == subject[:2] and key != LEAK_RECORD]
+def _results_about(adata: AnnData, subject: Key) -> list[str]:
+    """Return the keys of the results in `uns` that describe this entry."""
+    keys = (key for key in adata.uns if key not in (OUTDATED, LEAK_RECORD))
+    return [key for key in keys if tuple(_subject_record(adata.uns[key]).get("subject", ())) == subject[:2]]
 
 
 def outdate(adata: AnnData, before: AnnData, made: Collection[Key]) -> None:
-    """Retire what describes the entries that a step has just changed. `before` is the AnnData as the step got it."""
+    """Retire the results that describe entries which a step has changed. `before` is the AnnData before the step."""
     for entry in (each for each in made if each.part in ("obs", "obsm")):
         old, new = (getattr(each, entry.part).get(entry.name) for each in (before, adata))
-        if (described := [key for key in _about(adata, entry) if Key("uns", key) not in made]) and _differs(old, new):
+        described = [key for key in _results_about(adata, entry) if Key("uns", key) not in made]
+        if described and _differs(old, new):
             for key in described:
                 if key in adata.uns:
                     _retire(adata, key, made)
