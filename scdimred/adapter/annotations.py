@@ -7,7 +7,7 @@ from anndata import AnnData
 from ..errors import InputError
 from ..stats.moments import Groups
 from .lazy.names import columns_on_disk
-from .steps.declaration import Key, way_to
+from .steps.declaration import Key, hint_for
 
 
 def column_of(frame: pd.DataFrame, key: str, where: str = "obs") -> pd.Series:
@@ -15,7 +15,7 @@ def column_of(frame: pd.DataFrame, key: str, where: str = "obs") -> pd.Series:
     if key in columns_on_disk(frame):
         raise InputError(f"{where}[{key!r}] was too large to load. Raise sd.settings.memory, or --memory.")
     if key not in frame.columns:
-        raise InputError(f"There is no column {key!r} in {where}. {way_to(Key(where, str(key)), frame.columns)}")
+        raise InputError(f"There is no column {key!r} in {where}. {hint_for(Key(where, str(key)), frame.columns)}")
     return frame[key]
 
 

@@ -6,7 +6,7 @@ from ..adapter.lazy.origin import input_paths
 from ..engine.settings import settings
 from ..io.write.atomic import PathLike, check_output
 from .reading import read
-from .writing import elements_of, replaceable, save
+from .writing import elements_of, replaceable, write_output
 
 CONVERSION_BUDGET = 10**9  # bytes; a small budget makes large elements stream instead of loading
 
@@ -29,4 +29,4 @@ def convert(source: Any, path: PathLike, overwrite: bool = False, **arguments: A
     check_output(path, overwrite=overwrite, inputs=inputs, is_ours=replaceable(path))  # before any slow reading
     with settings.on_this_thread(memory=min(settings.memory, CONVERSION_BUDGET)):
         adata = read(source, **arguments)
-    save(adata, elements_of(adata, sparsify=True), path, overwrite)
+    write_output(adata, elements_of(adata, sparsify=True), path, overwrite)

@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 
 from ..adapter.values.counts import choose_counts
-from ..adapter.values.expression import PART_OF_COUNTS
+from ..adapter.values.expression import SPLICING_LAYER
 from ..adapter.values.held import DECLARABLE, held_in, write_note
 from ..adapter.values.notes import Element, add_note, recorded_kinds
 from ..errors import InputError
@@ -88,7 +88,7 @@ def find_counts_layer(dataset: Dataset, layer: str | None) -> str | None:
         keys = [layer]
     if layer in keys and held_in(element(layer)).kind in ("counts", "continuous"):
         return layer
-    whole = [key for key in keys if not PART_OF_COUNTS.search(key or "")]
+    whole = [key for key in keys if not SPLICING_LAYER.search(key or "")]
     x, raw = element() if None in keys else None, map(element, {"raw"}.intersection(keys))
     if counts := choose_counts(x, [key for key in whole if key and key != "raw"], element, raw, _if_counts):
         return next(key for key in keys if element_name(key) == counts.name)

@@ -21,7 +21,7 @@ from ..io.storage.locations import is_url, locate
 from ..io.storage.zarr_format import mark_of, read_json
 from ..matrix.matrix import Matrix
 from ..matrix.recipe import matrix_from, recipe_of
-from .writing import PathLike, elements_of, save
+from .writing import PathLike, elements_of, write_output
 
 RECORD = "scdimred_result"  # in uns: `recipe`, a JSON text; the `arrays` that it refers to; and raw's annotations
 KIND = "result"
@@ -73,7 +73,7 @@ def write_result(adata: AnnData, path: PathLike, overwrite: bool = False) -> Non
             (elements if element == "X" else elements["layers"]).pop(element.removeprefix("layer "))
     record["recipe"] = json.dumps({"inputs": [each.record for each in readings], "matrices": matrices})
     elements["uns"][RECORD] = record
-    save(adata, elements, path, overwrite, KIND)
+    write_output(adata, elements, path, overwrite, KIND)
 
 
 def is_result(dataset: Dataset) -> bool:

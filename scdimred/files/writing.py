@@ -15,7 +15,7 @@ from ..adapter.lazy.names import cell_names, columns_on_disk
 from ..adapter.lazy.opened import refuse_backed
 from ..adapter.lazy.provenance import inputs_of
 from ..adapter.steps.outdating import retire_outdated
-from ..adapter.steps.rollback import twin_of
+from ..adapter.steps.rollback import shallow_copy
 from ..adapter.values.held import write_note
 from ..adapter.values.matrices import element_of
 from ..errors import InputError
@@ -45,7 +45,7 @@ def write(adata: AnnData, path: PathLike, overwrite: bool = False) -> None:
     overwrite
         Replace an h5ad file, or a store that scdimred wrote. An input or any other folder is never replaced.
     """
-    save(adata, elements_of(adata), path, overwrite)
+    write_output(adata, elements_of(adata), path, overwrite)
 
 
 def _is_h5ad(path: PathLike) -> bool:
@@ -60,7 +60,9 @@ def replaceable(path: PathLike) -> Callable[[Path], bool]:
     return Path.is_file if _is_h5ad(path) else is_our_store
 
 
-def save(adata: AnnData, elements: dict[str, Any], path: PathLike, overwrite: bool, kind: str = "store") -> None:
+def write_output(
+    adata: AnnData, elements: dict[str, Any], path: PathLike, overwrite: bool, kind: str = "store"
+) -> None:
     """Write the `elements_of` an AnnData to a store or h5ad file, atomically."""
     inputs = [place for place in inputs_of(adata) if not is_url(place)]
     with (
@@ -94,7 +96,7 @@ def elements_of(adata: AnnData, sparsify: bool = False, unwritten: Collection[st
     if not isinstance(adata, AnnData):
         raise InputError(f"write takes an AnnData, not {type(adata).__name__}. For files, use sd.convert.")
     refuse_backed(adata)
-    adata, ours = twin_of(adata), adata.uns.get("scdimred", {})
+    adata, ours = shallow_copy(adata), adata.uns.get("scdimred", {})
     retire_outdated(adata)
 
     def streamed(finite: bool = False, **which: Any) -> Streamed:

@@ -7,7 +7,7 @@ from typing import Any
 from anndata import AnnData
 
 from ..adapter.steps.outdating import outdate
-from ..adapter.steps.rollback import twin_of
+from ..adapter.steps.rollback import shallow_copy
 from .config.steps import Step
 from .resume.fingerprints import digest
 from .runs.runner import Run
@@ -31,7 +31,7 @@ class _OneOfSeveral(Step):
                 name = f"{_KEY}_{each:.12g}"
                 self.found[each] = adata.obs.pop(name).array, adata.uns.pop(name)
         self.wanted.discard(resolution)
-        before = twin_of(adata)
+        before = shallow_copy(adata)
         adata.obs[key], adata.uns[key] = self.found[resolution]
         outdate(adata, before, self.makes)
         if not self.wanted:

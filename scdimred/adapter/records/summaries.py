@@ -11,7 +11,7 @@ from ...drawing.colors import palette
 from ...errors import InputError
 from ...metrics.labels import IGNORED, IgnoreLabels, contingency, encode_labels
 from ..annotations import column_of
-from ..steps.declaration import Key, way_to
+from ..steps.declaration import Key, hint_for
 from ..steps.outdating import OUTDATED, is_current
 
 
@@ -21,7 +21,7 @@ def stored(adata: AnnData, key: str) -> Mapping[str, Any]:
         return adata.uns[key]
     outdated = key in adata.uns or key in adata.uns.get(OUTDATED, ())
     problem = f"uns[{key!r}] describes groups that have since changed" if outdated else f"There is no uns[{key!r}]"
-    raise InputError(f"{problem}. {way_to(Key('uns', key), adata.uns)}")
+    raise InputError(f"{problem}. {hint_for(Key('uns', key), adata.uns)}")
 
 
 def categories_of(adata: AnnData, key: str) -> tuple[np.ndarray, pd.Index, list[str]]:

@@ -168,7 +168,7 @@ def maker_of(key: Key) -> str | None:
     return min(makers, key=lambda maker: maker[0])[1] if makers else None
 
 
-def way_to(key: Key, present: Iterable[object]) -> str:
+def hint_for(key: Key, present: Iterable[object]) -> str:
     """Return a hint for a missing entry: the step that makes it, or else the nearest name."""
     return f"Run {maker} first." if (maker := maker_of(key)) else suggest(key.name, present)
 

@@ -10,10 +10,11 @@ from anndata import AnnData
 from ...engine import budget
 from ...engine.blas import one_blas_thread
 from ...errors import InputError
+from ..lazy.opened import refuse_backed
 from ..memory import held_by
 from .declaration import Declaration, entries_in
-from .outdating import outdate, stamp
-from .rollback import all_or_nothing, twin_of
+from .outdating import outdate, record_subject
+from .rollback import all_or_nothing, shallow_copy
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -35,14 +36,14 @@ def step(function: Any = None, /, **declared: Any) -> Any:
     def run(adata: AnnData, arguments: dict[str, Any], call: Callable[[], Any]) -> Any:
         if adata.is_view:
             adata._init_as_actual(adata.copy())
-        before = None if declaration.drops_cells else twin_of(adata)  # it would keep the dropped cells in memory
+        before = None if declaration.drops_cells else shallow_copy(adata)  # it would keep the dropped cells in memory
         result = call()
         apart = arguments.get("copy") or not declaration.with_defaults(arguments).get("inplace", True)
         if before is not None and isinstance(changed := result if apart else adata, AnnData):
             made = entries_in(changed, declaration.made(arguments))
             outdate(changed, before, made)
             if subject := declaration.subject(arguments):
-                stamp(changed, subject, made)
+                record_subject(changed, subject, made)
         return result
 
     @wraps(function)
@@ -65,6 +66,5 @@ def _usable(adata: Any, name: str) -> AnnData:
             f"{name} takes an AnnData, not {type(adata).__name__}. "
             "Open a file with sd.read(path), or wrap an array as anndata.AnnData(array)."
         )
-    if adata.isbacked:
-        raise InputError(f"This AnnData is in backed mode. Open it with sd.read({str(adata.filename)!r}) instead.")
+    refuse_backed(adata)
     return adata

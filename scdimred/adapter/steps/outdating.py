@@ -31,7 +31,7 @@ def _labels(adata: AnnData, column: str) -> tuple[np.ndarray, list[str], list[in
     return labels.codes, list(map(str, labels.categories)), sizes.tolist()
 
 
-def stamp(adata: AnnData, subject: Key, made: Collection[Key]) -> None:
+def record_subject(adata: AnnData, subject: Key, made: Collection[Key]) -> None:
     """Record, in each `uns` entry among `made`, the subject that it describes and the other entries made with it."""
     record: dict[str, Any] = {"subject": subject[:2], "beside": [key[:2] for key in made if key.part != "uns"]}
     if subject.part == "obs" and subject.name in adata.obs:

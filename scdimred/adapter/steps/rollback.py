@@ -23,7 +23,7 @@ def _containers(adata: AnnData) -> dict[str, Any]:
     return {name: value if adata.is_view else copied(value) for name, value in vars(adata).items()}
 
 
-def twin_of(adata: AnnData) -> AnnData:
+def shallow_copy(adata: AnnData) -> AnnData:
     """Return a shallow copy: it shares all arrays and columns, but entries can be added and removed separately."""
     if adata.is_view:
         return adata.copy()

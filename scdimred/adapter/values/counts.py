@@ -1,10 +1,11 @@
 """The rule for which of several matrices holds the counts."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator
 
-from ...matrix.transforms import CENTERING
-from .expression import JUST_COUNTS
-from .notes import Element, sample_of
+from .notes import Element, sample_values
+
+JUST_COUNTS = re.compile(r"(?:(?:raw|umi|rna|x)[-_. ]?)?(?:counts?|umis?|raw)(?:[-_. ](?:raw|rna))?", re.IGNORECASE)
 
 
 def choose_counts(
@@ -30,6 +31,6 @@ def choose_counts(
     if (counts := next(filter(None, map(counts_in, trusted())), None)) or x is None:
         return counts
     others = [counts for name in names if not JUST_COUNTS.fullmatch(name) and (counts := counts_in(layer(name)))]
-    detected = sample_of(x.matrix.before(CENTERING)) != 0 if others else None
-    alike = [each for each in others if not ((sample_of(each.matrix) != 0) != detected).nnz]
+    detected = sample_values(x.matrix.unscaled()) != 0 if others else None
+    alike = [each for each in others if not ((sample_values(each.matrix) != 0) != detected).nnz]
     return alike[0] if len(alike) == 1 else None

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import pandas as pd
@@ -13,13 +14,13 @@ from ...errors import InputError
 from ...matrix.matrix import Matrix
 from ...matrix.source import array_source
 from ...stats.totals import numbers_in
+from .counts import JUST_COUNTS, choose_counts
 from .held import Held, held_in, refusal
 from .matrices import element_of
-from .notes import Element, holds_for, sample_of
+from .notes import Element, holds_for
 from .preparation import stored_scaler
 
-JUST_COUNTS = re.compile(r"(?:(?:raw|umi|rna|x)[-_. ]?)?(?:counts?|umis?|raw)(?:[-_. ](?:raw|rna))?", re.IGNORECASE)
-PART_OF_COUNTS = re.compile(r"spliced|ambiguous|nascent|mature|spanning|intron", re.IGNORECASE)
+SPLICING_LAYER = re.compile(r"spliced|ambiguous|nascent|mature|spanning|intron", re.IGNORECASE)
 TESTABLE = ("log", "normalized", "continuous")
 
 
@@ -46,7 +47,7 @@ class Expression(NamedTuple):
 
 
 def _layers(adata: AnnData) -> list[str]:
-    return [name for name in adata.layers if name is not None and not PART_OF_COUNTS.search(name)]
+    return [name for name in adata.layers if name is not None and not SPLICING_LAYER.search(name)]
 
 
 def _has_raw(adata: AnnData) -> bool:
@@ -72,26 +73,10 @@ def counts_under(element: Element) -> Element | None:
 
 
 def find_counts(adata: AnnData) -> Element | None:
-    """Find the counts of X's genes: in X or under its transforms, in a layer named like "counts", or in raw.
-
-    Any other layer may hold corrected or ambient counts, so it is taken only if its zeros match those of X.
-    """
-    layers = sorted(_layers(adata), key=lambda name: (name != "counts", len(name)))
-
-    def candidates() -> Iterator[Element]:
-        if adata.X is not None:
-            yield element_of(adata)
-        yield from (element_of(adata, name) for name in layers if JUST_COUNTS.fullmatch(name))
-        yield from _raw_of_same_genes(adata)
-
-    if (counts := next(filter(None, map(counts_under, candidates())), None)) or adata.X is None:
-        return counts
-    others = [
-        counts for name in layers if "count" in name.lower() and (counts := counts_under(element_of(adata, name)))
-    ]
-    detected = sample_of(element_of(adata).matrix.unscaled()) != 0 if others else None
-    alike = [each for each in others if not ((sample_of(each.matrix) != 0) != detected).nnz]
-    return alike[0] if len(alike) == 1 else None
+    """Find the counts of X's genes by `choose_counts`. Only layers whose names suggest counts are considered."""
+    x = None if adata.X is None else element_of(adata)
+    layers = [name for name in _layers(adata) if JUST_COUNTS.fullmatch(name) or "count" in name.lower()]
+    return choose_counts(x, layers, partial(element_of, adata), _raw_of_same_genes(adata), counts_under)
 
 
 def counts_of(adata: AnnData, step: str, remedy: str = "") -> Element:

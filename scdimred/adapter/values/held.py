@@ -19,7 +19,7 @@ from ...matrix.scan import scan
 from ...matrix.source import Source
 from ...stats.totals import Numbers, known_numbers, numbers_in
 from ...stats.traces import Traces, traces_in
-from .notes import Element, Note, add_note, entries_of, notes_for, sample_of, untied_kind
+from .notes import Element, Note, add_note, entries_of, notes_for, sample_values, untied_kind
 
 DECLARABLE = ("counts", "normalized", "log", "continuous")
 DESCRIPTIONS = {
@@ -128,7 +128,7 @@ def _recorded_base(element: Element) -> float:
 def traces_of(element: Element, sample: sp.csr_matrix | None = None) -> Traces:
     std = element.var.get("std")
     std = std.to_numpy(np.float64) if std is not None and std.dtype.kind == "f" and (std > 0).all() else None
-    sample = sample_of(element.matrix) if sample is None else sample
+    sample = sample_values(element.matrix) if sample is None else sample
     return Traces() if (sample.data < 0).any() else traces_in(sample, (_recorded_base(element), *USUAL_BASES), std)
 
 
@@ -160,7 +160,7 @@ def _numbers(matrix: Matrix) -> tuple[Numbers, sp.csr_matrix | None]:
         values = np.concatenate([np.empty(0, np.float32), *_glimpse(matrix.source)])
         if values.any():
             return Numbers.of(values), None
-    sample = sample_of(matrix)
+    sample = sample_values(matrix)
     return (Numbers.of(sample.data) if sample.nnz else numbers_in(replace(matrix, finite=False))), sample
 
 

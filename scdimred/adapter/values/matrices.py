@@ -18,7 +18,7 @@ from ...matrix.scan import load, load_dense
 from ...matrix.source import array_source
 from ..lazy.array import from_element, lazy_array, matrix_in
 from ..lazy.names import cell_names
-from ..steps.declaration import Key, way_to
+from ..steps.declaration import Key, hint_for
 from ..witnesses import cell_ids
 from .held import write_note
 from .notes import Element, add_note, recognisable_part
@@ -95,7 +95,7 @@ def embedding_of(adata: AnnData, use_rep: str | None = None, n_pcs: int | None =
         budget.require(8 * adata.n_obs * adata.n_vars, "use_rep='X'")
         return load_dense(matrix_of(adata))
     if use_rep not in adata.obsm:
-        raise InputError(f"There is no obsm[{use_rep!r}]. {way_to(Key('obsm', use_rep), adata.obsm)}")
+        raise InputError(f"There is no obsm[{use_rep!r}]. {hint_for(Key('obsm', use_rep), adata.obsm)}")
     array = adata.obsm[use_rep]
     array = array.toarray() if sp.issparse(array) else array.to_numpy() if isinstance(array, pd.DataFrame) else array
     if n_pcs and not 0 < n_pcs <= array.shape[1]:

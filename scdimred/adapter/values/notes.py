@@ -33,7 +33,7 @@ class Element(NamedTuple):
     cells: Callable[[], pd.Index]
 
 
-def sample_of(matrix: Matrix) -> sp.csr_matrix:
+def sample_values(matrix: Matrix) -> sp.csr_matrix:
     """Load a small sample of cells, dropping zeros and non-finite values. The steps themselves refuse the latter."""
     sample = load_sparse(replace(matrix.pilot(), finite=False))
     sample.data[~np.isfinite(sample.data)] = 0
@@ -58,7 +58,7 @@ def _rounded(values: np.ndarray) -> list[float]:
 def entries_of(element: Element) -> tuple[dict[str, Any], dict[str, Any]]:
     """Sample some values with their cells and genes. Return them as they are, and before any deferred scaling."""
     matrix, plain = element.matrix, recognisable_part(element.matrix)
-    sample = sample_of(plain)
+    sample = sample_values(plain)
     chosen = np.unique(np.linspace(0, sample.nnz - 1, min(N_ENTRIES, sample.nnz)).astype(int))
     rows, genes = np.searchsorted(sample.indptr, chosen, side="right") - 1, sample.indices[chosen]
     places = {

@@ -10,7 +10,7 @@ import pandas as pd
 from anndata import AnnData
 
 from ...adapter.steps.declaration import entries_in, remove, usual_results
-from ...adapter.steps.rollback import twin_of
+from ...adapter.steps.rollback import shallow_copy
 from ...engine.locks import ForkSafeLock
 from ...files.results import write_result
 from ...files.writing import write
@@ -42,7 +42,7 @@ def write_products(state: State, metrics: dict[str, Any], folder: Path, with_res
 
 def _own_results(state: State, metrics: dict[str, Any]) -> AnnData:
     """The result without what came with the input and could pass for the work of this run."""
-    own = twin_of(state.adata)
+    own = shallow_copy(state.adata)
     found = entries_in(own, [key for keys in usual_results().values() for key in keys])
     ours = {*state.made, *(f"obs/{metrics[role]}" for role in ("labels", "batch"))}
     remove(own, [key for key in found if f"{key.part}/{key.name}" not in ours])
