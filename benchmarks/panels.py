@@ -15,10 +15,10 @@ import scanpy as sc
 import scdimred as sd
 from scdimred.adapter.labelled import labelled
 from scdimred.adapter.values.matrices import matrix_of
-from scdimred.metrics.classification import Scoring, Tally
-from scdimred.selection.models import Model
-from scdimred.selection.panels import Recipe, Study
-from scdimred.selection.prediction import predict_folds
+from scdimred.metrics.classification import ClassCounts, Scoring
+from scdimred.selection.by_fold import FoldSelector, Recipe
+from scdimred.selection.classifiers.models import Model
+from scdimred.selection.classifiers.prediction import predict_folds
 from scdimred.selection.splits import split
 
 SIZE, LABELS = 20, "cell_type"
@@ -40,7 +40,7 @@ def panel_scores(path: Path) -> dict[str, float]:
     sd.pp.log1p(adata)
     found = labelled(adata, matrix_of(adata), LABELS, None, "unknown")
     cells, folds = found.cells, split(found.cells, 5, seed=0)
-    study, tested = Study(cells, folds), range(folds.count)
+    study, tested = FoldSelector(cells, folds), range(folds.count)
     panels = {
         method: dict(enumerate(panel.genes for panel in study.panels(Recipe(method, SIZE), tested)))
         for method in ("forward", "mrmr", "fisher")
@@ -48,7 +48,7 @@ def panel_scores(path: Path) -> dict[str, float]:
     panels["wilcoxon"] = {fold: wilcoxon_markers(adata[found.mask][folds.codes != fold].copy()) for fold in tested}
     predictions = predict_folds(cells, folds, list(panels.values()), Model())
     pooled = (predictions.confusions(cells, folds, number).sum(axis=0) for number in range(len(panels)))
-    return {name: float(Scoring()(Tally.of(confusion))) for name, confusion in zip(panels, pooled, strict=True)}
+    return {name: float(Scoring()(ClassCounts.of(confusion))) for name, confusion in zip(panels, pooled, strict=True)}
 
 
 if __name__ == "__main__":

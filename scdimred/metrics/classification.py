@@ -20,8 +20,8 @@ def _ratio(part: np.ndarray, whole: np.ndarray) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Tally:
-    """Cells by class, on the last axis: those predicted rightly, those predicted as it, and those truly in it."""
+class ClassCounts:
+    """Counts of cells for each class, on the last axis: predicted rightly, predicted as it, and truly in it."""
 
     hits: np.ndarray
     called: np.ndarray
@@ -32,7 +32,7 @@ class Tally:
         return cls(confusion.diagonal(axis1=-2, axis2=-1), confusion.sum(axis=-2), confusion.sum(axis=-1))
 
     def rate(self, name: str) -> np.ndarray:
-        """One of `RATES` for each class against the rest; 0 where it is undefined."""
+        """Return one of `RATES` for each class against the rest; 0 where it is undefined."""
         wholes = {"precision": self.called, "recall": self.support, "f1": (self.called + self.support) / 2}
         return _ratio(self.hits, wholes[name])
 
@@ -45,7 +45,7 @@ class Tally:
 
 @dataclass(frozen=True)
 class Scoring:
-    """One of `SCORINGS`, with the number of the positive class where it needs one."""
+    """A score of predicted classes: one of `SCORINGS`, with the number of the positive class if it needs one."""
 
     name: str = "balanced_accuracy"
     positive: int | None = None
@@ -61,16 +61,16 @@ class Scoring:
     def needs_called(self) -> bool:
         return self.name not in ("balanced_accuracy", "accuracy", "recall")
 
-    def __call__(self, tally: Tally) -> np.ndarray:
+    def __call__(self, counts: ClassCounts) -> np.ndarray:
         if self.name == "balanced_accuracy":
-            return tally.rate("recall").sum(axis=-1) / (tally.support > 0).sum(axis=-1)
+            return counts.rate("recall").sum(axis=-1) / (counts.support > 0).sum(axis=-1)
         if self.name in RATES:
-            return tally.rate(self.name)[..., self.positive]
-        return tally.average(*("recall_micro" if self.name == "accuracy" else self.name).split("_"))
+            return counts.rate(self.name)[..., self.positive]
+        return counts.average(*("recall_micro" if self.name == "accuracy" else self.name).split("_"))
 
 
 def class_number(label: object, classes: pd.Index, argument: str) -> int:
-    """Matched as a value, or else as text, which is all that a config or a store may keep of it."""
+    """Return the position of a class. It may be given as text, which is all that a config or a store may keep."""
     for number, name in enumerate(classes):
         if name == label or str(name) == str(label):
             return number
@@ -121,16 +121,16 @@ class ClassificationReport:
 
 
 def report_of(confusion: pd.DataFrame, positive: object = None) -> ClassificationReport:
-    """`classification_report`, for a confusion matrix that is already counted."""
-    tally, names = Tally.of(confusion.to_numpy()), confusion.index.rename(None)
-    others = tally.support.sum() - tally.support
-    extra = {"specificity": _ratio(others - tally.called + tally.hits, others), "support": tally.support}
-    classes = pd.DataFrame({rate: tally.rate(rate) for rate in RATES} | extra, names)
-    averages = pd.DataFrame({rate: [tally.average(rate, each) for each in AVERAGES] for rate in RATES}, AVERAGES)
+    """Return the `classification_report` of a confusion matrix that is already counted."""
+    counts, names = ClassCounts.of(confusion.to_numpy()), confusion.index.rename(None)
+    others = counts.support.sum() - counts.support
+    extra = {"specificity": _ratio(others - counts.called + counts.hits, others), "support": counts.support}
+    classes = pd.DataFrame({rate: counts.rate(rate) for rate in RATES} | extra, names)
+    averages = pd.DataFrame({rate: [counts.average(rate, each) for each in AVERAGES] for rate in RATES}, AVERAGES)
     row = averages.loc["macro"] if positive is None else classes.iloc[class_number(positive, names, "positive")]
     return ClassificationReport(
-        accuracy=float(Scoring("accuracy")(tally)),
-        balanced_accuracy=float(Scoring()(tally)),
+        accuracy=float(Scoring("accuracy")(counts)),
+        balanced_accuracy=float(Scoring()(counts)),
         **{rate: float(row[rate]) for rate in RATES},
         positive=positive,
         classes=classes,

@@ -21,13 +21,13 @@ class Ranking(NamedTuple):
 
 
 def _quotient(between: np.ndarray, within: np.ndarray) -> np.ndarray:
-    """Infinite for a gene that is constant within classes and differs between them."""
+    """Return between / within, which is infinite for a gene that is constant within classes only."""
     with np.errstate(divide="ignore"):
         return between / np.where(between > 0, within, 1)
 
 
 def from_moments(classes: Moments, method: str) -> Ranking:
-    """Every ranking but mutual_info, from the moments of each class."""
+    """Return the scores of any ranking except mutual_info, from the moments of each class."""
     overall = pooled(classes)
     n, present = overall.n, classes.n > 0
     spread = classes.n * squared_gap(np.where(present, classes.mean, 0), overall.mean)
@@ -50,12 +50,12 @@ def f_test_pvalues(scores: np.ndarray, sizes: np.ndarray) -> np.ndarray:
 
 
 def default_edges(cells: Cells, n_bins: int | None = None) -> np.ndarray:
-    """Few rows get few bins: with a bin a row, every gene would seem to tell the classes apart."""
+    """Return each gene's bin edges. Few rows get few bins, or every gene would seem to tell the classes apart."""
     return quantile_edges(cells.matrix, n_bins or int(np.clip(round(len(cells) ** (1 / 3)), 2, MOST_BINS)))
 
 
 def mutual_info(cells: Cells, edges: np.ndarray) -> Ranking:
-    """In nats, between the class and the bin. With c log c summed over a table's cells, no division is needed."""
+    """Return the mutual information of class and bin, in nats. Sums of c log c over the counts need no division."""
     counts, n = histograms(cells.matrix, cells.classes, edges), len(cells)
     in_bin = counts.sum(axis=0, dtype=np.int64)
     in_bin = np.column_stack([in_bin, n - in_bin.sum(axis=1)])
@@ -74,8 +74,8 @@ def mutual_info(cells: Cells, edges: np.ndarray) -> Ranking:
     return Ranking(*(np.where(total > 1e-13 * n, total / n, 0) for total in (overall, by_class)))
 
 
-def leaders(scores: np.ndarray, count: int) -> np.ndarray:
-    """For each row, the columns of its `count` highest scores, highest first, and the earlier of equals first."""
+def top_columns(scores: np.ndarray, count: int) -> np.ndarray:
+    """Return the columns of each row's `count` highest scores, highest first. Ties keep their order."""
     count = min(count, scores.shape[1])
     contenders = [np.flatnonzero(row >= np.partition(row, -count)[-count]) for row in scores]
     return np.array(
@@ -83,7 +83,7 @@ def leaders(scores: np.ndarray, count: int) -> np.ndarray:
     )
 
 
-def in_turns(classes: Moments, count: int) -> np.ndarray:
-    """`count` genes, by their best place in any class's ranking, so that a rare class has candidates too."""
+def best_of_each_class(classes: Moments, count: int) -> np.ndarray:
+    """Return `count` genes: each class's best, then its second best, and so on, so that rare classes have some."""
     fisher = from_moments(classes, "fisher")
-    return pd.unique(leaders(fisher.by_class[classes.n[:, 0] > 0], max(count, 1)).T.ravel())[:count]
+    return pd.unique(top_columns(fisher.by_class[classes.n[:, 0] > 0], max(count, 1)).T.ravel())[:count]

@@ -1,4 +1,4 @@
-"""Which gene stands for which, among correlated genes."""
+"""Finding the genes that are correlated with a better one, and can be dropped."""
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from ..stats.pooling import pick
 
 
 def stand_ins(matrix: Matrix, threshold: float, merit: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
-    """For each gene, the kept gene that stands for it (−1 if it is kept itself) and their correlation.
+    """Return, for each gene, the kept gene that replaces it (−1 if it is kept itself) and their correlation.
 
     Genes are taken by falling `merit`, by default the variance. One is kept unless it correlates with a gene that is
     already kept, so a dropped gene is always near its stand-in, never at the far end of a chain.

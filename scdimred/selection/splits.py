@@ -11,24 +11,43 @@ import pandas as pd
 from ..errors import InputError
 from ..matrix.long_tasks import with_long_tasks
 from ..matrix.matrix import Matrix
+from ..metrics.labels import encode_labels
 from ..stats.grouped import grouped_moments
 from ..stats.moments import Groups, Moments
+
+Labels = np.ndarray | pd.Series | pd.Categorical
+Splitting = Any  # a number of folds, "loo", a scikit-learn splitter, its splits, or each cell's fold
 
 MOST_SINGLE_FOLDS = 2000  # for leave-one-out where each cell needs a fit of its own
 
 
 class TooFewError(InputError):
-    """The rows cannot be divided as asked."""
+    """The error for rows that are too few to be divided into the folds that were asked for."""
+
+
+def _coded(values: Labels, n_rows: int, role: str) -> tuple[Groups, pd.Index]:
+    codes, names = encode_labels(values, None, role)
+    if len(codes) != n_rows or (codes < 0).any():
+        raise InputError(f"{role}= must have a value for each of the {n_rows} cells. Leave out those that have none.")
+    return Groups(codes, len(names)), names
 
 
 @dataclass(frozen=True, eq=False)
 class Cells:
-    """Rows that all have a class, and perhaps a donor. A class may have no row."""
+    """A matrix with the class of each row, and optionally its donor. In a subset, a class may have no row."""
 
     matrix: Matrix
     classes: Groups
     names: pd.Index
     donors: Groups | None = None
+
+    @classmethod
+    def of(cls, matrix: Matrix, labels: Labels, groups: Labels | None = None) -> Self:
+        """Return the cells for a class and a donor for each row of the matrix."""
+        classes, names = _coded(labels, matrix.shape[0], "labels")
+        if np.count_nonzero(classes.sizes()) < 2:
+            raise InputError("labels= has only one class among these cells, and two are needed.")
+        return cls(matrix, classes, names, None if groups is None else _coded(groups, matrix.shape[0], "groups")[0])
 
     def __len__(self) -> int:
         return self.matrix.shape[0]
@@ -46,15 +65,15 @@ class Cells:
         return self.classes.sizes()
 
     def moments(self, folds: Groups) -> Moments:
-        """Folds × classes × genes."""
-        groups, shape = crossed(folds, self.classes), (folds.count, self.classes.count, -1)
+        """Return the moments of each fold, class and gene, in one pass."""
+        groups, shape = group_pairs(folds, self.classes), (folds.count, self.classes.count, -1)
         found = grouped_moments(with_long_tasks(self.matrix, 16 * groups.count * self.matrix.shape[1]), groups)
         return Moments(found.n.reshape(shape), found.mean.reshape(shape), found.scatter.reshape(shape))
 
 
 @dataclass(frozen=True)
 class Folds(Groups):
-    """With `single`, every cell is left out alone, and `codes` puts them all in one fold."""
+    """Each cell's fold. `single` means leave-one-out, and then `codes` puts all cells in one fold."""
 
     single: bool = False
 
@@ -63,7 +82,7 @@ class Folds(Groups):
         return cls(np.zeros(n, np.int8), 1, single)
 
     def expanded(self, purpose: str) -> "Folds":
-        """Leave-one-out as a fold a cell."""
+        """Return these folds, with leave-one-out spelled out as one fold for each cell."""
         if not self.single:
             return self
         if (n := len(self.codes)) > MOST_SINGLE_FOLDS:
@@ -74,19 +93,19 @@ class Folds(Groups):
         return Folds(np.arange(n), n)
 
 
-def crossed(outer: Groups, inner: Groups) -> Groups:
-    """A group for each pair, with `inner` running fastest."""
+def group_pairs(outer: Groups, inner: Groups) -> Groups:
+    """Return a group for every pair of an outer and an inner group, even an empty one. `inner` runs fastest."""
     count = outer.count * inner.count
     codes = outer.codes.astype(np.promote_types(np.min_scalar_type(-count - 1), inner.codes.dtype))
     return Groups(codes * inner.count + inner.codes, count)
 
 
 def cross_table(rows: Groups, columns: Groups) -> np.ndarray:
-    return crossed(rows, columns).sizes().reshape(rows.count, columns.count)
+    return group_pairs(rows, columns).sizes().reshape(rows.count, columns.count)
 
 
 def require_trainable(sizes: np.ndarray) -> None:
-    """`sizes` counts the training cells of each class."""
+    """Refuse a split unless two classes have training cells. `sizes` counts those of each class."""
     if (sizes > 0).sum() < 2:
         raise TooFewError(
             "A split leaves only one class to learn from. At least two classes need two or more rows each "
@@ -94,8 +113,8 @@ def require_trainable(sizes: np.ndarray) -> None:
         )
 
 
-def split(cells: Cells, cv: Any, seed: int) -> Folds:
-    """`cv` is a number of stratified folds, "loo", a scikit-learn splitter, its splits, or each cell's fold."""
+def split(cells: Cells, cv: Splitting, seed: int) -> Folds:
+    """Return the folds for `cv`: a number, "loo", a scikit-learn splitter, its splits, or each cell's fold."""
     if not isinstance(seed, Integral) or not 0 <= int(seed) < 2**32:
         raise InputError(f"random_state={seed!r} must be a whole number, 0 or more.")
     if isinstance(cv, str) and cv == "loo":
@@ -122,7 +141,7 @@ def _numbered(labels: np.ndarray) -> Folds:
 
 
 def _by_cell(cells: Cells, count: int, seed: int) -> Folds:
-    """The folds of scikit-learn's StratifiedKFold(count, shuffle=True, random_state=seed)."""
+    """Return the folds of scikit-learn's StratifiedKFold(count, shuffle=True, random_state=seed)."""
     if cells.sizes.max() < count:
         return Folds.whole(len(cells), single=True)
     codes, rng, dealt = np.empty(len(cells), np.min_scalar_type(-count)), np.random.RandomState(seed), 0
@@ -134,7 +153,7 @@ def _by_cell(cells: Cells, count: int, seed: int) -> Folds:
 
 
 def _by_donor(cells: Cells, donors: Groups, count: int, seed: int) -> Folds:
-    """Each donor, the weightiest first, joins the fold that so far has least of the donor's classes."""
+    """Return folds of whole donors. Each donor, largest first, joins the fold that has least of its classes."""
     shares = cross_table(donors, cells.classes) / np.maximum(cells.sizes, 1)
     order = np.random.default_rng(seed).permutation(np.flatnonzero(shares.any(axis=1)))
     held, fold_of = np.zeros((min(count, len(order)), shares.shape[1])), np.zeros(donors.count, np.int32)
@@ -144,7 +163,7 @@ def _by_donor(cells: Cells, donors: Groups, count: int, seed: int) -> Folds:
     return Folds(fold_of.astype(np.min_scalar_type(-count))[donors.codes], len(held))
 
 
-def _given(cells: Cells, cv: Any) -> Folds:
+def _given(cells: Cells, cv: Splitting) -> Folds:
     if hasattr(cv, "get_n_splits"):
         cv = cv.split(np.empty((len(cells), 0)), cells.classes.codes, cells.donors and cells.donors.codes)
     cv = cv if hasattr(cv, "dtype") else list(cv)
@@ -170,7 +189,7 @@ def _given(cells: Cells, cv: Any) -> Folds:
 
 
 def stratified_sample(cells: Cells, folds: Folds, size: int, seed: int) -> np.ndarray:
-    """About `size` rows: as many from each fold, and within it from each class, as far as their cells go."""
+    """Return about `size` rows, shared equally among the folds and classes as far as their cells allow."""
     if len(cells) <= size:
         return np.arange(len(cells))
     chosen = []
@@ -179,7 +198,7 @@ def stratified_sample(cells: Cells, folds: Folds, size: int, seed: int) -> np.nd
         labels = cells.classes.codes[rows]
         sizes = np.bincount(labels)
         room, left = size / folds.count, np.count_nonzero(sizes)
-        smallest_first = np.argsort(sizes, kind="stable")[len(sizes) - left :]  # what one leaves goes to the rest
+        smallest_first = np.argsort(sizes, kind="stable")[len(sizes) - left :]  # larger classes fill what these cannot
         for label in smallest_first:
             quota = min(sizes[label], max(int(room / left), 1))
             chosen.append(rng.choice(rows[labels == label], quota, replace=False))

@@ -8,15 +8,15 @@ import pandas as pd
 from anndata import AnnData
 
 from ..adapter.labelled import labelled, refuse_split_donors
-from ..adapter.records.selections import why_tainted
+from ..adapter.records.selections import leak_reason
 from ..adapter.steps.decorator import step
 from ..adapter.values.expression import unscaled
 from ..adapter.values.held import require_logged
 from ..errors import InputError, check_choice, check_count
 from ..metrics.labels import IGNORED, IgnoreLabels
-from ..selection.comparison import COMPARABLE, compare_methods
-from ..selection.models import RIDGE, Model
-from ..selection.panels import Recipe
+from ..selection.by_fold import Recipe
+from ..selection.classifiers.models import RIDGE, Model
+from ..selection.evaluation.comparison import COMPARABLE, compare_methods
 from ..selection.splits import split
 
 
@@ -73,7 +73,7 @@ def compare(
         check_choice("methods", method, COMPARABLE)
     if "highly_variable" in methods:
         require_logged(values.element, "compare with 'highly_variable'")
-    if reason := why_tainted(adata, found):
+    if reason := leak_reason(adata, found):
         raise InputError(reason)
     refuse_split_donors(adata, found, groups)
 

@@ -10,12 +10,12 @@ from anndata import AnnData
 from ..adapter.labelled import Labelled, labelled, refuse_split_donors, values_for
 from ..adapter.lazy.array import as_element
 from ..adapter.records.selections import (
+    leak_reason,
     named_genes,
     needs_true_zero,
     options_from,
     recipe_from,
     selection_behind,
-    why_tainted,
 )
 from ..adapter.steps.decorator import step
 from ..adapter.values.matrices import embedding_of
@@ -24,9 +24,9 @@ from ..matrix.matrix import Matrix
 from ..matrix.source import array_source
 from ..metrics.classification import ClassificationReport, Scoring, labelled_confusion, report_of
 from ..metrics.labels import IGNORED, IgnoreLabels
-from ..selection.cross_validation import Validation, on_all_rows, validate
-from ..selection.models import RIDGE, Model
-from ..selection.panels import Recipe
+from ..selection.by_fold import Recipe
+from ..selection.classifiers.models import RIDGE, Model
+from ..selection.evaluation.cross_validation import Validation, on_all_rows, validate
 from ..selection.splits import split
 
 
@@ -183,7 +183,7 @@ def cross_validate(
             matrix = values_for(adata, options.get("layer"), needs_true_zero(options))
             found = labelled(adata, matrix, labels, groups, ignore_labels)
             recipe = recipe_from(adata, found, options)
-    if reselect and (reason := why_tainted(adata, found, recipe.pool if recipe else None)):
+    if reselect and (reason := leak_reason(adata, found, recipe.pool if recipe else None)):
         raise InputError(reason)
     refuse_split_donors(adata, found, groups)
 

@@ -10,7 +10,7 @@ from ..adapter.labelled import labelled, values_for
 from ..adapter.steps.decorator import step
 from ..errors import InputError, check_count
 from ..metrics.labels import IGNORED, IgnoreLabels
-from ..selection.ranking import RANKINGS, default_edges, f_test_pvalues, from_moments, leaders, mutual_info
+from ..selection.ranking import RANKINGS, default_edges, f_test_pvalues, from_moments, mutual_info, top_columns
 from ..selection.splits import Folds
 from ..stats.pooling import pooled
 
@@ -68,7 +68,7 @@ def rank_features(
     if method == "f_test":
         adata.var["f_test_pvalue"] = f_test_pvalues(ranking.overall, cells.sizes)
 
-    names, best = adata.var_names.to_numpy(object), leaders(ranking.by_class, LISTED_BY_CLASS)
+    names, best = adata.var_names.to_numpy(object), top_columns(ranking.by_class, LISTED_BY_CLASS)
     by_class = pd.DataFrame({"class": found.record["classes"].repeat(best.shape[1]), "gene": names[best].ravel()})
     by_class = by_class.astype(object).assign(score=np.take_along_axis(ranking.by_class, best, axis=1).ravel())
     params = {name: value for name, value in {"method": method, "n_bins": n_bins, "layer": layer}.items() if value}

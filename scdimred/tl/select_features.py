@@ -6,13 +6,13 @@ import numpy as np
 from anndata import AnnData
 
 from ..adapter.labelled import labelled, refuse_split_donors, values_for
-from ..adapter.records.selections import earlier_selections, needs_true_zero, plain_params, recipe_from, why_tainted
+from ..adapter.records.selections import earlier_selections, leak_reason, needs_true_zero, plain_params, recipe_from
 from ..adapter.steps.decorator import step
 from ..engine.progress import log
 from ..metrics.labels import IGNORED, IgnoreLabels
-from ..selection.held_out import repeatable_cv, select
-from ..selection.models import RIDGE
-from ..selection.panels import METHODS, WRAPPERS
+from ..selection.by_fold import METHODS, WRAPPERS
+from ..selection.classifiers.models import RIDGE
+from ..selection.evaluation.held_out import repeatable_cv, select
 
 
 @step(
@@ -93,7 +93,7 @@ def select_features(
     recipe = recipe_from(adata, found, options)
     if held_out or method in WRAPPERS:
         refuse_split_donors(adata, found, groups)
-    unscored = why_tainted(adata, found, recipe.pool) if held_out else "held_out=False was passed."
+    unscored = leak_reason(adata, found, recipe.pool) if held_out else "held_out=False was passed."
     panel, tested = select(found.cells, recipe, unscored)
     if n_features and len(panel.genes) < n_features:
         log.warning(f"Only {len(panel.genes)} candidates vary, so those were chosen in place of {n_features}.")

@@ -15,7 +15,7 @@ from support import FORMS, as_form
 from support.planted import annotated, cell_types, four_samples
 
 import scdimred as sd
-from scdimred.selection import prediction
+from scdimred.selection.classifiers import prediction
 
 FOLDS = StratifiedKFold(5, shuffle=True, random_state=0)
 LDA = LinearDiscriminantAnalysis()

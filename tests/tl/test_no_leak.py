@@ -10,7 +10,7 @@ from sklearn.pipeline import make_pipeline
 from support.planted import annotated, cell_types, noise
 
 import scdimred as sd
-from scdimred.selection import candidates
+from scdimred.selection.searches import candidates
 
 
 def test_shuffled_labels_score_at_chance():

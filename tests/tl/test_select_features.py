@@ -12,7 +12,7 @@ from support.planted import annotated, cell_types, four_samples, interaction, re
 
 import scdimred as sd
 from scdimred.matrix import long_tasks
-from scdimred.selection import candidates
+from scdimred.selection.searches import candidates
 
 FOLDS = StratifiedKFold(5, shuffle=True, random_state=0)
 

@@ -13,8 +13,8 @@ from anndata import AnnData
 from ...engine.progress import log
 from ...errors import InputError, check_choice, check_count
 from ...metrics.classification import Scoring
-from ...selection.models import RIDGE, Model, describe_estimator
-from ...selection.panels import METHODS, WRAPPERS, Recipe
+from ...selection.by_fold import METHODS, WRAPPERS, Recipe
+from ...selection.classifiers.models import RIDGE, Model, describe_estimator
 from ..annotations import find_genes, gene_aliases, gene_mask, match_genes
 from ..labelled import Labelled
 
@@ -150,7 +150,7 @@ def _within_panel(record: Options, names: set[str]) -> bool:
     return _is_panel(record) and len(record["genes"]) < record["n_eligible"] and names <= set(record["genes"])
 
 
-def why_tainted(adata: AnnData, found: Labelled, pool: np.ndarray | None = None) -> str | None:
+def leak_reason(adata: AnnData, found: Labelled, pool: np.ndarray | None = None) -> str | None:
     """Says so if the genes, or those in `pool`, were narrowed by their fit to these labels, which no fold can undo."""
     pools = [set(names.tolist()) for names in (adata.var_names, adata.var_names[slice(None) if pool is None else pool])]
     dropped_by = adata.uns.get("drop_correlated", {}).get("by")

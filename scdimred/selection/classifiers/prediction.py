@@ -10,21 +10,20 @@ import pandas as pd
 import scipy.linalg
 from scipy.special import softmax
 
-from ..engine import budget
-from ..engine.scratch import ScratchArray, allocate
-from ..engine.threads import spans, thread_map
-from ..errors import InputError
-from ..matrix.long_tasks import with_long_tasks
-from ..matrix.matrix import Matrix
-from ..matrix.scan import load_dense, scan
-from ..matrix.source import PARTITION_ROWS
-from ..stats.gram import Scatter, scatter_bytes
-from ..stats.grouped_gram import scatters
-from ..stats.moments import Groups, Moments
-from ..stats.pooling import pick, pooled, pooled_without
-from .models import Linear, Model, fitted, left_out_distances
-from .search import class_names
-from .splits import Cells, Folds, cross_table
+from ...engine import budget
+from ...engine.scratch import ScratchArray, allocate
+from ...engine.threads import spans, thread_map
+from ...errors import InputError
+from ...matrix.long_tasks import with_long_tasks
+from ...matrix.matrix import Matrix
+from ...matrix.scan import load_dense, scan
+from ...matrix.source import PARTITION_ROWS
+from ...stats.gram import Scatter, scatter_bytes
+from ...stats.grouped_gram import scatters
+from ...stats.moments import Groups, Moments
+from ...stats.pooling import pick, pooled, pooled_without
+from ..splits import Cells, Folds, cross_table
+from .models import Classifier, Linear, Model, class_names, fitted, left_out_distances
 
 MOST_GENES_FOR_COVARIANCE = 3000
 SUMS_BYTES = 2**28  # past this, folds are summed one at a time
@@ -40,7 +39,7 @@ class Predictions:
     probabilities: np.ndarray | ScratchArray | None = None  # cells × classes, of the first panel
 
     def confusions(self, cells: Cells, folds: Groups, panel: int = 0) -> np.ndarray:
-        """Folds × true classes × predicted classes."""
+        """Return the counts of cells by fold, true class and predicted class."""
         count = cells.classes.count
         counts = np.zeros((folds.count * count, count), np.int64)
         for rows in spans(len(cells), 2**20):
@@ -51,7 +50,7 @@ class Predictions:
 
 
 def needs_diagonal(cells: Cells, folds: Folds, n_genes: int, model: Model) -> bool:
-    """Whether the genes are too many for a full covariance: too costly, or more than the training cells support."""
+    """Return whether a full covariance of so many genes costs too much, or needs more training cells."""
     supported = len(cells) - (1 if folds.single else folds.sizes().max()) - cells.classes.count
     return model.estimator is None and n_genes > np.clip(supported, 1, MOST_GENES_FOR_COVARIANCE)
 
@@ -62,13 +61,13 @@ def _outputs(cells: Cells, n_panels: int, probabilities: bool) -> list[Any]:
 
 
 def _prepared(cells: Cells, genes: np.ndarray, n_folds: int) -> Cells:
-    """In float64, which a small ridge needs; and kept in memory between the passes, as far as is cheap."""
+    """Return these genes in float64, which a small ridge needs, and cached between passes where memory allows."""
     matrix = with_long_tasks(cells.matrix.take(genes=genes).astype(np.float64), n_folds * scatter_bytes(len(genes)))
     return replace(cells, matrix=matrix.cached(min(CACHE_BYTES, budget.free() / 4)))
 
 
 def _within(classes: Moments, sums: Sequence[Scatter], genes: np.ndarray) -> np.ndarray:
-    """The within-class scatter of the cells in `sums`, whose moments by class are `classes`."""
+    """Return the within-class scatter of the cells in `sums`, whose moments by class are `classes`."""
     center, pairs = classes.n[:, 0] @ classes.mean / classes.n.sum(), np.ix_(genes, genes)
     gaps = np.sqrt([[each.n] for each in sums]) * ([each.mean[genes] for each in sums] - center)
     means = np.sqrt(classes.n) * (classes.mean - center)
@@ -98,7 +97,7 @@ def _fits(cells: Cells, folds: Groups, wanted: Mapping[int, list[np.ndarray]], m
 def _fits_in_turn(
     cells: Cells, folds: Folds, wanted: Mapping[int, list[np.ndarray]], model: Model, diagonal: bool
 ) -> Iterator[tuple[int, list[tuple[np.ndarray, Linear]]]]:
-    """Two passes a fold, for when the sums of all the folds would be too large together."""
+    """Fit one fold at a time, in two passes each, for when the sums of all folds do not fit in memory together."""
     for fold, panels in wanted.items():
         genes = np.unique(np.concatenate(panels))
         own = cells if len(genes) == cells.matrix.shape[1] else cells.of_genes(genes)
@@ -136,7 +135,7 @@ def predict_folds(
     probabilities: bool = False,
     seed: int = 0,
 ) -> Predictions:
-    """All panels test the same folds, and share their passes. A `diagonal` model takes genes to be independent."""
+    """Predict the held-out cells with each panel, in shared passes. A `diagonal` model ignores covariances."""
     genes = np.unique(np.concatenate([each for panel in panels for each in panel.values()]))
     wanted = {fold: [np.searchsorted(genes, np.sort(panel[fold])) for panel in panels] for fold in panels[0]}
     outputs = _outputs(cells, len(panels), probabilities)
@@ -156,7 +155,12 @@ def predict_folds(
 
 
 def _by_estimator(
-    cells: Cells, folds: Folds, wanted: Mapping[int, list[np.ndarray]], estimator: Any, seed: int, outputs: list[Any]
+    cells: Cells,
+    folds: Folds,
+    wanted: Mapping[int, list[np.ndarray]],
+    estimator: Classifier,
+    seed: int,
+    outputs: list[Any],
 ) -> Predictions:
     size = cells.matrix.dtype.itemsize * len(cells) * cells.matrix.shape[1]
     budget.require(4 * size, f"estimator= on {cells.matrix.shape[1]:,} genes")
@@ -201,7 +205,7 @@ def _predict_left_out(
 
 
 def predict_left_out(cells: Cells, genes: np.ndarray, model: Model, *, probabilities: bool = False) -> Predictions:
-    """Leave-one-out for the default model, in closed form."""
+    """Predict each cell from all the others with the default model, in closed form."""
     cells, whole = _prepared(cells, np.sort(genes), 1), Folds.whole(len(cells))
     classes = pooled(cells.moments(whole))
     covariance = _within(classes, [scatters(cells.matrix, whole)[0][0]], np.arange(len(genes))) / (len(cells) - 1)

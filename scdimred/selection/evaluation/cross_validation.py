@@ -4,14 +4,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..engine.scratch import ScratchArray, allocate
-from ..engine.threads import spans
-from ..metrics.classification import Scoring, Tally
-from ..stats.moments import Groups
-from .models import Model
-from .panels import Recipe, Study
-from .prediction import needs_diagonal, predict_folds, predict_left_out
-from .splits import Cells, Folds, TooFewError
+from ...engine.scratch import ScratchArray, allocate
+from ...engine.threads import spans
+from ...metrics.classification import ClassCounts, Scoring
+from ...stats.moments import Groups
+from ..by_fold import FoldSelector, Recipe
+from ..classifiers.models import Model
+from ..classifiers.prediction import needs_diagonal, predict_folds, predict_left_out
+from ..splits import Cells, Folds, TooFewError
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Validation:
 def _repeated(cells: Cells, folds: Folds, recipe: Recipe) -> list[np.ndarray]:
     each = folds.expanded("the selection")
     try:
-        return [panel.genes for panel in Study(cells, each, recipe.pool).panels(recipe, range(each.count))]
+        return [panel.genes for panel in FoldSelector(cells, each, recipe.pool).panels(recipe, range(each.count))]
     except TooFewError as error:
         raise TooFewError(
             f"These genes were selected with the same labels, and the {len(cells)} rows are too few to repeat that "
@@ -61,8 +61,8 @@ def validate(
         )
 
     confusions, right = predictions.confusions(cells, folds), predictions.classes[:][:, 0] == cells.classes.codes
-    pooled = float(scoring(Tally.of(confusions.sum(axis=0))))
-    scores = right.astype(np.float32) if folds.single else scoring(Tally.of(confusions))
+    pooled = float(scoring(ClassCounts.of(confusions.sum(axis=0))))
+    scores = right.astype(np.float32) if folds.single else scoring(ClassCounts.of(confusions))
     donors = cells.donors
     by_donor = None if donors is None else Groups(donors.codes[right], donors.count).sizes() / donors.sizes()
     name = model.name(diagonal)

@@ -8,20 +8,20 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..clustering.kmeans import fit_kmeans
-from ..decomposition.pca import fit_pca, scores, with_cache
-from ..engine import budget
-from ..matrix.matrix import Matrix
-from ..matrix.scan import load_sparse
-from ..matrix.source import array_source
-from ..metrics.agreement import clustering_scores
-from ..metrics.classification import Scoring, Tally
-from ..preprocessing.scaling import scaled
-from ..stats.pooling import pooled
-from .panels import METHODS, Recipe, Study
-from .prediction import GenesByFold, needs_diagonal, predict_folds
-from .splits import Cells, Folds
-from .variable_genes import Cutoffs, by_dispersion
+from ...clustering.kmeans import fit_kmeans
+from ...decomposition.pca import fit_pca, scores, with_cache
+from ...engine import budget
+from ...matrix.matrix import Matrix
+from ...matrix.scan import load_sparse
+from ...matrix.source import array_source
+from ...metrics.agreement import clustering_scores
+from ...metrics.classification import ClassCounts, Scoring
+from ...preprocessing.scaling import scaled
+from ...stats.pooling import pooled
+from ..by_fold import METHODS, FoldSelector, Recipe
+from ..classifiers.prediction import GenesByFold, needs_diagonal, predict_folds
+from ..splits import Cells, Folds
+from ..variable_genes import Cutoffs, by_dispersion
 
 COMPARABLE = ("all", "variance", "highly_variable", *METHODS, "pca", "random")
 SCORES = ("balanced_accuracy", "accuracy", "f1_macro")
@@ -44,9 +44,9 @@ class _Comparison:
         self, cells: Cells, folds: Folds, recipe: Recipe, sizes: Sequence[int], log_base: float | None
     ) -> None:
         self.cells, self.folds, self.recipe, self.sizes, self.log_base = cells, folds, recipe, sizes, log_base
-        self.tested, self.study = range(folds.count), Study(cells, folds)
+        self.tested, self.study = range(folds.count), FoldSelector(cells, folds)
         started = perf_counter()
-        shared = self.study if self.study.can_leave_out(recipe) else Study(cells, Folds.whole(len(cells)))
+        shared = self.study if self.study.can_leave_out(recipe) else FoldSelector(cells, Folds.whole(len(cells)))
         self.spread = pooled(pooled(shared.moments)).scatter
         self.shared_seconds = perf_counter() - started
         self.varying = np.flatnonzero(self.spread > 0)
@@ -68,7 +68,7 @@ class _Comparison:
         return np.arange(embedding.shape[1])
 
     def _orders(self, method: str, size: int) -> list[np.ndarray]:
-        """For each fold, the columns in the order that the method takes them."""
+        """Return, for each fold, the columns in the order that the method takes them."""
         if method in METHODS:
             return [
                 each.genes for each in self.study.panels(replace(self.recipe, method=method, size=size), self.tested)
@@ -94,12 +94,12 @@ class _Comparison:
         return list(rows.values())[::-1]
 
     def kind(self, row: _Row) -> tuple[bool, bool]:
-        """Whether the row is of components, and whether its model is diagonal."""
+        """Return whether the row is of components, and whether its model is diagonal."""
         diagonal = row.method == "all" or needs_diagonal(self.cells, self.folds, row.size, self.recipe.model)
         return row.method == "pca", diagonal
 
     def evaluate(self, rows: list[_Row]) -> list[dict[str, Any]]:
-        """Rows of one `kind`, in passes that they share."""
+        """Score rows of one `kind`, in passes that they share."""
         is_pca, diagonal = self.kind(rows[0])
         cells = self.embedded if is_pca else self.cells
         predictions = predict_folds(
@@ -109,13 +109,13 @@ class _Comparison:
         for number, (row, agreement) in enumerate(zip(rows, self._agreements(cells, rows), strict=True)):
             confusions = predictions.confusions(cells, self.folds, number)
             result: dict[str, Any] = {"method": row.method, "dimensions": row.size, "bytes": 4 * len(cells) * row.size}
-            result |= {name: float(Scoring(name)(Tally.of(confusions.sum(axis=0)))) for name in SCORES}
-            result |= {"balanced_accuracy_std": Scoring()(Tally.of(confusions)).std(ddof=1)} | agreement
+            result |= {name: float(Scoring(name)(ClassCounts.of(confusions.sum(axis=0)))) for name in SCORES}
+            result |= {"balanced_accuracy_std": Scoring()(ClassCounts.of(confusions)).std(ddof=1)} | agreement
             results.append(result | {"seconds": row.seconds, "model": self.recipe.model.name(diagonal)})
         return results
 
     def _agreements(self, cells: Cells, rows: list[_Row]) -> list[dict[str, float]]:
-        """k-means on each fold's own cells, which its genes were chosen without. Means over the folds."""
+        """Return how well k-means on each fold's held-out cells matches their classes, averaged over the folds."""
         found: list[list[dict[str, Any]]] = [[] for _ in rows]
         rng, most = np.random.default_rng(self.recipe.seed), CLUSTERED_CELLS // max(self.folds.count, 5)
         samples = [np.sort(rng.permutation(np.flatnonzero(self.folds.codes == fold))[:most]) for fold in self.tested]
@@ -134,7 +134,7 @@ class _Comparison:
 
 
 def _compact(values: Any) -> np.ndarray:
-    """Dense points with the same distances, in no more dimensions than there are points."""
+    """Return dense points with the same distances, in no more dimensions than there are points."""
     points = values.toarray()
     points -= points.mean(axis=0, dtype=np.float64)
     if points.shape[1] <= len(points):
@@ -150,7 +150,7 @@ def _union(rows: list[_Row]) -> np.ndarray:
 def compare_methods(
     cells: Cells, folds: Folds, methods: Sequence[str], sizes: Sequence[int], recipe: Recipe, log_base: float | None
 ) -> tuple[pd.DataFrame, float]:
-    """The table, and the seconds of the pass that its rows share."""
+    """Return the table of scores, and the seconds of the pass that its rows share."""
     comparison = _Comparison(cells, folds, recipe, sizes, log_base)
     batches: dict[tuple[bool, bool], list[list[_Row]]] = {}
     for row in (row for method in methods for row in comparison.rows(method)):

@@ -4,10 +4,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..metrics.classification import Tally
-from .panels import SHARED_FOLDS, WRAPPERS, Panel, Recipe, Study
-from .prediction import needs_diagonal, predict_folds
-from .splits import Cells, Folds, TooFewError, cross_table, split
+from ...metrics.classification import ClassCounts
+from ..by_fold import SHARED_FOLDS, WRAPPERS, FoldSelector, Recipe, Selection
+from ..classifiers.prediction import needs_diagonal, predict_folds
+from ..splits import Cells, Folds, TooFewError, cross_table, split
 
 ENOUGH_CELLS, ENOUGH_DONORS = 750, 10  # folds are held out in turn until they come to this many
 FEWEST_IN_A_CLASS = 3
@@ -22,11 +22,13 @@ class HeldOut:
     model: str
 
 
-def _outer_study(study: Study, recipe: Recipe) -> Study:
+def _outer_study(study: FoldSelector, recipe: Recipe) -> FoldSelector:
     """The study itself where its folds will do, so that its passes are shared."""
     if study.folds.count in SHARED_FOLDS and study.can_leave_out(recipe):
         return study
-    return Study(study.cells, split(study.cells, OUTER_FOLDS, recipe.seed).expanded("the selection"), recipe.pool)
+    return FoldSelector(
+        study.cells, split(study.cells, OUTER_FOLDS, recipe.seed).expanded("the selection"), recipe.pool
+    )
 
 
 def _tested(cells: Cells, folds: Folds) -> list[int]:
@@ -37,7 +39,7 @@ def _tested(cells: Cells, folds: Folds) -> list[int]:
     return list(range(int(enough.argmax()) + 1 if enough.any() else folds.count))
 
 
-def select(cells: Cells, recipe: Recipe, why_unscored: str | None = None) -> tuple[Panel, HeldOut | str]:
+def select(cells: Cells, recipe: Recipe, why_unscored: str | None = None) -> tuple[Selection, HeldOut | str]:
     """The panel from all the cells; and the score of the same recipe on held-out folds, or why there is none."""
     if why_unscored is None and np.count_nonzero(cells.sizes >= FEWEST_IN_A_CLASS) < 2:
         why_unscored = f"The {len(cells)} rows are too few to hold any out: two classes need {FEWEST_IN_A_CLASS} each."
@@ -51,7 +53,7 @@ def select(cells: Cells, recipe: Recipe, why_unscored: str | None = None) -> tup
         why_unscored = f"The rows are too few to hold any out. {error}"
     if recipe.method not in WRAPPERS and folds.count not in SHARED_FOLDS:
         folds = Folds.whole(len(cells))
-    study = Study(cells, folds, recipe.pool)
+    study = FoldSelector(cells, folds, recipe.pool)
     if why_unscored is not None:
         return study.panels(recipe, [None])[0], why_unscored
     inner = replace(recipe, cv=repeatable_cv(recipe, folds))
@@ -71,7 +73,7 @@ def select(cells: Cells, recipe: Recipe, why_unscored: str | None = None) -> tup
     predictions = predict_folds(cells, folds, [genes], recipe.model, diagonal=diagonal, seed=recipe.seed)
     confusion = predictions.confusions(cells, folds).sum(axis=0)
     return panel, HeldOut(
-        float(recipe.scoring(Tally.of(confusion))), confusion, len(tested), recipe.model.name(diagonal)
+        float(recipe.scoring(ClassCounts.of(confusion))), confusion, len(tested), recipe.model.name(diagonal)
     )
 
 

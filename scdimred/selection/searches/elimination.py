@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..engine.jit import kernel
-from ..engine.threads import spans, thread_map
-from ..metrics.classification import Scoring, Tally
+from ...engine.jit import kernel
+from ...engine.threads import spans, thread_map
+from ...metrics.classification import ClassCounts, Scoring
+from ..classifiers.models import Model, left_out_distances
 from .candidates import Candidates
-from .models import Model, left_out_distances
 
 TILE_GENES = 256  # the class means of a tile stay in the first cache
 TASK_CELLS = 1024
@@ -22,13 +22,13 @@ LEFT_OUT_VALUES = 2**16
 
 @kernel(fast=True, inline=True)
 def _excess(gap: float, direction: float, step: float, pull: float) -> float:
-    """How much farther a class is than the cell's own, once the candidate is moved."""
+    """Return how much farther a class is than the cell's own, once the candidate is added or removed."""
     return gap + direction * step * (pull + step)
 
 
 @kernel(fast=True, inline=True)
 def _list_rivals(gaps: np.ndarray, label: int, reach: int, can_skip: bool, rivals: np.ndarray) -> int:
-    """A candidate brings no class nearer by more than `reach`, which is the bits of a float32."""
+    """List the classes that could become nearest. No candidate moves one by more than `reach` (float32 bits)."""
     count = 0
     for other in range(len(gaps)):
         rivals[count] = other
@@ -106,7 +106,7 @@ def _subtract_outer(values: np.ndarray, pivot: int, row: np.ndarray) -> None:
 
 
 @dataclass
-class _Piece:
+class _CellRun:
     """A run of scored cells, with squared distances to their own class and the excess over that to each class."""
 
     fold: int
@@ -116,7 +116,7 @@ class _Piece:
     gaps: np.ndarray
 
 
-class _Factor:
+class _FoldModel:
     """The model of one fold: its symmetric matrix after the steps so far, and the class means in the same terms."""
 
     def __init__(self, candidates: Candidates, fold: int | None, model: Model, all_products: np.ndarray | None) -> None:
@@ -141,12 +141,12 @@ class _Factor:
         return rows
 
     def distances(self, points: np.ndarray, times_inverse: np.ndarray) -> np.ndarray:
-        """From each point to each class, with every candidate in the model."""
+        """Return the squared distance from each point to each class, with every candidate in the model."""
         squares = (points * times_inverse).sum(axis=1)[:, None] + (self.classes.mean * self.means).sum(axis=1)
         return squares - 2 * points @ self.means.T
 
     def eliminate(self, gene: int, products: np.ndarray | None) -> tuple[float, np.ndarray, np.ndarray]:
-        """Returns the gene's scale, its scaled class means, and the multiple of it that leaves each candidate."""
+        """Return the gene's scale, its scaled class means, and the multiple of it that leaves each candidate."""
         if self.inverse is not None:
             row = self.inverse[gene]
         else:
@@ -162,21 +162,24 @@ class _Factor:
 
 
 class DiscriminantSearch:
-    """Starts with no candidate, or if `backward` with all. With `single`, the one fold is scored by leave-one-out."""
+    """A search that scores every move with linear discriminant analysis.
+
+    It starts with no candidate, or if `backward` with all. With `single`, the one fold is scored by leave-one-out.
+    """
 
     def __init__(self, candidates: Candidates, model: Model, scoring: Scoring, backward: bool, single: bool) -> None:
         self._candidates, self._model, self._scoring, self._single = candidates, model, scoring, single
         self._sign = np.array([-1 if backward else 1], np.float64 if backward or single else np.float32)
         products = candidates.products(np.arange(len(candidates))) if backward else None
         folds = range(len(candidates.folds))
-        self._factors = [_Factor(candidates, None if single else fold, model, products) for fold in folds]
+        self._factors = [_FoldModel(candidates, None if single else fold, model, products) for fold in folds]
         self._support = candidates.by_fold.n[:, :, 0]
         scored = [np.bincount(fold.labels, minlength=self._support.shape[1]) for fold in candidates.folds]
         self._weights = self._support / np.maximum(scored, 1)  # how many cells each scored cell stands for
         runs = [(fold, rows) for fold in folds for rows in spans(len(candidates.folds[fold].labels), TASK_CELLS)]
         self._pieces = thread_map(lambda run: self._piece(*run), runs, task_bytes=24 * TASK_CELLS * len(candidates))
 
-    def _piece(self, fold: int, rows: slice) -> _Piece:
+    def _piece(self, fold: int, rows: slice) -> _CellRun:
         factor, labels = self._factors[fold], self._candidates.folds[fold].labels[rows]
         values, distances = (
             self._candidates.centred(fold, rows, self._sign.dtype),
@@ -186,13 +189,13 @@ class DiscriminantSearch:
             points, values = values, values @ factor.inverse
             distances = factor.distances(points, values)
         own = distances[np.arange(len(labels)), labels]
-        return _Piece(fold, labels, values, own, distances - own[:, None])
+        return _CellRun(fold, labels, values, own, distances - own[:, None])
 
     def move(self, gene: int) -> None:
         products = self._candidates.products(np.array([gene])) if self._sign[0] > 0 else None
         steps = [factor.eliminate(gene, products) for factor in self._factors]
 
-        def update(piece: _Piece) -> None:
+        def update(piece: _CellRun) -> None:
             scale, means, row = steps[piece.fold]
             offset, step = piece.values[:, gene] * scale - means[piece.labels], means[piece.labels, None] - means
             piece.own += self._sign[0] * offset**2
@@ -202,20 +205,20 @@ class DiscriminantSearch:
         thread_map(update, self._pieces)
 
     def score(self) -> float:
-        """Of the model as it stands."""
+        """Return the score of the present genes."""
         return float(self._scores([np.zeros(1)] * len(self._factors))[0])
 
     def scores(self, genes: np.ndarray) -> np.ndarray:
-        """With each of `genes` moved."""
+        """Return the score that adding or removing each of `genes` would give."""
         movable = np.isin(np.arange(len(self._candidates)), genes)
         return self._scores([movable * factor.diagonal**-0.5 for factor in self._factors])[genes]
 
     def _scores(self, scales: list[np.ndarray]) -> np.ndarray:
-        """For the first candidates, as many as there are scales. A scale of 0 leaves the model as it is."""
+        """Return the scores of the first candidates, one for each scale. A scale of 0 leaves the model as it is."""
         width, dtype = len(scales[0]), self._sign.dtype
         means = [(f.means[:, :width] * scale).astype(dtype) for f, scale in zip(self._factors, scales, strict=True)]
 
-        def tally(piece: _Piece) -> tuple[np.ndarray, np.ndarray]:
+        def count_cells(piece: _CellRun) -> tuple[np.ndarray, np.ndarray]:
             shape, values = means[piece.fold].shape, np.ascontiguousarray(piece.values[:, :width])
             hits, called = np.zeros(shape, np.int32), np.zeros((shape[0] * self._scoring.needs_called, width))
             count = self._count_left_out if self._single else self._count
@@ -223,13 +226,17 @@ class DiscriminantSearch:
             return hits, called
 
         hits, called = np.zeros((2, len(means), *means[0].shape))
-        for piece, (right, named) in zip(self._pieces, thread_map(tally, self._pieces), strict=True):
+        for piece, (right, named) in zip(self._pieces, thread_map(count_cells, self._pieces), strict=True):
             hits[piece.fold] += right
             called[piece.fold, : len(named)] += named
         hits *= self._weights[:, :, None]
-        return self._scoring(Tally(hits.swapaxes(1, 2), called.swapaxes(1, 2), self._support[:, None])).mean(axis=0)
+        return self._scoring(ClassCounts(hits.swapaxes(1, 2), called.swapaxes(1, 2), self._support[:, None])).mean(
+            axis=0
+        )
 
-    def _count(self, piece: _Piece, values: np.ndarray, scale: np.ndarray, means: np.ndarray, *out: np.ndarray) -> None:
+    def _count(
+        self, piece: _CellRun, values: np.ndarray, scale: np.ndarray, means: np.ndarray, *out: np.ndarray
+    ) -> None:
         penalties = self._model.penalties(self._factors[piece.fold].sizes)
         gaps = piece.gaps + (penalties - np.nan_to_num(penalties, posinf=0)[piece.labels, None])
         gaps -= TIE_BREAK * np.maximum(piece.labels[:, None] - np.arange(len(penalties)), 0)
@@ -238,7 +245,7 @@ class DiscriminantSearch:
         )
 
     def _count_left_out(
-        self, piece: _Piece, values: np.ndarray, scale: np.ndarray, means: np.ndarray, *out: np.ndarray
+        self, piece: _CellRun, values: np.ndarray, scale: np.ndarray, means: np.ndarray, *out: np.ndarray
     ) -> None:
         (hits, called), (factor,), sign = out, self._factors, self._sign[0]
         for label in np.unique(piece.labels):

@@ -7,14 +7,14 @@ from typing import Any, Protocol
 import numpy as np
 import pandas as pd
 
-from ..engine import budget
-from ..engine.reduce import fold as fold_tasks
-from ..matrix.scan import add, load_dense
-from ..metrics.classification import Scoring, Tally
-from ..stats.moments import Groups
+from ...engine import budget
+from ...engine.reduce import fold as fold_tasks
+from ...matrix.scan import add, load_dense
+from ...metrics.classification import ClassCounts, Scoring
+from ...stats.moments import Groups
+from ..classifiers.models import Classifier, class_names, fitted
+from ..splits import Cells, Folds, cross_table
 from .candidates import Candidates
-from .models import fitted
-from .splits import Cells, Folds, cross_table
 
 SAME_SCORE = 1e-12
 GENES_IN_A_TASK = 4
@@ -29,22 +29,22 @@ class Search(Protocol):
 
 
 @dataclass
-class Path:
+class SearchPath:
     """The genes moved, and the score after each move. A backward search has the starting score first."""
 
     moved: list[int] = field(default_factory=list)
     scores: list[float] = field(default_factory=list)
 
 
-def walk(
+def greedy_search(
     search: Search, fisher: np.ndarray, required: np.ndarray, backward: bool, size: int | None, tol: float | None
-) -> Path:
+) -> SearchPath:
     """Make the best move until `size` genes are left or taken; without a size, while that gains `tol`.
 
     By default, a gene must raise the score to be added, and must not lower it to be removed. Of equally good moves,
     the one that keeps the higher Fisher score wins.
     """
-    path, movable = Path(), np.ones(len(fisher), bool)
+    path, movable = SearchPath(), np.ones(len(fisher), bool)
     movable[required] = False
     if backward:
         path.scores.append(search.score())
@@ -68,12 +68,12 @@ def walk(
     return path
 
 
-def mrmr(candidates: Candidates, fisher: np.ndarray, required: np.ndarray, size: int) -> Path:
+def mrmr(candidates: Candidates, fisher: np.ndarray, required: np.ndarray, size: int) -> SearchPath:
     """Take the gene with the highest η · (1 − max |r| with those taken), where η² is its between-class share."""
     with np.errstate(divide="ignore"):
         relevance = (1 + 1 / fisher) ** -0.5
     lengths = np.sqrt(np.where(candidates.overall.scatter > 0, candidates.overall.scatter, np.inf))
-    path, redundancy = Path(), np.zeros(len(fisher))
+    path, redundancy = SearchPath(), np.zeros(len(fisher))
     for number in range(min(size, len(fisher))):
         merit = relevance * (1 - np.minimum(redundancy, 1))
         merit[path.moved] = -1
@@ -85,16 +85,11 @@ def mrmr(candidates: Candidates, fisher: np.ndarray, required: np.ndarray, size:
     return path
 
 
-def class_names(names: pd.Index) -> np.ndarray:
-    """As scikit-learn takes them: numbers stay numbers, and all else is text."""
-    return names.to_numpy() if names.dtype.kind in "biu" else names.to_numpy(str)
-
-
 @dataclass(frozen=True)
-class _Trial:
-    """Cross-validates a scikit-learn classifier on some columns."""
+class _SubsetScorer:
+    """A function that cross-validates a scikit-learn classifier on some columns."""
 
-    estimator: Any
+    estimator: Classifier
     classes: Groups
     names: np.ndarray
     folds: Folds
@@ -110,22 +105,24 @@ class _Trial:
             model = fitted(self.estimator, values[~test], self.classes.codes[~test], self.names, self.seed)
             predicted = pd.Index(self.names).get_indexer(model.predict(values[test]))
             confusions[fold] = cross_table(Groups(self.classes.codes[test], count), Groups(predicted, count))
-        return float(self.scoring(Tally.of(confusions.sum(axis=0) if self.pooled else confusions)).mean())
+        return float(self.scoring(ClassCounts.of(confusions.sum(axis=0) if self.pooled else confusions)).mean())
 
 
-def _try(trial: _Trial, values: np.ndarray, subsets: list[np.ndarray]) -> tuple[list[float], None]:
+def _try(trial: _SubsetScorer, values: np.ndarray, subsets: list[np.ndarray]) -> tuple[list[float], None]:
     return [trial(values[:, subset]) for subset in subsets], None
 
 
 class EstimatorSearch:
-    """Fits a scikit-learn classifier for every move and fold, on dask. Every gene of `cells` is a candidate."""
+    """A search that refits a scikit-learn classifier for every move and fold. All genes of `cells` are candidates."""
 
-    def __init__(self, cells: Cells, folds: Folds, estimator: Any, scoring: Scoring, backward: bool, seed: int) -> None:
+    def __init__(
+        self, cells: Cells, folds: Folds, estimator: Classifier, scoring: Scoring, backward: bool, seed: int
+    ) -> None:
         self._bytes = cells.matrix.dtype.itemsize * len(cells) * cells.matrix.shape[1]
         budget.require(4 * self._bytes, f"estimator= on {cells.matrix.shape[1]:,} candidates")
         self._values, self._inside = load_dense(cells.matrix), np.full(cells.matrix.shape[1], backward)
         names, expanded = class_names(cells.names), folds.expanded("the estimator's fit")
-        self._trial = _Trial(estimator, cells.classes, names, expanded, scoring, folds.single, seed)
+        self._trial = _SubsetScorer(estimator, cells.classes, names, expanded, scoring, folds.single, seed)
 
     def move(self, gene: int) -> None:
         self._inside[gene] ^= True

@@ -1,7 +1,7 @@
 """The classifier: linear discriminant analysis by default, or any of scikit-learn's."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any, NamedTuple, Self
@@ -10,15 +10,18 @@ import numpy as np
 import pandas as pd
 import scipy.linalg
 
-from ..errors import InputError, check_choice
-from ..metrics.classification import class_number
-from ..stats.moments import Moments
+from ...errors import InputError, check_choice
+from ...metrics.classification import class_number
+from ...stats.moments import Moments
 
 RIDGE = 1e-6
 
+Classifier = Any  # of scikit-learn, which is slow to import and has no type annotations
+Priors = str | Mapping[Any, float] | Sequence[float] | pd.Series | np.ndarray
+
 
 class Linear(NamedTuple):
-    """x · weights + intercept is each class's log probability, up to a constant."""
+    """A linear classifier: x · weights + intercept is each class's log probability, up to a constant."""
 
     weights: np.ndarray
     intercept: np.ndarray
@@ -26,14 +29,17 @@ class Linear(NamedTuple):
 
 @dataclass(frozen=True)
 class Model:
-    """The covariance is the within-class scatter over n, plus `ridge` times each gene's variance on the diagonal."""
+    """The choice of classifier: `estimator`, or else linear discriminant analysis.
+
+    Its covariance is the within-class scatter over n, plus `ridge` times each gene's variance on the diagonal.
+    """
 
     priors: np.ndarray | None = None  # None for each class's share of the training cells
     ridge: float = RIDGE
-    estimator: Any = None
+    estimator: Classifier = None
 
     @classmethod
-    def of(cls, priors: Any, ridge: float, estimator: Any, classes: pd.Index) -> Self:
+    def of(cls, priors: Priors | None, ridge: float, estimator: Classifier, classes: pd.Index) -> Self:
         if not isinstance(ridge, Real) or not 1e-10 <= ridge < np.inf:
             raise InputError(f"ridge={ridge!r} must be a number, 1e-10 or more.")
         if estimator is not None and (priors is not None or ridge != RIDGE):
@@ -44,7 +50,7 @@ class Model:
         return repr(self.estimator) if self.estimator is not None else "diagonal LDA" if diagonal else "LDA"
 
     def penalties(self, sizes: np.ndarray) -> np.ndarray:
-        """−2 log prior, up to a constant; infinite for a class without training cells."""
+        """Return −2 log prior for each class, up to a constant. It is infinite for a class without training cells."""
         with np.errstate(divide="ignore"):
             return -2 * np.log(sizes if self.priors is None else self.priors * (sizes > 0))
 
@@ -52,7 +58,7 @@ class Model:
         return self.ridge * np.where(overall.scatter > 0, overall.scatter / overall.n, 1)
 
     def fit(self, classes: Moments, covariance: np.ndarray) -> Linear:
-        """From the moments of each class, and a covariance matrix or just its diagonal."""
+        """Return the discriminant for these class moments, and a covariance matrix or just its diagonal."""
         center = classes.n[:, 0] @ classes.mean / classes.n.sum()
         means = np.where(classes.n > 0, classes.mean - center, 0).T
         if covariance.ndim == 1:
@@ -66,7 +72,7 @@ class Model:
 def left_out_distances(
     model: Model, sizes: np.ndarray, labels: np.ndarray, own: np.ndarray, gaps: np.ndarray, apart: np.ndarray
 ) -> np.ndarray:
-    """Each cell's distance to each class, penalty included, under the model that is fitted without that cell.
+    """Return each cell's distance to each class, penalty included, under the model that is fitted without that cell.
 
     All are squared distances under the scatter of all n cells over n − 1, with any number of variants on the last
     axis: `own` from the cell to its class, `gaps` the excess of each class over that, `apart` from its class to each
@@ -81,7 +87,7 @@ def left_out_distances(
     return distances + model.penalties(sizes - (labels[:, None] == np.arange(len(sizes))))[:, :, None]
 
 
-def _priors(priors: Any, classes: pd.Index) -> np.ndarray:
+def _priors(priors: Priors, classes: pd.Index) -> np.ndarray:
     if isinstance(priors, str):
         check_choice("priors", priors, ["uniform"])
         return np.full(len(classes), 1 / len(classes))
@@ -94,8 +100,8 @@ def _priors(priors: Any, classes: pd.Index) -> np.ndarray:
     return weights / weights.sum()
 
 
-def _estimator(estimator: Any) -> Any:
-    """A classifier, from itself, its name in scikit-learn, or a mapping of that `name` and its parameters."""
+def _estimator(estimator: Classifier) -> Classifier:
+    """Return the classifier that is given as an object, by its name, or as a mapping of `name` and parameters."""
     if isinstance(estimator, str | Mapping):
         from sklearn.utils import all_estimators
 
@@ -111,14 +117,14 @@ def _estimator(estimator: Any) -> Any:
     return estimator
 
 
-def _is_classifier(estimator: Any) -> bool:
+def _is_classifier(estimator: Classifier) -> bool:
     from sklearn.base import BaseEstimator, is_classifier
 
     return isinstance(estimator, BaseEstimator) and is_classifier(estimator)
 
 
-def describe_estimator(estimator: Any) -> dict[str, Any] | None:
-    """The mapping that makes this classifier again, if it is scikit-learn's own and its parameters are plain."""
+def describe_estimator(estimator: Classifier) -> dict[str, Any] | None:
+    """Return the mapping that makes this classifier again, if it is scikit-learn's and has plain parameters."""
     if not type(estimator).__module__.startswith("sklearn."):
         return None
     try:
@@ -127,8 +133,13 @@ def describe_estimator(estimator: Any) -> dict[str, Any] | None:
         return None
 
 
-def fitted(estimator: Any, values: np.ndarray, labels: np.ndarray, names: np.ndarray, seed: int) -> Any:
-    """A fitted copy, seeded unless it has a seed. It sees the classes' names, which `class_weight` may use."""
+def class_names(names: pd.Index) -> np.ndarray:
+    """Return the names as scikit-learn takes them: numbers stay numbers, and all else is text."""
+    return names.to_numpy() if names.dtype.kind in "biu" else names.to_numpy(str)
+
+
+def fitted(estimator: Classifier, values: np.ndarray, labels: np.ndarray, names: np.ndarray, seed: int) -> Classifier:
+    """Return a fitted copy, seeded unless it has a seed. It is given class names, which `class_weight` may use."""
     from sklearn.base import clone
 
     copy = clone(estimator)

@@ -12,11 +12,11 @@ from ..errors import InputError
 from ..metrics.classification import Scoring
 from ..stats.moments import Moments
 from ..stats.pooling import pick, pooled
-from .candidates import Candidates, Gathered, gather
-from .elimination import DiscriminantSearch
-from .models import Model
-from .ranking import RANKINGS, default_edges, from_moments, in_turns, mutual_info
-from .search import EstimatorSearch, Path, Search, mrmr, walk
+from .classifiers.models import Model
+from .ranking import RANKINGS, best_of_each_class, default_edges, from_moments, mutual_info
+from .searches.candidates import Candidates, CandidateSums, gather_sums
+from .searches.elimination import DiscriminantSearch
+from .searches.greedy import EstimatorSearch, Search, SearchPath, greedy_search, mrmr
 from .splits import Cells, Folds, split
 
 WRAPPERS = ("forward", "backward")
@@ -59,7 +59,7 @@ class Recipe:
 
 
 @dataclass(frozen=True)
-class Panel:
+class Selection:
     """`scores[i]` belongs to the moment when there were `sizes[i]` genes."""
 
     genes: np.ndarray
@@ -72,7 +72,7 @@ class Panel:
 
 
 @dataclass(frozen=True)
-class _Scope:
+class _Shortlist:
     """One selection's folds and genes, with what it may know of them."""
 
     folds: list[int]
@@ -82,14 +82,14 @@ class _Scope:
     n_eligible: int
 
 
-class Study:
+class FoldSelector:
     """Cells in folds. Selections that leave out different folds share its passes, and read only their own folds."""
 
     def __init__(self, cells: Cells, folds: Folds, genes: np.ndarray | None = None) -> None:
         """With `genes`, sorted, the others are not read."""
         self.cells, self.folds = cells, folds
         self.genes = np.arange(cells.matrix.shape[1]) if genes is None else genes
-        self._gathered: Gathered | None = None
+        self._sums: CandidateSums | None = None
 
     @cached_property
     def moments(self) -> Moments:
@@ -102,19 +102,21 @@ class Study:
             return self.folds.count in SHARED_FOLDS and not (isinstance(recipe.cv, str) and recipe.cv == "loo")
         return 1 < self.folds.count < SHARED_FOLDS.stop
 
-    def panels(self, recipe: Recipe, left_out: Sequence[int | None]) -> list[Panel]:
+    def panels(self, recipe: Recipe, left_out: Sequence[int | None]) -> list[Selection]:
         """For each of `left_out`, the panel chosen without that fold; for None, from all the cells."""
         shared = [fold for fold in left_out if fold is None or self.can_leave_out(recipe)]
-        scopes = [self._scope(recipe, fold) for fold in shared]
-        if scopes and (recipe.method == "mrmr" or (recipe.method in WRAPPERS and recipe.model.estimator is None)):
-            genes, precise = np.unique(np.concatenate([each.genes for each in scopes])), recipe.method == "backward"
-            if precise or self._gathered is None or not np.isin(genes, self._gathered.genes).all():
-                self._gathered = None  # make room first
-                self._gathered = gather(self.cells, self.folds, genes, recipe.seed, precise=precise)
-        found = {fold: self._choose(recipe, scope) for fold, scope in zip(shared, scopes, strict=True)}
-        return [found.get(fold) or _afresh(self.cells.take(self.folds.codes != fold), recipe) for fold in left_out]
+        shortlists = [self._shortlist(recipe, fold) for fold in shared]
+        if shortlists and (recipe.method == "mrmr" or (recipe.method in WRAPPERS and recipe.model.estimator is None)):
+            genes, precise = np.unique(np.concatenate([each.genes for each in shortlists])), recipe.method == "backward"
+            if precise or self._sums is None or not np.isin(genes, self._sums.genes).all():
+                self._sums = None  # make room first
+                self._sums = gather_sums(self.cells, self.folds, genes, recipe.seed, precise=precise)
+        found = {fold: self._choose(recipe, shortlist) for fold, shortlist in zip(shared, shortlists, strict=True)}
+        return [
+            found.get(fold) or _select_alone(self.cells.take(self.folds.codes != fold), recipe) for fold in left_out
+        ]
 
-    def _scope(self, recipe: Recipe, left_out: int | None) -> _Scope:
+    def _shortlist(self, recipe: Recipe, left_out: int | None) -> _Shortlist:
         folds = [fold for fold in range(self.folds.count) if fold != left_out]
         classes = pooled(self.moments, folds)
         eligible, required = pooled(classes).scatter > 0, np.searchsorted(self.genes, recipe.required)
@@ -125,60 +127,64 @@ class Study:
         if not n_eligible:
             raise InputError("No gene that varies is left to choose. Loosen candidates=, exclude= or max_expression=.")
         if recipe.method not in RANKINGS and n_eligible > (most := recipe.most_candidates(classes.n, n_eligible)):
-            genes = genes[in_turns(pick(classes, genes=genes), most - len(required))]
+            genes = genes[best_of_each_class(pick(classes, genes=genes), most - len(required))]
         genes = np.union1d(genes, required)
         fisher = from_moments(pick(classes, genes=genes), "fisher").overall
-        return _Scope(folds, self.genes[genes], np.searchsorted(genes, required), fisher, n_eligible)
+        return _Shortlist(folds, self.genes[genes], np.searchsorted(genes, required), fisher, n_eligible)
 
-    def _training(self, scope: _Scope) -> tuple[Cells, Folds]:
-        rows = np.isin(self.folds.codes, scope.folds)
-        folds = Folds(np.searchsorted(scope.folds, self.folds.codes[rows]), len(scope.folds), self.folds.single)
+    def _training(self, shortlist: _Shortlist) -> tuple[Cells, Folds]:
+        rows = np.isin(self.folds.codes, shortlist.folds)
+        folds = Folds(np.searchsorted(shortlist.folds, self.folds.codes[rows]), len(shortlist.folds), self.folds.single)
         return self.cells.take(rows), folds
 
-    def _choose(self, recipe: Recipe, scope: _Scope) -> Panel:
-        columns, backward = np.searchsorted(self.genes, scope.genes), recipe.method == "backward"
-        n_scored = int(self.moments.n[scope.folds].sum())
+    def _choose(self, recipe: Recipe, shortlist: _Shortlist) -> Selection:
+        columns, backward = np.searchsorted(self.genes, shortlist.genes), recipe.method == "backward"
+        n_scored = int(self.moments.n[shortlist.folds].sum())
         search: Search
         budget.give_back(collect=False)
         if recipe.method in RANKINGS:
-            path = self._top(recipe, scope, pick(pooled(self.moments, scope.folds), genes=columns))
+            path = self._top(recipe, shortlist, pick(pooled(self.moments, shortlist.folds), genes=columns))
         elif recipe.method in WRAPPERS and recipe.model.estimator is not None:
-            cells, folds = self._training(scope)
-            cells = cells.of_genes(scope.genes)
+            cells, folds = self._training(shortlist)
+            cells = cells.of_genes(shortlist.genes)
             search = EstimatorSearch(cells, folds, recipe.model.estimator, recipe.scoring, backward, recipe.seed)
-            path = walk(search, scope.fisher, scope.required, backward, recipe.size, recipe.tol)
+            path = greedy_search(search, shortlist.fisher, shortlist.required, backward, recipe.size, recipe.tol)
         else:
-            assert self._gathered is not None
-            candidates = Candidates(self._gathered, scope.folds, scope.genes, pick(self.moments, scope.folds, columns))
+            assert self._sums is not None
+            candidates = Candidates(
+                self._sums, shortlist.folds, shortlist.genes, pick(self.moments, shortlist.folds, columns)
+            )
             if recipe.method == "mrmr":
-                path = mrmr(candidates, scope.fisher, scope.required, _size(recipe))
+                path = mrmr(candidates, shortlist.fisher, shortlist.required, _size(recipe))
             else:
                 search = DiscriminantSearch(candidates, recipe.model, recipe.scoring, backward, self.folds.single)
-                path = walk(search, scope.fisher, scope.required, backward, recipe.size, recipe.tol)
+                path = greedy_search(search, shortlist.fisher, shortlist.required, backward, recipe.size, recipe.tol)
                 n_scored = sum(len(fold.labels) for fold in candidates.folds)
-        moved, steps = scope.genes[path.moved], np.arange(len(path.scores))
+        moved, steps = shortlist.genes[path.moved], np.arange(len(path.scores))
         genes, sizes, removed = moved, steps + 1, NO_GENES
         if backward:
-            by_fisher = scope.genes[np.argsort(-scope.fisher, kind="stable")]
-            genes, sizes, removed = by_fisher[~np.isin(by_fisher, moved)], len(scope.genes) - steps, moved
-        return Panel(genes, np.array(path.scores), sizes, removed, scope.n_eligible, len(scope.genes), n_scored)
+            by_fisher = shortlist.genes[np.argsort(-shortlist.fisher, kind="stable")]
+            genes, sizes, removed = by_fisher[~np.isin(by_fisher, moved)], len(shortlist.genes) - steps, moved
+        return Selection(
+            genes, np.array(path.scores), sizes, removed, shortlist.n_eligible, len(shortlist.genes), n_scored
+        )
 
-    def _top(self, recipe: Recipe, scope: _Scope, classes: Moments) -> Path:
+    def _top(self, recipe: Recipe, shortlist: _Shortlist, classes: Moments) -> SearchPath:
         if recipe.method == "mutual_info":
-            cells = self._training(scope)[0].of_genes(scope.genes)
+            cells = self._training(shortlist)[0].of_genes(shortlist.genes)
             scores = mutual_info(cells, default_edges(cells, recipe.n_bins)).overall
         else:
             scores = from_moments(classes, recipe.method).overall
-        order = np.lexsort((-scope.fisher, -scores))
-        order = np.append(scope.required, order[~np.isin(order, scope.required)])[: _size(recipe)]
-        return Path(order.tolist(), scores[order].tolist())
+        order = np.lexsort((-shortlist.fisher, -scores))
+        order = np.append(shortlist.required, order[~np.isin(order, shortlist.required)])[: _size(recipe)]
+        return SearchPath(order.tolist(), scores[order].tolist())
 
 
 def _size(recipe: Recipe) -> int:
     return recipe.size or max(DEFAULT_SIZE, len(recipe.required))
 
 
-def _afresh(cells: Cells, recipe: Recipe) -> Panel:
+def _select_alone(cells: Cells, recipe: Recipe) -> Selection:
     """From these cells alone, in folds of their own."""
     folds = split(cells, recipe.cv, recipe.seed) if recipe.method in WRAPPERS else Folds.whole(len(cells))
-    return Study(cells, folds, recipe.pool).panels(recipe, [None])[0]
+    return FoldSelector(cells, folds, recipe.pool).panels(recipe, [None])[0]

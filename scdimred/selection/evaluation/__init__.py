@@ -1,0 +1,1 @@
+"""Scores of genes and of selections on held-out cells."""

@@ -1,0 +1,1 @@
+"""Greedy searches for genes: the forward and backward wrappers, and mRMR."""
