@@ -16,9 +16,10 @@ import scdimred as sd
 from scdimred.adapter.labelled import labelled
 from scdimred.adapter.values.matrices import matrix_of
 from scdimred.metrics.classification import ClassCounts, Scoring
-from scdimred.selection.by_fold import FoldSelector, Recipe
+from scdimred.selection.by_fold import FoldSelector
 from scdimred.selection.classifiers.models import Model
 from scdimred.selection.classifiers.prediction import predict_folds
+from scdimred.selection.options import SelectionOptions
 from scdimred.selection.splits import split
 
 SIZE, LABELS = 20, "cell_type"
@@ -42,7 +43,7 @@ def panel_scores(path: Path) -> dict[str, float]:
     cells, folds = found.cells, split(found.cells, 5, seed=0)
     study, tested = FoldSelector(cells, folds), range(folds.count)
     panels = {
-        method: dict(enumerate(panel.genes for panel in study.panels(Recipe(method, SIZE), tested)))
+        method: dict(enumerate(panel.genes for panel in study.select(SelectionOptions(method, SIZE), tested)))
         for method in ("forward", "mrmr", "fisher")
     }
     panels["wilcoxon"] = {fold: wilcoxon_markers(adata[found.mask][folds.codes != fold].copy()) for fold in tested}

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from hashlib import sha256
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -12,11 +12,13 @@ from ..engine.progress import log
 from ..errors import InputError
 from ..matrix.matrix import Matrix
 from ..metrics.labels import IgnoreLabels, encode_labels
-from ..selection.splits import Cells
+from ..selection.splits import Cells, Labels, Splitting
 from ..stats.moments import Groups
 from .annotations import column_of
 from .values.expression import unscaled
 from .values.matrices import matrix_of
+
+Column: TypeAlias = str | Labels  # the name of a column of obs, or a value for each cell
 
 DONOR_COLUMNS = {
     stem + ending
@@ -27,25 +29,36 @@ DONOR_COLUMNS = {
 
 @dataclass(frozen=True)
 class Labelled:
+    """The cells of an AnnData that have a label."""
+
     cells: Cells
     mask: np.ndarray  # of the AnnData's cells
     donor_names: pd.Index | None
     record: dict[str, Any]  # for uns: which labels these are
 
-    def per_cell(self, cv: Any) -> Any:
-        """`cv`, cut to the labelled cells if it gives a fold for each cell of the AnnData."""
+    @property
+    def labels(self) -> pd.Categorical:
+        return pd.Categorical.from_codes(self.cells.classes.codes, self.cells.names)
+
+    @property
+    def donors(self) -> pd.Categorical | None:
+        donors = self.cells.donors
+        return None if donors is None else pd.Categorical.from_codes(donors.codes, self.donor_names)
+
+    def per_cell(self, cv: Splitting) -> Splitting:
+        """Return `cv`, cut to the labelled cells if it gives a fold for each cell of the AnnData."""
         return np.asarray(cv)[self.mask] if getattr(cv, "shape", None) == self.mask.shape else cv
 
 
 def values_for(adata: AnnData, layer: str | None, before_scaling: bool) -> Matrix:
-    """X as it is, since shifting and scaling a gene changes no score; but bins and ceilings need the true zero."""
+    """Return the values to select on. Scaling a gene changes no score, but bins and limits need the true zero."""
     return unscaled(adata, layer).matrix if before_scaling else matrix_of(adata, layer)
 
 
-def _encoded(adata: AnnData, given: Any, ignore_labels: IgnoreLabels, role: str) -> tuple[np.ndarray, pd.Index]:
+def _encoded(adata: AnnData, given: Column, ignore_labels: IgnoreLabels, role: str) -> tuple[np.ndarray, pd.Index]:
     column = column_of(adata.obs, given) if isinstance(given, str) else given
-    named = isinstance(column, pd.Series) and not isinstance(column.index, pd.RangeIndex)
-    if named and len(column) == adata.n_obs and not column.index.equals(adata.obs.index):
+    index = column.index if isinstance(column, pd.Series) else pd.RangeIndex(0)
+    if not isinstance(index, pd.RangeIndex) and len(index) == adata.n_obs and not index.equals(adata.obs.index):
         raise InputError(f"The index of {role}= is not the cells' names in order. Put it in obs, and name the column.")
     codes, names = encode_labels(column, ignore_labels, role)
     if len(codes) != adata.n_obs:
@@ -58,8 +71,10 @@ def _used(codes: np.ndarray, names: pd.Index) -> tuple[Groups, pd.Index]:
     return Groups((used.cumsum() - 1).astype(codes.dtype)[codes], int(used.sum())), names[used]
 
 
-def labelled(adata: AnnData, matrix: Matrix, labels: Any, groups: Any, ignore_labels: IgnoreLabels) -> Labelled:
-    """`labels` and `groups` are each a column's name or a value for each cell. `groups` may be None or False."""
+def labelled(
+    adata: AnnData, matrix: Matrix, labels: Column, groups: Column | bool | None, ignore_labels: IgnoreLabels
+) -> Labelled:
+    """Return the labelled cells of the matrix. `groups` gives their donors, unless it is None or False."""
     name = labels if isinstance(labels, str) else str(getattr(labels, "name", None) or "")
     described = f"obs[{name!r}]" if name else "labels="
     codes, names = _encoded(adata, labels, ignore_labels, "labels")
@@ -89,7 +104,7 @@ def labelled(adata: AnnData, matrix: Matrix, labels: Any, groups: Any, ignore_la
 
 
 def donor_column(adata: AnnData, found: Labelled) -> str | None:
-    """A column that is named as donors are, and within whose groups the labels are constant."""
+    """Return a column with a name like "donor" in whose groups the labels are constant, if there is one."""
     for name in (name for name in adata.obs.columns if str(name).lower().replace(".", "_") in DONOR_COLUMNS):
         donors = pd.Categorical(adata.obs[name])
         codes, label_of = donors.codes[found.mask], np.zeros(len(donors.categories) + 1, np.int32)
@@ -100,7 +115,7 @@ def donor_column(adata: AnnData, found: Labelled) -> str | None:
     return None
 
 
-def refuse_split_donors(adata: AnnData, found: Labelled, groups: Any) -> None:
+def refuse_split_donors(adata: AnnData, found: Labelled, groups: Column | bool | None) -> None:
     if groups is None and (name := donor_column(adata, found)):
         raise InputError(
             f"The labels are constant within each group of obs[{name!r}], so a split by cell would only test whether "

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 from numbers import Integral
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -15,7 +15,7 @@ from ..metrics.labels import encode_labels
 from ..stats.grouped import grouped_moments
 from ..stats.moments import Groups, Moments
 
-Labels = np.ndarray | pd.Series | pd.Categorical
+Labels: TypeAlias = np.ndarray | pd.Series | pd.Categorical
 Splitting = Any  # a number of folds, "loo", a scikit-learn splitter, its splits, or each cell's fold
 
 MOST_SINGLE_FOLDS = 2000  # for leave-one-out where each cell needs a fit of its own

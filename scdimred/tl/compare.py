@@ -8,15 +8,15 @@ import pandas as pd
 from anndata import AnnData
 
 from ..adapter.labelled import labelled, refuse_split_donors
-from ..adapter.records.selections import leak_reason
+from ..adapter.records.leaks import leak_reason
 from ..adapter.steps.decorator import step
 from ..adapter.values.expression import unscaled
 from ..adapter.values.held import require_logged
 from ..errors import InputError, check_choice, check_count
 from ..metrics.labels import IGNORED, IgnoreLabels
-from ..selection.by_fold import Recipe
-from ..selection.classifiers.models import RIDGE, Model
+from ..selection.classifiers.models import RIDGE
 from ..selection.evaluation.comparison import COMPARABLE, compare_methods
+from ..selection.options import SelectionOptions
 from ..selection.splits import split
 
 
@@ -78,7 +78,7 @@ def compare(
     refuse_split_donors(adata, found, groups)
 
     folds = split(cells, found.per_cell(cv), random_state).expanded("every method")
-    recipe = Recipe("fisher", model=Model.of(priors, ridge, None, cells.names), seed=random_state)
-    table, seconds = compare_methods(cells, folds, methods, sizes, recipe, values.held.base)
+    options = SelectionOptions("fisher", priors=priors, ridge=ridge, random_state=random_state)
+    table, seconds = compare_methods(cells, folds, methods, sizes, options, values.held.base)
     adata.uns["compare"] = found.record | {"table": table.copy(), "n_folds": folds.count, "shared_seconds": seconds}
     return table

@@ -9,14 +9,8 @@ from anndata import AnnData
 
 from ..adapter.labelled import Labelled, labelled, refuse_split_donors, values_for
 from ..adapter.lazy.array import as_element
-from ..adapter.records.selections import (
-    leak_reason,
-    named_genes,
-    needs_true_zero,
-    options_from,
-    recipe_from,
-    selection_behind,
-)
+from ..adapter.records.leaks import leak_reason, selection_behind
+from ..adapter.records.selections import Record, arguments_from, named_genes, needs_true_zero, selector_for
 from ..adapter.steps.decorator import step
 from ..adapter.values.matrices import embedding_of
 from ..errors import InputError
@@ -24,9 +18,9 @@ from ..matrix.matrix import Matrix
 from ..matrix.source import array_source
 from ..metrics.classification import ClassificationReport, Scoring, labelled_confusion, report_of
 from ..metrics.labels import IGNORED, IgnoreLabels
-from ..selection.by_fold import Recipe
 from ..selection.classifiers.models import RIDGE, Model
 from ..selection.evaluation.cross_validation import Validation, on_all_rows, validate
+from ..selection.selectors import GeneSelector
 from ..selection.splits import split
 
 
@@ -67,8 +61,8 @@ class CrossValidation:
     probabilities: Any = field(repr=False)
 
 
-def _inherited_groups(adata: AnnData, record: Any) -> Any:
-    """Donors that the selection held out stay held out."""
+def _inherited_groups(adata: AnnData, record: Record) -> str | bool | None:
+    """Return the selection's `groups`, so that donors that it held out stay held out."""
     groups = record.get("groups")
     if isinstance(groups, str) and groups not in adata.obs:
         raise InputError("These genes were selected with groups=. Pass the same groups= here.")
@@ -161,7 +155,7 @@ def cross_validate(
         use_rep = "X_pca"
     if use_rep is not None and (genes is not None or layer is not None):
         raise InputError("use_rep= and n_pcs= take the place of genes= and layer=. Give one kind or the other.")
-    recipe: Recipe | None = None
+    selector: GeneSelector | None = None
     if use_rep not in (None, "X"):
         matrix = Matrix.of(array_source(f"obsm[{use_rep!r}]", embedding_of(adata, use_rep, n_pcs)))
         found, columns = labelled(adata, matrix, labels, groups, ignore_labels), np.arange(matrix.shape[1])
@@ -175,15 +169,16 @@ def cross_validate(
             raise InputError("genes= names no gene. Give at least one.")
         found = labelled(adata, values_for(adata, layer, False), labels, groups, ignore_labels)
         if reselect and (record := selection_behind(adata, found, adata.var_names[columns].to_numpy())):
-            options = options_from(record["params"], estimator)
+            arguments = arguments_from(record["params"], estimator)
             if groups is None:
                 groups = _inherited_groups(adata, record)
-            if layer not in (None, options.get("layer")):
+            if layer not in (None, arguments.get("layer")):
                 raise InputError(f"These genes were not selected on layer={layer!r}. Leave it out, or select again.")
-            matrix = values_for(adata, options.get("layer"), needs_true_zero(options))
+            matrix = values_for(adata, arguments.get("layer"), needs_true_zero(arguments))
             found = labelled(adata, matrix, labels, groups, ignore_labels)
-            recipe = recipe_from(adata, found, options)
-    if reselect and (reason := leak_reason(adata, found, recipe.pool if recipe else None)):
+            selector = selector_for(adata, found, arguments)
+    allowed = None if selector is None else selector.options.allowed_genes(adata.n_vars)
+    if reselect and (reason := leak_reason(adata, found, allowed)):
         raise InputError(reason)
     refuse_split_donors(adata, found, groups)
 
@@ -192,7 +187,7 @@ def cross_validate(
     if diagonal and estimator is not None:
         raise InputError("diagonal= belongs to the default model, not to estimator=.")
     folds = split(cells, found.per_cell(cv), random_state)
-    chosen = columns if recipe is None else recipe
+    chosen = columns if selector is None else selector.genes_by_fold(cells, folds)
     done = validate(cells, folds, chosen, model, score, diagonal, probabilities, random_state)
     if isinstance(cv, str):
         done = replace(done, mean=done.pooled)

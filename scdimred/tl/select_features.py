@@ -2,17 +2,16 @@
 
 from typing import Any
 
-import numpy as np
 from anndata import AnnData
 
 from ..adapter.labelled import labelled, refuse_split_donors, values_for
-from ..adapter.records.selections import earlier_selections, leak_reason, needs_true_zero, plain_params, recipe_from
+from ..adapter.records.leaks import leak_reason
+from ..adapter.records.selections import needs_true_zero, selector_for, store_selection
 from ..adapter.steps.decorator import step
 from ..engine.progress import log
 from ..metrics.labels import IGNORED, IgnoreLabels
-from ..selection.by_fold import METHODS, WRAPPERS
 from ..selection.classifiers.models import RIDGE
-from ..selection.evaluation.held_out import repeatable_cv, select
+from ..selection.options import METHODS, WRAPPERS
 
 
 @step(
@@ -85,40 +84,17 @@ def select_features(
     random_state
         Seed of the folds, and of the sample that is scored on large data.
     """
-    options = {"method": method, "n_features": n_features, "cv": cv, "scoring": scoring, "positive": positive}
-    options |= {"candidates": candidates, "keep": keep, "exclude": exclude, "max_expression": max_expression}
-    options |= {"max_candidates": max_candidates, "estimator": estimator, "priors": priors, "ridge": ridge, "tol": tol}
-    options |= {"n_bins": n_bins, "layer": layer, "random_state": random_state}
-    found = labelled(adata, values_for(adata, layer, needs_true_zero(options)), labels, groups, ignore_labels)
-    recipe = recipe_from(adata, found, options)
+    arguments = {"method": method, "n_features": n_features, "cv": cv, "scoring": scoring, "positive": positive}
+    arguments |= {"candidates": candidates, "keep": keep, "exclude": exclude, "max_expression": max_expression}
+    arguments |= {"max_candidates": max_candidates, "estimator": estimator, "priors": priors, "ridge": ridge}
+    arguments |= {"tol": tol, "n_bins": n_bins, "layer": layer, "random_state": random_state}
+    found = labelled(adata, values_for(adata, layer, needs_true_zero(arguments)), labels, groups, ignore_labels)
+    selector = selector_for(adata, found, arguments)
     if held_out or method in WRAPPERS:
         refuse_split_donors(adata, found, groups)
-    unscored = leak_reason(adata, found, recipe.pool) if held_out else "held_out=False was passed."
-    panel, tested = select(found.cells, recipe, unscored)
-    if n_features and len(panel.genes) < n_features:
-        log.warning(f"Only {len(panel.genes)} candidates vary, so those were chosen in place of {n_features}.")
-
-    names = adata.var_names.to_numpy(object)
-    record = found.record | {
-        "genes": names[panel.genes],
-        "scores": panel.scores,
-        "sizes": panel.sizes,
-        "criterion": scoring if method in WRAPPERS else method,
-        "removed": names[panel.removed],
-        "n_genes": adata.n_vars,
-        "n_eligible": panel.n_eligible,
-        "n_candidates": panel.n_candidates,
-        "n_scored_cells": panel.n_scored_cells,
-        "earlier": earlier_selections(adata),
-        "params": plain_params(adata, found, recipe, options | {"cv": repeatable_cv(recipe)}),
-    }
-    if groups is not None:
-        record["groups"] = groups if isinstance(groups, str | bool) else ""
-    if isinstance(tested, str):
-        record["held_out_note"] = tested
-    else:
-        record |= {"held_out_score": tested.score, "held_out_confusion": tested.confusion}
-        record |= {"held_out_model": tested.model}
-        record |= {"n_held_out_cells": int(tested.confusion.sum()), "n_held_out_folds": tested.n_folds}
-    adata.var["selected"] = np.isin(np.arange(adata.n_vars), panel.genes)
-    adata.uns["select_features"] = record
+    allowed = selector.options.allowed_genes(adata.n_vars)
+    why_unscored = leak_reason(adata, found, allowed) if held_out else "held_out=False was passed."
+    selector.fit(found.cells.matrix, found.labels, found.donors, held_out=why_unscored is None)
+    if n_features and (count := len(selector.selection.genes)) < n_features:
+        log.warning(f"Only {count} candidates vary, so those were chosen in place of {n_features}.")
+    store_selection(adata, found, selector, arguments, groups, why_unscored)

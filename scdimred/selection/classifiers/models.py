@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -17,7 +17,7 @@ from ...stats.moments import Moments
 RIDGE = 1e-6
 
 Classifier = Any  # of scikit-learn, which is slow to import and has no type annotations
-Priors = str | Mapping[Any, float] | Sequence[float] | pd.Series | np.ndarray
+Priors: TypeAlias = str | Mapping[Any, float] | Sequence[float] | pd.Series | np.ndarray
 
 
 class Linear(NamedTuple):

@@ -18,8 +18,9 @@ from ...metrics.agreement import clustering_scores
 from ...metrics.classification import ClassCounts, Scoring
 from ...preprocessing.scaling import scaled
 from ...stats.pooling import pooled
-from ..by_fold import METHODS, FoldSelector, Recipe
+from ..by_fold import FoldSelector
 from ..classifiers.prediction import GenesByFold, needs_diagonal, predict_folds
+from ..options import METHODS, SelectionOptions
 from ..splits import Cells, Folds
 from ..variable_genes import Cutoffs, by_dispersion
 
@@ -41,12 +42,13 @@ class _Row:
 
 class _Comparison:
     def __init__(
-        self, cells: Cells, folds: Folds, recipe: Recipe, sizes: Sequence[int], log_base: float | None
+        self, cells: Cells, folds: Folds, options: SelectionOptions, sizes: Sequence[int], log_base: float | None
     ) -> None:
-        self.cells, self.folds, self.recipe, self.sizes, self.log_base = cells, folds, recipe, sizes, log_base
-        self.tested, self.study = range(folds.count), FoldSelector(cells, folds)
+        self.cells, self.folds, self.options, self.sizes, self.log_base = cells, folds, options, sizes, log_base
+        self.tested, self.selector = range(folds.count), FoldSelector(cells, folds)
+        self.model = options.model(cells.names)
         started = perf_counter()
-        shared = self.study if self.study.can_leave_out(recipe) else FoldSelector(cells, Folds.whole(len(cells)))
+        shared = self.selector if self.selector.can_leave_out(options) else FoldSelector(cells, Folds.whole(len(cells)))
         self.spread = pooled(pooled(shared.moments)).scatter
         self.shared_seconds = perf_counter() - started
         self.varying = np.flatnonzero(self.spread > 0)
@@ -63,7 +65,7 @@ class _Comparison:
         genes = (self._by_dispersion() if self.log_base else self._by_variance())[:PCA_GENES]
         matrix = with_cache(scaled(self.cells.matrix.take(genes=np.sort(genes)))[0])
         wanted = min(max(self.sizes), len(self.cells) - 1, len(genes))
-        embedding = scores(matrix, fit_pca(matrix, wanted if wanted > 50 else None, seed=self.recipe.seed))
+        embedding = scores(matrix, fit_pca(matrix, wanted if wanted > 50 else None, seed=self.options.random_state))
         self.embedded = replace(self.cells, matrix=Matrix.of(array_source("the principal components", embedding)))
         return np.arange(embedding.shape[1])
 
@@ -71,11 +73,13 @@ class _Comparison:
         """Return, for each fold, the columns in the order that the method takes them."""
         if method in METHODS:
             return [
-                each.genes for each in self.study.panels(replace(self.recipe, method=method, size=size), self.tested)
+                each.genes
+                for each in self.selector.select(replace(self.options, method=method, n_features=size), self.tested)
             ]
         if method == "random":
             return [
-                rng.permutation(self.varying) for rng in np.random.default_rng(self.recipe.seed).spawn(self.folds.count)
+                rng.permutation(self.varying)
+                for rng in np.random.default_rng(self.options.random_state).spawn(self.folds.count)
             ]
         unsupervised = {"variance": self._by_variance, "highly_variable": self._by_dispersion, "pca": self._components}
         return [unsupervised[method]()] * self.folds.count
@@ -95,29 +99,27 @@ class _Comparison:
 
     def kind(self, row: _Row) -> tuple[bool, bool]:
         """Return whether the row is of components, and whether its model is diagonal."""
-        diagonal = row.method == "all" or needs_diagonal(self.cells, self.folds, row.size, self.recipe.model)
+        diagonal = row.method == "all" or needs_diagonal(self.cells, self.folds, row.size, self.model)
         return row.method == "pca", diagonal
 
     def evaluate(self, rows: list[_Row]) -> list[dict[str, Any]]:
         """Score rows of one `kind`, in passes that they share."""
         is_pca, diagonal = self.kind(rows[0])
         cells = self.embedded if is_pca else self.cells
-        predictions = predict_folds(
-            cells, self.folds, [row.genes for row in rows], self.recipe.model, diagonal=diagonal
-        )
+        predictions = predict_folds(cells, self.folds, [row.genes for row in rows], self.model, diagonal=diagonal)
         results = []
         for number, (row, agreement) in enumerate(zip(rows, self._agreements(cells, rows), strict=True)):
             confusions = predictions.confusions(cells, self.folds, number)
             result: dict[str, Any] = {"method": row.method, "dimensions": row.size, "bytes": 4 * len(cells) * row.size}
             result |= {name: float(Scoring(name)(ClassCounts.of(confusions.sum(axis=0)))) for name in SCORES}
             result |= {"balanced_accuracy_std": Scoring()(ClassCounts.of(confusions)).std(ddof=1)} | agreement
-            results.append(result | {"seconds": row.seconds, "model": self.recipe.model.name(diagonal)})
+            results.append(result | {"seconds": row.seconds, "model": self.model.name(diagonal)})
         return results
 
     def _agreements(self, cells: Cells, rows: list[_Row]) -> list[dict[str, float]]:
         """Return how well k-means on each fold's held-out cells matches their classes, averaged over the folds."""
         found: list[list[dict[str, Any]]] = [[] for _ in rows]
-        rng, most = np.random.default_rng(self.recipe.seed), CLUSTERED_CELLS // max(self.folds.count, 5)
+        rng, most = np.random.default_rng(self.options.random_state), CLUSTERED_CELLS // max(self.folds.count, 5)
         samples = [np.sort(rng.permutation(np.flatnonzero(self.folds.codes == fold))[:most]) for fold in self.tested]
         genes, chosen = _union(rows), np.sort(np.concatenate(samples))
         budget.require(12 * (len(chosen) + most) * len(genes) // 4, "Clustering the held-out cells")
@@ -127,7 +129,7 @@ class _Comparison:
             if len(sample) >= FEWEST_CLUSTERED and 1 < (count := len(np.unique(labels))) < len(sample):
                 for row, scores_by_fold in zip(rows, found, strict=True):
                     points = _compact(own[:, np.searchsorted(genes, row.genes[fold])])
-                    clusters = fit_kmeans(points, count, n_init=3, seed=self.recipe.seed).labels
+                    clusters = fit_kmeans(points, count, n_init=3, seed=self.options.random_state).labels
                     scores_by_fold.append(clustering_scores(labels, clusters))
         names = ["rand_index", "adjusted_rand_index"]
         return [pd.DataFrame(each, columns=names, dtype=float).mean().to_dict() for each in found]
@@ -148,10 +150,15 @@ def _union(rows: list[_Row]) -> np.ndarray:
 
 
 def compare_methods(
-    cells: Cells, folds: Folds, methods: Sequence[str], sizes: Sequence[int], recipe: Recipe, log_base: float | None
+    cells: Cells,
+    folds: Folds,
+    methods: Sequence[str],
+    sizes: Sequence[int],
+    options: SelectionOptions,
+    log_base: float | None,
 ) -> tuple[pd.DataFrame, float]:
     """Return the table of scores, and the seconds of the pass that its rows share."""
-    comparison = _Comparison(cells, folds, recipe, sizes, log_base)
+    comparison = _Comparison(cells, folds, options, sizes, log_base)
     batches: dict[tuple[bool, bool], list[list[_Row]]] = {}
     for row in (row for method in methods for row in comparison.rows(method)):
         alike = batches.setdefault(comparison.kind(row), [])
@@ -159,7 +166,7 @@ def compare_methods(
             alike[-1].append(row)
         else:
             alike.append([row])
-    del comparison.study  # its sums are large
+    del comparison.selector  # its sums are large
     results = [result for alike in batches.values() for batch in alike for result in comparison.evaluate(batch)]
     results.sort(key=lambda result: (methods.index(result["method"]), result["dimensions"]))
     return pd.DataFrame(results).astype({"method": object, "model": object}), comparison.shared_seconds

@@ -8,10 +8,9 @@ from ...engine.scratch import ScratchArray, allocate
 from ...engine.threads import spans
 from ...metrics.classification import ClassCounts, Scoring
 from ...stats.moments import Groups
-from ..by_fold import FoldSelector, Recipe
 from ..classifiers.models import Model
 from ..classifiers.prediction import needs_diagonal, predict_folds, predict_left_out
-from ..splits import Cells, Folds, TooFewError
+from ..splits import Cells, Folds
 
 
 @dataclass(frozen=True)
@@ -26,28 +25,18 @@ class Validation:
     probabilities: np.ndarray | ScratchArray | None
 
 
-def _repeated(cells: Cells, folds: Folds, recipe: Recipe) -> list[np.ndarray]:
-    each = folds.expanded("the selection")
-    try:
-        return [panel.genes for panel in FoldSelector(cells, each, recipe.pool).panels(recipe, range(each.count))]
-    except TooFewError as error:
-        raise TooFewError(
-            f"These genes were selected with the same labels, and the {len(cells)} rows are too few to repeat that "
-            "inside each fold, so they have no fair score. Add rows or donors, or select by a ranking."
-        ) from error
-
-
 def validate(
     cells: Cells,
     folds: Folds,
-    genes: np.ndarray | Recipe,
+    genes: np.ndarray | list[np.ndarray],
     model: Model,
     scoring: Scoring,
     diagonal: bool | None,
     probabilities: bool,
     seed: int,
 ) -> Validation:
-    fold_genes = _repeated(cells, folds, genes) if isinstance(genes, Recipe) else None
+    """Score the held-out predictions from `genes`: the same ones for every fold, or a list with those of each."""
+    fold_genes = genes if isinstance(genes, list) else None
     panels = [genes] if isinstance(genes, np.ndarray) else fold_genes or []
     if diagonal is None:
         diagonal = needs_diagonal(cells, folds, max(map(len, panels)), model)
@@ -73,7 +62,7 @@ def validate(
 
 
 def on_all_rows(values: np.ndarray | ScratchArray, mask: np.ndarray) -> np.ndarray | ScratchArray:
-    """The rows of `values` at the places in `mask`, and NaN elsewhere."""
+    """Return the rows of `values` at the places in `mask`, and NaN elsewhere."""
     if mask.all():
         return values
     spread, done = allocate((len(mask), values.shape[1]), values.dtype), 0

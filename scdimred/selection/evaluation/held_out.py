@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ...metrics.classification import ClassCounts
-from ..by_fold import SHARED_FOLDS, WRAPPERS, FoldSelector, Recipe, Selection
+from ..by_fold import SHARED_FOLDS, FoldSelector, Selection
 from ..classifiers.prediction import needs_diagonal, predict_folds
+from ..options import WRAPPERS, SelectionOptions
 from ..splits import Cells, Folds, TooFewError, cross_table, split
 
 ENOUGH_CELLS, ENOUGH_DONORS = 750, 10  # folds are held out in turn until they come to this many
@@ -22,12 +23,14 @@ class HeldOut:
     model: str
 
 
-def _outer_study(study: FoldSelector, recipe: Recipe) -> FoldSelector:
-    """The study itself where its folds will do, so that its passes are shared."""
-    if study.folds.count in SHARED_FOLDS and study.can_leave_out(recipe):
-        return study
+def _outer_selector(selector: FoldSelector, options: SelectionOptions) -> FoldSelector:
+    """Return the selector for the held-out folds: the same one, with its passes, if its folds will do."""
+    if selector.folds.count in SHARED_FOLDS and selector.can_leave_out(options):
+        return selector
     return FoldSelector(
-        study.cells, split(study.cells, OUTER_FOLDS, recipe.seed).expanded("the selection"), recipe.pool
+        selector.cells,
+        split(selector.cells, OUTER_FOLDS, options.random_state).expanded("the selection"),
+        selector.genes,
     )
 
 
@@ -39,46 +42,45 @@ def _tested(cells: Cells, folds: Folds) -> list[int]:
     return list(range(int(enough.argmax()) + 1 if enough.any() else folds.count))
 
 
-def select(cells: Cells, recipe: Recipe, why_unscored: str | None = None) -> tuple[Selection, HeldOut | str]:
-    """The panel from all the cells; and the score of the same recipe on held-out folds, or why there is none."""
+def select_and_score(cells: Cells, options: SelectionOptions, score: bool) -> tuple[Selection, HeldOut | str | None]:
+    """Return the selection from all the cells, and if asked for, its held-out score or why there is none."""
+    model, scoring, why_unscored = options.model(cells.names), options.scorer(cells.names), None if score else ""
     if why_unscored is None and np.count_nonzero(cells.sizes >= FEWEST_IN_A_CLASS) < 2:
         why_unscored = f"The {len(cells)} rows are too few to hold any out: two classes need {FEWEST_IN_A_CLASS} each."
     folds = Folds.whole(len(cells))
     try:
-        if recipe.method in WRAPPERS or why_unscored is None:
-            folds = split(cells, recipe.cv, recipe.seed)
+        if options.method in WRAPPERS or why_unscored is None:
+            folds = split(cells, options.cv, options.random_state)
     except TooFewError as error:
-        if recipe.method in WRAPPERS:
+        if options.method in WRAPPERS:
             raise
         why_unscored = f"The rows are too few to hold any out. {error}"
-    if recipe.method not in WRAPPERS and folds.count not in SHARED_FOLDS:
+    if options.method not in WRAPPERS and folds.count not in SHARED_FOLDS:
         folds = Folds.whole(len(cells))
-    study = FoldSelector(cells, folds, recipe.pool)
+    selector = FoldSelector(cells, folds, options.allowed_genes(cells.matrix.shape[1]))
     if why_unscored is not None:
-        return study.panels(recipe, [None])[0], why_unscored
-    inner = replace(recipe, cv=repeatable_cv(recipe, folds))
+        return selector.select(options, [None])[0], why_unscored or None
+    inner = replace(options, cv=repeatable_cv(options, folds))
     try:
-        outer = _outer_study(study, inner)
+        outer = _outer_selector(selector, inner)
         tested = _tested(cells, outer.folds)
-        if outer is study:
-            panel, *trials = study.panels(inner, [None, *tested])
+        if outer is selector:
+            panel, *trials = selector.select(inner, [None, *tested])
         else:
-            trials, (panel,) = outer.panels(inner, tested), study.panels(inner, [None])
+            trials, (panel,) = outer.select(inner, tested), selector.select(inner, [None])
     except TooFewError as error:
-        return study.panels(recipe, [None])[0], f"The rows are too few to hold any out and still select. {error}"
+        return selector.select(options, [None])[0], f"The rows are too few to hold any out and still select. {error}"
     folds = outer.folds
-    del study, outer  # their sums are large
+    del selector, outer  # their sums are large
     genes = {fold: trial.genes for fold, trial in zip(tested, trials, strict=True)}
-    diagonal = needs_diagonal(cells, folds, max(map(len, genes.values())), recipe.model)
-    predictions = predict_folds(cells, folds, [genes], recipe.model, diagonal=diagonal, seed=recipe.seed)
+    diagonal = needs_diagonal(cells, folds, max(map(len, genes.values())), model)
+    predictions = predict_folds(cells, folds, [genes], model, diagonal=diagonal, seed=options.random_state)
     confusion = predictions.confusions(cells, folds).sum(axis=0)
-    return panel, HeldOut(
-        float(recipe.scoring(ClassCounts.of(confusion))), confusion, len(tested), recipe.model.name(diagonal)
-    )
+    return panel, HeldOut(float(scoring(ClassCounts.of(confusion))), confusion, len(tested), model.name(diagonal))
 
 
-def repeatable_cv(recipe: Recipe, folds: Folds | None = None) -> int | str:
-    """`cv` as it applies to any subset of the cells: folds that were given cell by cell become five."""
-    if isinstance(recipe.cv, str | int | np.integer):
-        return recipe.cv if isinstance(recipe.cv, str) else int(recipe.cv)
+def repeatable_cv(options: SelectionOptions, folds: Folds | None = None) -> int | str:
+    """Return `cv` in a form that applies to any subset of the cells. Folds given cell by cell become five."""
+    if isinstance(options.cv, str | int | np.integer):
+        return options.cv if isinstance(options.cv, str) else int(options.cv)
     return "loo" if folds is not None and folds.single else OUTER_FOLDS

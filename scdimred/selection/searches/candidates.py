@@ -70,7 +70,7 @@ def gather_sums(cells: Cells, folds: Folds, genes: np.ndarray, seed: int, *, pre
 
 
 class Candidates:
-    """Some of the sums genes, on some of the folds: all that one search sees."""
+    """The data of one search: its own candidate genes, in its own folds."""
 
     def __init__(self, sums: CandidateSums, folds: list[int], genes: np.ndarray, by_fold: Moments) -> None:
         """`by_fold` is the moments of just these folds and genes, by fold and class."""
