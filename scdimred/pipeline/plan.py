@@ -15,7 +15,7 @@ from ..engine.progress import format_duration
 from ..engine.scratch import IN_MEMORY_SHARE
 from ..engine.settings import settings
 from .config.model import Config
-from .config.requirements import check_against
+from .config.requirements import check_input
 from .config.steps import declared
 from .rehearsal import THREADS, Cost, rehearse
 from .runs.execution import open_input, take_step
@@ -87,7 +87,7 @@ def plan(config: Config) -> dict[str, Any]:
 def _estimates(run: Run, pass_threads: int, threads: int) -> tuple[int, list[Estimate]]:
     """The number of cells, and the cost of reading them and of each step."""
     state = open_input(run.config)
-    check_against(run.config, adata := state.adata)
+    check_input(run.config, adata := state.adata)
     n_read, read = adata.n_obs, state.records[0]
     exact = []  # conditions on the input's own columns need no sample, which might lack the cells that they ask for
     for step in run.config.steps:

@@ -52,7 +52,7 @@ def prepare_all(config: Config) -> tuple[dict[str, Run], dict[str, str]]:
     of_inputs = all(key.lower() == "input" for key in config.sweep[0][0])
     with_result = of_inputs if config.keep_results is None else config.keep_results
     runs, errors, stamps = {}, {}, dict[str, Stamps]()
-    for name, each in zip(run_names(config), config.runs, strict=True):
+    for name, each in zip(run_names(config), [run for _, run in config.sweep], strict=True):
         check_order(each)
         if any(step.name == "write" for step in each.steps):
             raise InputError("The runs of a sweep would all `write` to one path. Use keep_results: true instead.")

@@ -9,11 +9,11 @@ import jsonschema
 import pytest
 
 import scdimred as sd
-from scdimred.pipeline.config import yaml_loader
 from scdimred.pipeline.config.model import load_config
 from scdimred.pipeline.config.overrides import parse_override
 from scdimred.pipeline.config.requirements import check_order
 from scdimred.pipeline.config.schema import schema
+from scdimred.pipeline.config.yaml_loader import read_yaml
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 HEAD = "input: cells.h5ad\noutput: out\n"
@@ -75,6 +75,13 @@ def test_a_config_as_people_save_it(load, text):
         ("steps: [normalise_total]", "Did you mean 'normalize_total'"),
         ("steps: [{pca: {ncomps: 5}}]", "Did you mean 'n_comps'"),
         ("steps: [{pca: {n_comps: many}}]", "pca.n_comps must be a whole number or a number or null"),
+        ("steps: [{pca: {n_comps: true}}]", "pca.n_comps must be a whole number"),
+        ("steps: [{pca: {scale: 2}}]", "pca.scale must be true or false, not 2"),
+        ("steps: [{neighbors: {n_neighbors: 2.5}}]", "must be a whole number"),
+        ("steps: [{name_clusters: {markers: {B: [CD19, 1.10]}}}]", r"markers.B.1 must be text, not 1.1. Put it in quo"),
+        ("steps: [{leiden: {restrict_to: [leiden]}}]", "restrict_to must be a list of 2 or null"),
+        ("obs: ''", "obs must be a path or null"),
+        ("compute: {cluster: cloud}", "compute.cluster must be 'threads' or 'local'"),
         ("steps: [{leiden: {resolution: 0,5}}]", "decimal point"),
         ("steps:\n- leiden:\n    resolution: 0,5", "decimal point"),
         ("steps:\n- pca:\n  n_comps: 5", "indent its arguments"),
@@ -98,6 +105,21 @@ def test_a_config_as_people_save_it(load, text):
 def test_what_is_wrong_is_named(load, text, message):
     with pytest.raises(sd.InputError, match=message):
         load(HEAD + text)
+
+
+@pytest.mark.parametrize(
+    ("step", "expected"),
+    [
+        ("leiden: {restrict_to: [kmeans, [0, b]]}", {"restrict_to": ("kmeans", ["0", "b"])}),
+        ("leiden: {resolution: [1, '0.5']}", {"resolution": [1.0, 0.5]}),
+        ("leiden: {resolution: 1, key_added: 7}", {"resolution": 1.0, "key_added": "7"}),
+        ("name_clusters: {names: {0: 12}, markers: {B: CD19}}", {"names": {0: "12"}, "markers": {"B": ["CD19"]}}),
+        ("pca: {n_comps: 0.5, max_value: None}", {"n_comps": 0.5, "max_value": None}),
+        ("pca: {n_comps: '30', max_value: '.inf'}", {"n_comps": 30, "max_value": float("inf")}),
+    ],
+)
+def test_values_take_the_types_of_the_signature(load, step, expected):
+    assert repr(load(f"{HEAD}steps:\n- {step}").steps[0].arguments) == repr(expected)
 
 
 def test_paths_start_from_the_config_and_those_typed_from_the_working_folder(load, tmp_path):
@@ -134,7 +156,7 @@ def test_the_published_schema_is_current():
 @pytest.mark.parametrize("path", sorted(CONFIGS.glob("*.yaml")), ids=lambda path: path.name)
 def test_example_configs_pass_the_checks_and_the_schema(path):
     check_order(load_config(path))
-    jsonschema.validate(yaml_loader.load(path), schema())
+    jsonschema.validate(read_yaml(path), schema())
 
 
 @pytest.mark.parametrize("steps", [["pcaa"], [{"pca": {"ncomps": 5}}], [{"pca": {"n_comps": "many"}}]])

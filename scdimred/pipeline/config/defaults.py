@@ -25,7 +25,10 @@ Arguments = dict[str, Any] | None
 
 
 def default_steps(batch: str | None, clusters: str = "leiden", corrected: bool = True) -> list[Step]:
-    """They never see the labels. UMAP comes before Leiden so that another resolution does not repeat it."""
+    """Return the default steps, none of which sees the labels.
+
+    UMAP comes before Leiden so that another resolution does not repeat it.
+    """
     return [
         Step("calculate_qc_metrics", {"percent_top": None}, partial(_if_holding, {"counts"})),
         Step("filter_cells", adapt=_cell_limit),

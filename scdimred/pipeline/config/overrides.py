@@ -5,13 +5,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ...errors import InputError
-from . import yaml_loader
 from .steps import catalogue, named_arguments, step_name
-from .value_types import CommandLineText, known_name
+from .value_types import CommandLineText, match_name
+from .yaml_loader import parse_yaml
 
 
-def listed_steps(steps: Any) -> list[tuple[str, Any]]:
-    """Each step's name, and its arguments as they were written."""
+def listed_steps(steps: object) -> list[tuple[str, Any]]:
+    """Return the name of each step, with its arguments as they were written."""
     if steps is None:
         return [("defaults", None)]
     if not isinstance(steps, list | tuple) or not steps:
@@ -29,23 +29,23 @@ def listed_steps(steps: Any) -> list[tuple[str, Any]]:
 
 
 def with_value(config: dict[str, Any], key: str, value: Any, keys: Sequence[str]) -> dict[str, Any]:
-    """A copy with `key` set: `labels`, `compute.workers`, `pca.n_comps`, `steps.pca.n_comps` or `steps.3.n_comps`."""
+    """Return a copy with `key` set, such as `labels`, `compute.workers`, `pca.n_comps` or `steps.3.n_comps`."""
     first, *rest = key.split(".")
-    first = known_name(first, [*keys, *catalogue(), "defaults"], "a setting or a step")
+    first = match_name(first, [*keys, *catalogue(), "defaults"], "a setting or a step")
     if first == "sweep" and rest:
         rest = [".".join(rest)]
     if first in keys and not (first == "steps" and rest):
         return _replaced(config, [first, *rest], value)
     steps = listed_steps(config.get("steps"))
-    number, path = _find([name for name, _ in steps], rest if first == "steps" else [first, *rest], key)
+    number, path = _find_step([name for name, _ in steps], rest if first == "steps" else [first, *rest], key)
     name, arguments = steps[number]
     steps[number] = name, _replaced(arguments if name == "defaults" else named_arguments(name, arguments), path, value)
     kept = [{name: arguments} for name, arguments in steps if arguments is not False]
     return config | {"steps": kept}
 
 
-def _find(names: list[str], path: list[str], key: str) -> tuple[int, list[str]]:
-    """The step that a key means, and the path inside its arguments."""
+def _find_step(names: list[str], path: list[str], key: str) -> tuple[int, list[str]]:
+    """Return the position of the step that a key names, and the rest of the key."""
     first, *rest = path
     if first.isdigit():
         if int(first) >= len(names):
@@ -71,7 +71,7 @@ def _replaced(tree: Any, path: list[str], value: Any) -> Any:
 
 
 def from_command_line(value: Any) -> Any:
-    """With its text marked, so that a path in it starts from the working folder."""
+    """Mark all text in `value` as `CommandLineText`."""
     if isinstance(value, dict):
         return {key: from_command_line(each) for key, each in value.items()}
     if isinstance(value, list):
@@ -80,9 +80,9 @@ def from_command_line(value: Any) -> Any:
 
 
 def parse_override(text: str) -> tuple[str, Any]:
-    """`key=value`. A value is YAML if it starts like a list, a mapping or a quotation, and otherwise one scalar."""
+    """Parse `key=value`. The value is YAML if it is one word, a list, a mapping or in quotes, and otherwise text."""
     key, equals, value = (part.strip() for part in text.partition("="))
     if not equals or not key:
         raise InputError(f"--set {text} must be written as key=value, such as --set pca.n_comps=30.")
     is_yaml = value.startswith(("[", "{", "'", '"')) or not re.search(r"[^\w.+~-]|^-+$", value)
-    return key, from_command_line(yaml_loader.parse(value, f"--set {key}") if is_yaml else value)
+    return key, from_command_line(parse_yaml(value, f"--set {key}") if is_yaml else value)

@@ -1,4 +1,4 @@
-"""Follows the steps on paper, so that a missing column or a wrong order is named before any step runs."""
+"""Checks of what the steps declare, which find a missing column or a wrong order before any step runs."""
 
 from anndata import AnnData
 
@@ -15,10 +15,10 @@ _PCS, _GRAPH = Key("obsm", "X_pca"), Key("uns", "neighbors")
 
 
 def check_order(config: Config) -> None:
-    """What is wrong on any data."""
-    left_by: dict[str | None, list[str]] = {}  # for X and each layer, the steps that have transformed it
+    """Refuse steps that would fail on any data, or that would overwrite the labels."""
+    transformed_by: dict[str | None, list[str]] = {}  # the steps that have changed X, and each layer
     for step in config.steps:
-        declaration, done = declared(step.name), left_by.setdefault(step.arguments.get("layer"), [])
+        declaration, done = declared(step.name), transformed_by.setdefault(step.arguments.get("layer"), [])
         unfit = [name for name in done if declaration.takes and declared(name).gives not in declaration.takes]
         if unfit and not step.adapt:
             remedy = "Keep one of them." if unfit[0] == step.name else f"Move it before {unfit[0]}."
@@ -32,30 +32,30 @@ def check_order(config: Config) -> None:
             )
 
 
-def check_against(config: Config, adata: AnnData) -> None:
-    """What is wrong on this input, from its annotations alone."""
+def check_input(config: Config, adata: AnnData) -> None:
+    """Refuse steps that need an entry which neither the input nor an earlier step has. X is not read."""
     columns = [str(name) for name in adata.obs.columns]
     named = {config.labels, config.batch, config.donor} | {key.name for step in config.steps for key in step.needs}
     for name in filter(named.__contains__, columns_on_disk(adata.obs)):
-        column_of(adata.obs, name)  # says that it was too large to load
+        column_of(adata.obs, name)  # raises, saying that the column was too large to load
     for key in ("labels", "batch", "donor"):
         if (name := getattr(config, key)) is not None and name not in columns:
             raise InputError(f"{key}: the input has no column {name!r} in obs. {suggest(name, columns)}")
     if config.labels:
         encode_labels(adata.obs[config.labels])  # refuses a continuous column
     if config.batch:
-        batches_of(adata, config.batch)  # and one with gaps
-    there = entries_in(adata, [Key(part, "", prefix=True) for part in ("obs", "obsm", "obsp", "uns")])
-    there = [key for key in there if key != _GRAPH or "connectivities" in adata.obsp]
+        batches_of(adata, config.batch)  # refuses missing values
+    available = entries_in(adata, [Key(part, "", prefix=True) for part in ("obs", "obsm", "obsp", "uns")])
+    available = [key for key in available if key != _GRAPH or "connectivities" in adata.obsp]
     few_genes = adata.n_vars <= _SMALL_PANEL
     for number, step in enumerate(config.steps):
         later = config.steps[number + 1 :]
         for needed in step.needs:
             adapts = step.adapt and needed.part == "obs"
             on_x = needed == _PCS and few_genes and "use_rep" in step_parameters(step.name)
-            if not (needed.among(there) or adapts or (on_x and not _maker_in(later, needed))):
+            if not (needed.among(available) or adapts or (on_x and not _maker_in(later, needed))):
                 raise _missing(step, needed, later, adata)
-        there += step.makes
+        available += step.makes
         few_genes |= declared(step.name).narrows(step.arguments)
 
 

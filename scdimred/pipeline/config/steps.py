@@ -1,4 +1,4 @@
-"""A step is a public function with its arguments. New public functions become steps with no change here."""
+"""The steps of a config: the public functions of `pp`, `tl` and `get`, and `write`, each with its arguments."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -14,9 +14,9 @@ import scdimred
 from ...adapter.steps.declaration import Declaration, Key, declaration_of, public_steps
 from ...errors import InputError, check_choice
 from ...selection.conditions import RULES
-from .value_types import conform_all, known_name, parameters_of
+from .value_types import match_name, parameters_of, validate_arguments
 
-NAMESPACES = ("get", "tl", "pp")
+NAMESPACES = {"sd", "sc", "get", "tl", "pp"}
 IN_PLACE = {"inplace": True, "copy": False}
 SEEDS = ("random_state", "seed")
 
@@ -25,6 +25,7 @@ Adapt = Callable[[AnnData], dict[str, Any] | None]
 
 @cache
 def catalogue() -> dict[str, Callable[..., Any]]:
+    """Return the function of every step, by its name in a config."""
     return {name.partition(".")[2]: function for name, function in public_steps().items()} | {"write": scdimred.write}
 
 
@@ -33,32 +34,33 @@ def declared(name: str) -> Declaration:
 
 
 def step_name(written: object) -> str:
-    """`pca` for `pca`, `pp.pca` or `sd.pp.pca`."""
+    """Return the name of a step that may be written as `pca`, `pp.pca` or `sd.pp.pca`."""
     *namespaces, name = str(written).split(".")
-    plain = set(namespaces) <= {"sd", "sc", *NAMESPACES}
-    return known_name(name if plain else written, [*catalogue(), "defaults"], "a step")
+    is_ours = set(namespaces) <= NAMESPACES
+    return match_name(name if is_ours else written, [*catalogue(), "defaults"], "a step")
 
 
 @cache
 def step_parameters(name: str) -> dict[str, Parameter]:
-    """All but the AnnData that comes first."""
+    """Return the parameters of a step's function, without the AnnData."""
     return dict(list(parameters_of(catalogue()[name]).items())[1:])
 
 
 def lone_parameter(name: str) -> Parameter | None:
-    """What takes a lone value, as in `kmeans: 30`: the first parameter, if that needs a value."""
+    """Return the parameter that takes a lone value, as in `kmeans: 30`: the first one, if it has no default."""
     first = next(iter(step_parameters(name).values()), None)
     return first if first and first.default is Parameter.empty else None
 
 
-def named_arguments(name: str, given: Any) -> Any:
+def named_arguments(name: str, given: object) -> object:
+    """Turn a lone value into a mapping from its parameter's name."""
     lone = lone_parameter(name)
     return {lone.name: given} if lone and not isinstance(given, Mapping | None) else given
 
 
-def check_arguments(name: str, given: Any, base: Path) -> dict[str, Any]:
-    """Arguments as the step's signature wants them."""
-    arguments = conform_all(named_arguments(name, given), step_parameters(name), name, base)
+def check_arguments(name: str, given: object, base: Path) -> dict[str, Any]:
+    """Validate the arguments of a step, and return them converted to the types of its signature."""
+    arguments = validate_arguments(named_arguments(name, given), step_parameters(name), name, base)
     declared(name).check_choices(arguments, f"{name}.")
     if name == "subset":
         for column, condition in {**(arguments.get("obs") or {}), **(arguments.get("var") or {})}.items():
@@ -72,15 +74,11 @@ def check_arguments(name: str, given: Any, base: Path) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Step:
-    """`adapt` looks at the data just before the step, and gives more arguments, or None to skip it."""
+    """One step of a run. A default step has `adapt`, which returns arguments that suit the data, or None to skip it."""
 
     name: str
     arguments: dict[str, Any] = field(default_factory=dict)
     adapt: Adapt | None = None
-
-    @property
-    def supervised(self) -> bool:
-        return "labels" in step_parameters(self.name)
 
     @property
     def needs(self) -> list[Key]:
@@ -95,10 +93,11 @@ class Step:
         return None if adapted is None else adapted | self.arguments
 
     def call(self, adata: AnnData, arguments: dict[str, Any]) -> Any:
+        """Call the function in place. A path is opened first where the function takes only an AnnData."""
         parameters = step_parameters(self.name)
         given = arguments | {switch: value for switch, value in IN_PLACE.items() if switch in parameters}
         for name, value in arguments.items():
             annotation = parameters[name].annotation
-            if isinstance(value, Path) and AnnData in (kinds := get_args(annotation) or [annotation]):
-                given[name] = value if str in kinds else scdimred.read(value)
+            if isinstance(value, Path) and AnnData in (types := get_args(annotation) or [annotation]):
+                given[name] = value if str in types else scdimred.read(value)
         return catalogue()[self.name](adata, **given)

@@ -1,115 +1,65 @@
-"""What a type annotation allows in a config: the check of a value, and the same rule as a JSON schema."""
+"""Checking the values of a config against the type annotations of the functions that receive them.
+
+An annotation is first narrowed to what YAML can express: any collection becomes a list, and an AnnData a path.
+pydantic then validates values against the narrowed type, and gives its JSON schema.
+"""
 
 import os
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import is_dataclass
-from inspect import Parameter, signature, unwrap
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from functools import cache, partial
+from inspect import Parameter, signature
 from pathlib import Path
-from types import NoneType, UnionType
-from typing import Any, Literal, Union, get_args, get_origin
+from types import GenericAlias, NoneType, UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
+
+import numpy as np
+from anndata import AnnData
+from pydantic import ConfigDict, PlainValidator, Strict, Tag, TypeAdapter, ValidationError, WrapValidator
+from pydantic_core.core_schema import ValidationInfo
 
 from ...errors import InputError, suggest
-from .yaml_loader import NUMBER, parse
+from .yaml_loader import NUMBER, parse_yaml
 
-_JSON_TYPES = {NoneType: "null", bool: "boolean", int: "integer", float: "number", str: "string", Path: "string"}
-_WORDS = {NoneType: "null", bool: "true or false", int: "a whole number", float: "a number", str: "text"}
-_WORDS |= {Path: "a path", list: "a list", dict: "a mapping"}
+_SCALARS = {NoneType: "null", bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 _KEYWORDS = {"none": None} | dict.fromkeys(("true", "yes", "on"), True) | dict.fromkeys(("false", "no", "off"), False)
+_OPTION = "[option]"  # labels the members of a union, so that they can be told from keys in an error's location
 
 
 class CommandLineText(str):
-    """As a path, it is relative to the working folder and not to the config."""
+    """Text from the command line. As a path, it is relative to the working folder and not to the config."""
 
 
-def parameters_of(function: Callable[..., Any]) -> dict[str, Parameter]:
-    """Those that can be given by name. An annotation that only a type checker can resolve allows anything."""
+def parameters_of(function: Callable[..., object]) -> dict[str, Parameter]:
+    """Return the parameters that can be given by name. A missing or quoted annotation becomes `Any`."""
     found = {}
-    for name, parameter in signature(unwrap(function)).parameters.items():
+    for name, parameter in signature(function).parameters.items():
         if parameter.kind in (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY):
-            vague = parameter.annotation is Parameter.empty or isinstance(parameter.annotation, str)
-            found[name] = parameter.replace(annotation=Any) if vague else parameter
+            unknown = parameter.annotation is Parameter.empty or isinstance(parameter.annotation, str)
+            found[name] = parameter.replace(annotation=Any) if unknown else parameter
     return found
 
 
-def known_name(name: object, known: Iterable[str], what: str) -> str:
-    """The one of `known` that is meant, in any letter case."""
+def match_name(name: object, known: Iterable[str], what: str) -> str:
+    """Return the known name that `name` spells, in any letter case."""
     names = {each.lower(): each for each in known}
     if (folded := str(name).strip().lower()) not in names:
         raise InputError(f"{name!r} is not {what}. {suggest(name, names.values())}")
     return names[folded]
 
 
-def by_known_names(given: Any, known: Iterable[str], where: str) -> dict[str, Any]:
+def match_keys(given: object, known: Collection[str], where: str) -> dict[str, Any]:
+    """Return the mapping `given` with each key replaced by the known name that it spells."""
     if not isinstance(given, Mapping | None):
         raise InputError(f"{where} takes settings written as `name: value`, not {given!r}.")
-    known, found = list(known), {}
+    found = {}
     for name, value in (given or {}).items():
         if value is None and str(name).isdigit():
             raise InputError(f"{where} has a stray {name}. Write numbers with a decimal point, and no other separator.")
-        if (key := known_name(name, known, f"a setting of {where}")) in found:
+        if (key := match_name(name, known, f"a setting of {where}")) in found:
             raise InputError(f"{key!r} is given twice in {where}. Keep one.")
         found[key] = value
     return found
-
-
-def conform_all(given: Any, parameters: Mapping[str, Parameter], where: str, base: Path) -> dict[str, Any]:
-    """Arguments for these parameters. Paths become absolute, starting from `base`."""
-    named = by_known_names(given, parameters, where).items()
-    return {name: conform(value, parameters[name].annotation, f"{where}.{name}", base) for name, value in named}
-
-
-def _members(annotation: Any) -> list[tuple[Any, tuple[Any, ...]]]:
-    """Each alternative that a config can express, as a plain kind with its arguments."""
-    if get_origin(annotation) in (Union, UnionType):
-        members = [member for each in get_args(annotation) for member in _members(each)]
-        return [member for member in members if member[0] is not str or (Path, ()) not in members]
-    kind, arguments = get_origin(annotation) or annotation or NoneType, get_args(annotation)
-    if kind in (Path, os.PathLike) or getattr(kind, "__name__", "") == "AnnData":
-        return [(Path, ())]
-    if kind in (dict, Mapping):
-        return [(dict, arguments or (Any, Any))]
-    if kind in (list, tuple, Sequence, Collection, Iterable):
-        return [(list, arguments[:1] or (Any,))]
-    if kind in (Any, object):
-        return [(Any, ())]
-    return [(kind, arguments)] if kind in _JSON_TYPES or kind is Literal or is_dataclass(kind) else []
-
-
-def conform(value: Any, annotation: Any, where: str, base: Path) -> Any:
-    """`value` as the annotation wants it."""
-    members = dict(reversed(_members(annotation)))
-    if Any in members or any(kind is Literal and value in choices for kind, choices in _members(annotation)):
-        return value
-    section: Any = next((kind for kind in members if is_dataclass(kind)), None)
-    if section:
-        if isinstance(value, section):
-            return value
-        if isinstance(value, Mapping) or (value is None and NoneType not in members):
-            parameters = parameters_of(section)
-            given = conform_all(value, parameters, where, base)
-            require_all(given, parameters, where)
-            return section(**given)
-    if isinstance(value, Mapping) and dict in members:
-        keys, values = members[dict]
-        return {
-            conform(key, keys, f"A key of {where}", base): conform(each, values, f"{where}.{key}", base)
-            for key, each in value.items()
-        }
-    if isinstance(value, list | tuple) and list in members:
-        return [conform(each, members[list][0], f"An item of {where}", base) for each in value]
-    if isinstance(value, str | os.PathLike) and Path in members and str(value):
-        if "://" in str(value):
-            return str(value)
-        return Path.cwd() / (Path() if isinstance(value, CommandLineText) else base) / Path(value).expanduser()
-    for reading in _readings(value):
-        if type(reading) in members and type(reading) in _JSON_TYPES:
-            return reading
-    if Path in members and type(value) is int:
-        return conform(str(value), annotation, where, base)
-    if list in members and isinstance(value, str | int | float):
-        return conform([value], annotation, where, base)
-    raise InputError(f"{where} must be {_in_words(annotation)}, not {value!r}.{_hint(value, members)}")
 
 
 def require_all(given: Collection[str], parameters: Mapping[str, Parameter], where: str) -> None:
@@ -118,53 +68,106 @@ def require_all(given: Collection[str], parameters: Mapping[str, Parameter], whe
             raise InputError(f"{where} needs a value for {name!r}. Add `{name}:` to it.")
 
 
-def _readings(value: Any) -> list[Any]:
-    """What a scalar may stand for without loss, the plainest first."""
-    value = value.item() if hasattr(value, "item") and not getattr(value, "ndim", 1) else value
+def validate_arguments(given: object, parameters: Mapping[str, Parameter], where: str, base: Path) -> dict[str, Any]:
+    named = match_keys(given, parameters, where).items()
+    return {name: validate(value, parameters[name].annotation, f"{where}.{name}", base) for name, value in named}
+
+
+def validate(value: object, annotation: object, where: str, base: Path) -> Any:
+    """Return `value` converted to the annotated type. Relative paths start from `base`."""
+    try:
+        return type_adapter(annotation).validate_python(value, context=base)
+    except ValidationError as error:
+        location, refusal = next(_refusals(error))
+        raise InputError(f"{'.'.join([where, *location])} {refusal}") from None
+
+
+@cache
+def type_adapter(annotation: object) -> TypeAdapter[Any]:
+    return TypeAdapter(_narrowed(annotation), config=ConfigDict(strict=True))
+
+
+def _narrowed(annotation: object) -> Any:
+    options = list(_options(annotation)) or [("given from Python", NoneType)]
+    if ("a path", _PATH) in options:
+        options = [(words, kind) for words, kind in options if kind is not str]
+    if any(kind is Any for _, kind in options):
+        return Any
+    members = tuple(Annotated[kind, Tag(_OPTION)] for _, kind in options)
+    expected = list(dict.fromkeys(words for words, _ in options))
+    return Annotated[Union[members], WrapValidator(partial(_first_valid, expected))]  # noqa: UP007
+
+
+def _options(annotation: object) -> Iterator[tuple[str, Any]]:
+    """Yield each member of the annotation that a config can express: its name in messages, and its narrowed type."""
+    kind: Any = get_origin(annotation) or annotation or NoneType
+    inner = get_args(annotation)
+    if kind in (Union, UnionType):
+        for member in inner:
+            yield from _options(member)
+    elif kind in (Any, object):
+        yield "anything", Any
+    elif kind in _SCALARS:
+        yield _SCALARS[kind], kind
+    elif kind is Literal:
+        yield " or ".join(map(repr, inner)), annotation
+    elif kind in (Path, os.PathLike, AnnData):
+        yield "a path", _PATH
+    elif kind in (dict, Mapping):
+        yield "a mapping", GenericAlias(dict, tuple(map(_narrowed, inner or (Any, Any))))
+    elif kind is tuple and inner and ... not in inner:
+        yield f"a list of {len(inner)}", Annotated[GenericAlias(tuple, tuple(map(_narrowed, inner))), Strict(False)]
+    elif kind in (list, tuple, Sequence, Collection, Iterable):
+        yield "a list", GenericAlias(list, _narrowed(inner[0] if inner else Any))
+
+
+def _absolute_path(value: object, info: ValidationInfo) -> Path | str:
+    if not isinstance(value, str | os.PathLike) or not str(value):
+        raise ValueError("not a path")
+    if "://" in str(value):
+        return str(value)
+    base = "" if isinstance(value, CommandLineText) else info.context
+    return Path.cwd() / Path(base or "") / Path(value).expanduser()
+
+
+_PATH = Annotated[Path, PlainValidator(_absolute_path, json_schema_input_type=str)]
+
+
+def _first_valid(expected: list[str], value: object, handler: Callable[[object], object]) -> object:
+    """Return the first reading of `value` that is valid. pydantic's own lax mode would take `true` for 1."""
+    for reading in _readings(value):
+        try:
+            return handler(reading)
+        except ValidationError as error:
+            if isinstance(value, list | tuple | Mapping) and any(_refusals(error)):
+                raise  # it names the item that is wrong
+    hint = ""
+    if isinstance(value, str) and {_SCALARS[int], _SCALARS[float]} & set(expected):
+        hint = " Write a number with a decimal point and no other separator."
+    elif isinstance(value, bool | float) and _SCALARS[str] in expected:
+        hint = " Put it in quotes."
+    raise InputError(f"must be {' or '.join(expected)}, not {value!r}.{hint}")
+
+
+def _readings(value: object) -> list[object]:
+    """Return what a value can stand for without loss, the most literal first. A lone value can be a list of one."""
+    value = value.tolist() if isinstance(value, np.generic | np.ndarray) else value
+    if isinstance(value, Mapping | tuple):
+        return [dict(value) if isinstance(value, Mapping) else list(value)]
+    readings = [value]
     if isinstance(value, str):
         word = value.strip().lower()
-        number = _readings(parse(word, word)) if re.fullmatch(NUMBER, word) else []
-        return [str(value), *number, *([_KEYWORDS[word]] if word in _KEYWORDS else [])]
-    if type(value) is int:
-        return [value, float(value), str(value)]
-    return [value, int(value)] if isinstance(value, float) and value.is_integer() else [value]
+        readings += _readings(parse_yaml(word, word))[:-1] if re.fullmatch(NUMBER, word) else []
+        readings += [_KEYWORDS[word]] if word in _KEYWORDS else []
+    elif type(value) is int:
+        readings.append(str(value))
+    elif isinstance(value, float) and value.is_integer():
+        readings.append(int(value))
+    return [*readings, [value]] if isinstance(value, str | int | float) else readings
 
 
-def _in_words(annotation: Any) -> str:
-    words: list[str] = []
-    for kind, arguments in _members(annotation):
-        words += map(repr, arguments) if kind is Literal else [_WORDS.get(kind, "a mapping")]
-    return " or ".join(dict.fromkeys(words)) or "given from Python"
-
-
-def _hint(value: Any, kinds: Collection[Any]) -> str:
-    if isinstance(value, str) and (int in kinds or float in kinds):
-        return " Write a number with a decimal point and no other separator."
-    return " Put it in quotes." if str in kinds and isinstance(value, bool | float) else ""
-
-
-def schema_of(annotation: Any) -> dict[str, Any]:
-    options: list[dict[str, Any]] = []
-    for kind, arguments in _members(annotation):
-        if kind is Any:
-            return {}
-        if kind is Literal:
-            option: dict[str, Any] = {"enum": list(arguments)}
-        elif kind is list:
-            option = {"type": "array", "items": schema_of(arguments[0])}
-        elif kind is dict:
-            option = {"type": "object", "additionalProperties": schema_of(arguments[1])}
-        else:
-            option = {"type": _JSON_TYPES[kind]} if kind in _JSON_TYPES else schema_of_all(parameters_of(kind))
-        options += [] if option in options else [option]
-    return options[0] if len(options) == 1 else {"anyOf": options} if options else {"not": {}}
-
-
-def schema_of_all(parameters: Mapping[str, Parameter]) -> dict[str, Any]:
-    properties = {name: schema_of(parameter.annotation) for name, parameter in parameters.items()}
-    for name, parameter in parameters.items():
-        if isinstance(parameter.default, str | int) or (
-            isinstance(parameter.default, float) and not parameter.default * 0
-        ):
-            properties[name]["default"] = parameter.default
-    return {"type": "object", "properties": properties, "additionalProperties": False}
+def _refusals(error: ValidationError) -> Iterator[tuple[list[str], InputError]]:
+    """Yield the errors that `_first_valid` raised, each with the keys and positions that lead to its value."""
+    for each in error.errors():
+        if isinstance(refusal := each.get("ctx", {}).get("error"), InputError):
+            yield [str(part) for part in each["loc"] if part not in (_OPTION, "[key]")], refusal

@@ -1,4 +1,4 @@
-"""YAML in which a value means what it looks like.
+"""A YAML loader that keeps text as it was typed.
 
 PyYAML follows YAML 1.1, where `12:00:00` is 43200, `0123` is 83, `NO` is false and `1e4` is text. Here only plain
 decimal numbers, true, false and null are anything but text, and a key given twice is an error.
@@ -38,7 +38,8 @@ class _Loader(yaml.SafeLoader):
         return node
 
 
-def parse(text: str | bytes, where: str) -> Any:
+def parse_yaml(text: str | bytes, where: str) -> Any:
+    """Parse YAML text. `where` names it in error messages."""
     try:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
@@ -52,8 +53,8 @@ def parse(text: str | bytes, where: str) -> Any:
         raise InputError(f"{where} is not YAML text: {error}. Save it as UTF-8.") from None
 
 
-def load(path: Path) -> Any:
+def read_yaml(path: Path) -> Any:
     try:
-        return parse(path.read_bytes(), str(path))
+        return parse_yaml(path.read_bytes(), str(path))
     except OSError as error:
         raise InputError(f"The config {path} cannot be read: {error.strerror}.") from None

@@ -14,7 +14,7 @@ from ...engine.progress import progress_log
 from ...errors import InputError
 from ...files.reading import read_counts
 from ..config.model import Config
-from ..config.requirements import check_against
+from ..config.requirements import check_input
 from ..config.steps import Step, declared
 from ..resume.fingerprints import stamp_of
 from ..resume.snapshots import Snapshots
@@ -144,7 +144,7 @@ class Executor:
         self._collect()
         state = open_input(config)
         self._n_cells = state.adata.n_obs
-        check_against(config, state.adata)
+        check_input(config, state.adata)
         self._input, self._opened = key, Input.of(state.adata)
         return state
 

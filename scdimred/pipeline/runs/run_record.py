@@ -17,7 +17,7 @@ import psutil
 
 from ...engine.progress import log
 from ...engine.settings import settings
-from ..config.model import Config, plain_keys
+from ..config.model import Config, general_keys
 from ..config.steps import SEEDS, step_parameters
 from ..resume.fingerprints import Stamps, versions
 from ..resume.state import State
@@ -95,7 +95,7 @@ def plain(value: Any) -> Any:
 
 def provenance(config: Config, state: State, inputs: Stamps, fingerprint: str) -> dict[str, Any]:
     """Its `config` can be run as it stands, and does the same again."""
-    resolved = {key: getattr(config, key) for key in plain_keys() if key != "overwrite"} | config.reading
+    resolved = {key: getattr(config, key) for key in general_keys() if key != "overwrite"} | config.reading
     resolved["compute"] = asdict(config.compute)
     resolved["steps"] = [{each["name"]: each["arguments"]} for each in state.records[1:] if not each.get("skipped")]
     return {
