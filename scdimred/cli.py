@@ -5,7 +5,7 @@ import gc
 import json
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 FAILED, BAD_INPUT, SOME_FAILED = 1, 2, 3
 EXIT_CODES = "Exit codes: 0 done; 1 failed; 2 bad input; 3 some runs of a sweep failed; 128 + N stopped by signal N."
 CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
+
+_Options = dict[str, tuple[str, str]]  # by name: the placeholder for its value, and its help
 
 _READING = {
     "layer": ("NAME", "the layer to use as X, or raw"),
@@ -47,7 +49,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"scdimred {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
-    def command(function: Any, *groups: dict[str, tuple[str, str]]) -> argparse.ArgumentParser:
+    def command(function: Callable[[argparse.Namespace], int], *groups: _Options) -> argparse.ArgumentParser:
         name, words = function.__name__.lstrip("_"), function.__doc__
         added = commands.add_parser(name, help=words, description=words, epilog=EXIT_CODES)
         added.set_defaults(command=function)
@@ -77,7 +79,8 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _given(arguments: argparse.Namespace, *groups: dict[str, Any]) -> dict[str, Any]:
+def _given(arguments: argparse.Namespace, *groups: Iterable[str]) -> dict[str, Any]:
+    """Return those of the named options that were given."""
     return {name: value for group in groups for name in group if (value := getattr(arguments, name)) is not None}
 
 
@@ -110,7 +113,7 @@ def _run(arguments: argparse.Namespace) -> int:
     from .pipeline.sweep import TABLE, run_sweep, sweep_summary
 
     if not (config := _config(arguments)).sweep:
-        metrics = run_single(config).metrics
+        metrics, _ = run_single(config)
         print(f"{summary(metrics)}\nIn {config.output}: {', '.join([*metrics['files'], METRICS])}")
         return 0
     table = run_sweep(config)
@@ -120,10 +123,10 @@ def _run(arguments: argparse.Namespace) -> int:
 
 def _plan(arguments: argparse.Namespace) -> int:
     """Estimate the passes, time, memory and disk of a run from a short sample, without running it."""
-    from .pipeline.plan import in_words, plan
+    from .pipeline.plan import plan, plan_summary
 
     planned = plan(_config(arguments))
-    print(json.dumps(planned, indent=2) if arguments.json else in_words(planned))
+    print(json.dumps(planned, indent=2) if arguments.json else plan_summary(planned))
     return 0
 
 
@@ -132,7 +135,7 @@ def _submit(arguments: argparse.Namespace) -> int:
     from .pipeline.submit import submit
 
     config, file = _config(arguments), Path(arguments.source[0]).expanduser()
-    options = _given(arguments, {"out": None}, _COLUMNS, _READING, _RESOURCES)
+    options = _given(arguments, ["out"], _COLUMNS, _READING, _RESOURCES)
     words = [f"--{name}={value}" for name, value in options.items()] + [f"--set={each}" for each in arguments.set]
     words += ["--overwrite"] * arguments.overwrite
     if file.suffix.lower() in CONFIG_SUFFIXES:
@@ -179,7 +182,8 @@ def _schema(arguments: argparse.Namespace) -> int:
 
 
 def _start_process() -> None:
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # it is held to one anyway, so spare it starting others
+    """Import the libraries quickly, with settings that only a process of our own may change."""
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # steps use one BLAS thread, so start no others
     gc.disable()  # imports make half a million lasting objects, which the collector would visit again and again
     import_module(".files.reading", __package__)
     gc.freeze()
@@ -188,7 +192,7 @@ def _start_process() -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run a command, and return its exit code. With no `argv` it has the process to itself."""
+    """Run a command, and return its exit code. With no `argv`, it also tunes the process for that command."""
     arguments = _parser().parse_args(argv)
     try:
         with stoppable():

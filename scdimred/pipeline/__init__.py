@@ -26,9 +26,14 @@ def run(config: str | os.PathLike[str] | Mapping[str, Any]) -> "AnnData | pd.Dat
     --------
     >>> adata = sd.run({"input": "atlas.h5ad", "output": "results", "labels": "cell_type"})
     """
+    from ..files.reading import read
     from .config.model import load_config
+    from .runs.output_folder import RESULT
     from .runs.runner import run_single
     from .sweep import run_sweep
 
     loaded = load_config(config)
-    return run_sweep(loaded) if loaded.sweep else run_single(loaded).result()
+    if loaded.sweep:
+        return run_sweep(loaded)
+    _, result = run_single(loaded)
+    return read(loaded.output / RESULT) if result is None else result

@@ -1,4 +1,4 @@
-"""What a run would cost: a rehearsal on two samples, scaled up by how each step is known to grow."""
+"""Estimating the cost of a run: its steps are measured on two samples, and extrapolated as each declares."""
 
 import time
 from collections.abc import Iterator
@@ -17,21 +17,23 @@ from ..engine.settings import settings
 from .config.model import Config
 from .config.requirements import check_input
 from .config.steps import declared
-from .rehearsal import THREADS, Cost, rehearse
+from .rehearsal import THREADS, Measurement, rehearse
 from .runs.execution import open_input, take_step
 from .runs.runner import Run, prepare
 from .sweep import prepare_all
 
 SMALL, LARGE = 2**11, 20 * 2**10  # cells; the larger is past the sizes at which neighbours and UMAP change method
-MATRIX_BYTES = 24  # a cell: its row number, size factor and totals
-STORED_BYTES = 2.3  # an entry of a written matrix
-WRITE_RATE = 3e8  # bytes a second, of results
+MATRIX_BYTES = 24  # per cell: its row number, size factor and totals
+STORED_BYTES = 2.3  # per entry of a written matrix
+WRITE_RATE = 3e8  # bytes of results per second
 REPORT_SECONDS = 1.5
-CHECKSUM_RATE = 4e9  # of an input file, by which a result knows it again
+CHECKSUM_RATE = 4e9  # bytes of input per second; a result stores its input's checksum
 
 
 @dataclass(frozen=True)
 class Estimate:
+    """The expected cost of one step on all the cells."""
+
     name: str
     passes: int = 0
     seconds: float = 0
@@ -43,7 +45,7 @@ class Estimate:
 
 
 def plan(config: Config) -> dict[str, Any]:
-    """As if there were no checkpoint. A sweep rehearses its first run on each input, and counts shared steps once."""
+    """Estimate a run with no checkpoint. A sweep measures its first run on each input, and counts shared steps once."""
     runs = list(prepare_all(config)[0].values()) if config.sweep else [prepare(config, config.output, True)]
     compute, startup = config.compute, time.process_time()
     given = {"memory": compute.memory, "scratch": compute.scratch}
@@ -85,7 +87,7 @@ def plan(config: Config) -> dict[str, Any]:
 
 
 def _estimates(run: Run, pass_threads: int, threads: int) -> tuple[int, list[Estimate]]:
-    """The number of cells, and the cost of reading them and of each step."""
+    """Return the number of cells, and the estimates for reading them and for each step."""
     state = open_input(run.config)
     check_input(run.config, adata := state.adata)
     n_read, read = adata.n_obs, state.records[0]
@@ -103,18 +105,19 @@ def _estimates(run: Run, pass_threads: int, threads: int) -> tuple[int, list[Est
         with install_recorder("numba:compile") as compiled:
             large = rehearse(steps, adata, LARGE)
         large = rehearse(steps, adata, LARGE) if compiled.buffer else large
-    scaled = _scaled(small, large, adata.n_obs / max(large[0].cells_before, 1), bases, pass_threads, threads)
+    scaled = _extrapolate(small, large, adata.n_obs / max(large[0].cells_before, 1), bases, pass_threads, threads)
     estimates = [
         replace(each, note="") if step in exact else each for step, each in zip(run.config.steps, scaled, strict=True)
     ]
     return n_read, [Estimate("read", 0, read["seconds"], read["peak_memory"]), *estimates]
 
 
-def _scaled(
-    small: list[Cost], large: list[Cost], factor: float, bases: list[int], pass_threads: int, threads: int
+def _extrapolate(
+    small: list[Measurement], large: list[Measurement], factor: float, bases: list[int], pass_threads: int, threads: int
 ) -> Iterator[Estimate]:
-    held, node_share = 0.0, 1.0  # before the step; and the share of the cells that are in the graph
-    for before, cost, base in zip(small, large, bases, strict=True):
+    """Scale up to `factor` times the large sample. `bases` is the process's memory at each step, without results."""
+    held, node_share = 0.0, 1.0  # bytes of results before the step; the share of the cells that are in the graph
+    for on_small, cost, base in zip(small, large, bases, strict=True):
         n, note = round(cost.cells * factor), "skipped" if cost.arguments is None else ""
         width = max((width for width, _ in cost.embeddings.values()), default=cost.genes)
         model, arguments = declared(cost.name).cost, declared(cost.name).with_defaults(cost.arguments or {})
@@ -130,7 +133,7 @@ def _scaled(
         work = model.peak_bytes(sizes, arguments)
         buffers = cost.work_bytes * (max(threads / THREADS, 1) if cost.passes else 1)
         peak = max(min(base + max(work, max(held, after) + buffers), settings.memory), base + after)
-        seconds = _seconds(before, cost, factor, node_share, pass_threads if cost.passes >= 0.5 else threads)
+        seconds = _seconds(on_small, cost, factor, node_share, pass_threads if cost.passes >= 0.5 else threads)
         yield Estimate(
             cost.name,
             round(cost.passes),
@@ -144,17 +147,18 @@ def _scaled(
         held = after
 
 
-def _seconds(small: Cost, large: Cost, factor: float, node_share: float, threads: int) -> float:
+def _seconds(small: Measurement, large: Measurement, factor: float, node_share: float, threads: int) -> float:
+    """Extrapolate time by the step's declared power of the graph's size, or else linearly through both samples."""
     serial, parallel = large.serial, large.parallel / threads
     if (model := declared(large.name).cost).growth:
         on_graph = (factor * node_share) ** model.growth
         return (serial + parallel) * max(on_graph, factor if model.nodes or large.passes else 0)
     more = large.cells_before - small.cells_before
-    a_cell = max(serial + parallel - small.serial - small.parallel / threads, 0) / more if more > 0 else 0
-    return serial + parallel + a_cell * large.cells_before * (factor - 1)
+    per_cell = max(serial + parallel - small.serial - small.parallel / threads, 0) / more if more > 0 else 0
+    return serial + parallel + per_cell * large.cells_before * (factor - 1)
 
 
-def in_words(planned: dict[str, Any]) -> str:
+def plan_summary(planned: dict[str, Any]) -> str:
     size = budget.format_size
     total: dict[str, Any] = {"name": "in all" if planned["runs"] == 1 else f"all {planned['runs']} runs", "note": ""}
     rows = [

@@ -1,10 +1,10 @@
-"""The steps of a config on a sample of its cells, with what each one costs there. Nothing is written."""
+"""Running the steps of a config on a sample of its cells, to measure what each costs. Nothing is written."""
 
 import logging
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import psutil
@@ -26,11 +26,11 @@ from .resume.state import State
 from .runs.execution import take_step
 
 THREADS = 2  # the fewest at which work that spreads over threads can be told from work that does not
-N_RUNS = 16  # of consecutive cells, spread over the input
+N_STRETCHES = 16  # a sample is this many stretches of consecutive cells, spread over the input
 
 
 class _SampledSource(Source):
-    """A few rows of a source, in as many partitions as there are threads. Counts the rows that are read."""
+    """A source whose sampled rows fall in one partition for each thread. `reads` lists the size of each read."""
 
     def __init__(self, source: Source, rows: np.ndarray) -> None:
         self.name, self.shape, self.dtype, self.sparse = source.name, source.shape, source.dtype, source.sparse
@@ -49,11 +49,11 @@ class _SampledSource(Source):
 
 
 @dataclass(frozen=True)
-class Cost:
-    """Of one step on the sample, and the state that it left."""
+class Measurement:
+    """What one step cost on the sample, and the size of what it left."""
 
     name: str
-    arguments: dict | None  # None for a step that was skipped
+    arguments: dict[str, Any] | None  # None for a step that was skipped
     error: str | None
     passes: float
     serial: float  # CPU seconds on the main thread
@@ -68,43 +68,36 @@ class Cost:
     graph_bytes: int
     edges: int
     pca_genes: int
-    entries_a_cell: float  # of the genes that the step works on; measured for pca and write
+    entries_a_cell: float  # stored values per cell, in the genes that the step uses; only for pca and write
 
 
-def sample_of(adata: AnnData, n_cells: int) -> tuple[AnnData, list[int]]:
-    """And the list in which X notes each read, by its number of rows."""
-    n_runs = min(N_RUNS, n_cells := min(n_cells, adata.n_obs)) or 1
-    length = n_cells // n_runs if n_cells < adata.n_obs else -(-n_cells // n_runs)
-    starts = np.linspace(0, adata.n_obs - length, n_runs).astype(int)
+def _sample_cells(adata: AnnData, n_cells: int) -> tuple[AnnData, _SampledSource]:
+    """Return a sample of about `n_cells`, and the source that its X reads from."""
+    n_stretches = min(N_STRETCHES, n_cells := min(n_cells, adata.n_obs)) or 1
+    length = n_cells // n_stretches if n_cells < adata.n_obs else -(-n_cells // n_stretches)
+    starts = np.linspace(0, adata.n_obs - length, n_stretches).astype(int)
     sample = adata[np.unique(starts[:, None] + np.arange(length))].copy()
     matrix = matrix_in(sample.X) or matrix_of(sample)
     source = _SampledSource(matrix.source, matrix.row_numbers())
     sample.X = lazy_array(replace(matrix, source=source, stats=StatsCache()))
-    return sample, source.reads
+    return sample, source
 
 
-@contextmanager
-def _quietly() -> Iterator[None]:
-    level = log.level
+def rehearse(steps: Sequence[Step], adata: AnnData, n_cells: int) -> list[Measurement]:
+    sample, source = _sample_cells(adata, n_cells)
+    method = {"exact": adata.n_obs <= EXACT_CELLS}  # the method that all the cells would get
+    steps = [replace(s, arguments=method | s.arguments) if s.name == "rank_genes_groups" else s for s in steps]
+    state, level = State(sample), log.level
     log.setLevel(logging.ERROR)
     try:
         with settings.override(workers=THREADS):
-            yield
+            return [_rehearse_step(step, state, source.reads) for step in steps]
     finally:
         log.setLevel(level)
 
 
-def rehearse(steps: Sequence[Step], adata: AnnData, n_cells: int) -> list[Cost]:
-    sample, reads = sample_of(adata, n_cells)
-    method = {"exact": adata.n_obs <= EXACT_CELLS}  # that of all the cells, not of the sample
-    steps = [replace(s, arguments=method | s.arguments) if s.name == "rank_genes_groups" else s for s in steps]
-    with _quietly():
-        state = State(sample, sample.shape)
-        return [_rehearse_step(step, state, reads) for step in steps]
-
-
-def _rehearse_step(step: Step, state: State, reads: list[int]) -> Cost:
-    adata, error, record = state.adata, None, {"arguments": step.arguments}
+def _rehearse_step(step: Step, state: State, reads: list[int]) -> Measurement:
+    adata, error, record = state.adata, None, dict[str, Any](arguments=step.arguments)
     cells_before, held = adata.n_obs, psutil.Process().memory_info().rss
     reads.clear()
     on_main, on_all = time.thread_time(), time.process_time()
@@ -123,27 +116,24 @@ def _rehearse_step(step: Step, state: State, reads: list[int]) -> Cost:
     if step.name in ("pca", "write"):
         few = matrix_of(adata).take(slice(None, None, max(adata.n_obs // 512, 1)))
         entries = load_sparse(few.take(genes=used) if step.name == "pca" else few).nnz / few.shape[0]
+    embeddings = {key: each for key, each in adata.obsm.items() if isinstance(each, np.ndarray) and each.ndim == 2}
     graphs = [each for each in adata.obsp.values() if hasattr(each, "indptr")]
-    return Cost(
+    return Measurement(
         name=step.name,
         arguments=record.get("arguments"),
         error=error,
         passes=passes,
         serial=serial,
         parallel=max(total - serial, 0),
-        work_bytes=max(record.get("peak_memory", held) - held, 0),  # type: ignore[call-overload]
+        work_bytes=max(record.get("peak_memory", held) - held, 0),
         resident=psutil.Process().memory_info().rss,
         cells_before=cells_before,
         cells=adata.n_obs,
         genes=adata.n_vars,
         column_bytes=sizeof(adata.obs.index) + int(adata.obs.memory_usage(index=False).sum()),
-        embeddings={key: (each.shape[1], each.dtype.itemsize) for key, each in adata.obsm.items() if _is_array(each)},
+        embeddings={key: (each.shape[1], each.dtype.itemsize) for key, each in embeddings.items()},
         graph_bytes=sum(map(sizeof, graphs)),
         edges=max((each.nnz for each in graphs), default=0),
         pca_genes=len(used),
         entries_a_cell=entries,
     )
-
-
-def _is_array(element: object) -> bool:
-    return isinstance(element, np.ndarray) and element.ndim == 2

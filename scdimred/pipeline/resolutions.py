@@ -1,4 +1,4 @@
-"""The runs of a sweep that differ only in Leiden's resolution cluster their graph in one call, side by side."""
+"""Runs of a sweep that differ only in Leiden's resolution share one call, which clusters at each in parallel."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
@@ -8,16 +8,16 @@ from anndata import AnnData
 
 from ..adapter.steps.outdating import outdate
 from ..adapter.steps.rollback import twin_of
-from .config.steps import Step
+from .config.steps import Step, declared
 from .resume.fingerprints import digest
 from .runs.runner import Run
 
-_KEY = "resolution in a sweep"
+_TEMPORARY_KEY = "resolution in a sweep"
 
 
 @dataclass(frozen=True)
-class _OneOfSeveral(Step):
-    """The first of its siblings to run computes them all, and leaves their clusters in `found`."""
+class _SharedLeiden(Step):
+    """A Leiden step that computes all the `wanted` resolutions on the first call, and keeps them in `found`."""
 
     wanted: set[float] = field(default_factory=set)
     found: dict[float, tuple[Any, Any]] = field(default_factory=dict)
@@ -26,9 +26,9 @@ class _OneOfSeveral(Step):
         resolution, key = arguments["resolution"], self.makes[0].name
         if resolution not in self.found:
             several = sorted(self.wanted | {resolution})
-            super().call(adata, arguments | {"resolution": several, "key_added": _KEY})
+            super().call(adata, arguments | {"resolution": several, "key_added": _TEMPORARY_KEY})
             for each in several:
-                name = f"{_KEY}_{each:.12g}"
+                name = declared(self.name).made({"resolution": [each], "key_added": _TEMPORARY_KEY})[0].name
                 self.found[each] = adata.obs.pop(name).array, adata.uns.pop(name)
         self.wanted.discard(resolution)
         before = twin_of(adata)
@@ -39,7 +39,7 @@ class _OneOfSeveral(Step):
 
 
 def sharing_leiden(runs: dict[str, Run]) -> dict[str, Run]:
-    """The same runs, with the same results."""
+    """Return the runs with their Leiden steps linked. Their results do not change."""
     siblings: dict[str, tuple[set[float], dict[float, Any]]] = defaultdict(lambda: (set(), {}))
 
     def shared(step: Step, before: str) -> Step:
@@ -48,7 +48,7 @@ def sharing_leiden(runs: dict[str, Run]) -> dict[str, Run]:
             return step
         wanted, found = siblings[digest(before, sorted((step.arguments | {"resolution": None}).items()))]
         wanted.add(resolution)
-        return _OneOfSeveral(step.name, step.arguments, step.adapt, wanted, found)
+        return _SharedLeiden(step.name, step.arguments, step.adapt, wanted, found)
 
     return {
         name: replace(run, config=replace(run.config, steps=tuple(map(shared, run.config.steps, run.keys))))

@@ -1,4 +1,4 @@
-"""Many runs that differ in their input or their parameters. A step that several share is computed once."""
+"""Sweeps: many runs that differ in their input or parameters. A step that several share is computed once."""
 
 import re
 import traceback
@@ -16,21 +16,22 @@ from .config.model import Config
 from .config.requirements import check_order
 from .resolutions import sharing_leiden
 from .resume.fingerprints import Stamps, digest
-from .runs.runner import Run, Workplace, prepare, workplace
+from .runs.execution import Executor
+from .runs.runner import Run, complete, executing, prepare
 from .runs.scores import SCORES
 
 RUNS, TABLE = "runs", "scores.csv"
-LONGEST_NAME = 120
+MAX_NAME_LENGTH = 120
 
 
 def run_names(config: Config) -> list[str]:
-    """Folder names that show each run's values, and stay the same when the sweep gains more."""
+    """Return folder names that show each run's values, and stay the same when the sweep gains more."""
 
-    def words(key: str, value: Any) -> str:
+    def label(key: str, value: object) -> str:
         text = Path(value).name if key.lower() == "input" and isinstance(value, str | Path) else value
         return re.sub(r"[^\w.=+-]+", "_", f"{key.rpartition('.')[2]}={text}", flags=re.ASCII)
 
-    names = [",".join(words(*each) for each in values.items())[:LONGEST_NAME] for values, _ in config.sweep]
+    names = [",".join(label(*each) for each in values.items())[:MAX_NAME_LENGTH] for values, _ in config.sweep]
     counts = Counter(name.lower() for name in names)
     return [
         name if counts[name.lower()] == 1 else f"{name},{digest(values)[:8]}"
@@ -38,8 +39,8 @@ def run_names(config: Config) -> list[str]:
     ]
 
 
-def partings(runs: Iterable[Run]) -> set[str]:
-    """The fingerprints after which runs go different ways."""
+def branch_points(runs: Iterable[Run]) -> set[str]:
+    """Return the fingerprints of the states from which runs continue differently."""
     successors = defaultdict(set)
     for run in runs:
         for key, following in zip(run.keys, [*run.keys[1:], str(run.folder)], strict=True):
@@ -48,11 +49,11 @@ def partings(runs: Iterable[Run]) -> set[str]:
 
 
 def prepare_all(config: Config) -> tuple[dict[str, Run], dict[str, str]]:
-    """By name: the runs that can start, and why the others cannot."""
+    """Return the runs that can start, and the errors of those that cannot, both by name."""
     of_inputs = all(key.lower() == "input" for key in config.sweep[0][0])
     with_result = of_inputs if config.keep_results is None else config.keep_results
     runs, errors, stamps = {}, {}, dict[str, Stamps]()
-    for name, each in zip(run_names(config), [run for _, run in config.sweep], strict=True):
+    for name, (_, each) in zip(run_names(config), config.sweep, strict=True):
         check_order(each)
         if any(step.name == "write" for step in each.steps):
             raise InputError("The runs of a sweep would all `write` to one path. Use keep_results: true instead.")
@@ -68,32 +69,32 @@ def prepare_all(config: Config) -> tuple[dict[str, Run], dict[str, str]]:
 
 
 def run_sweep(config: Config) -> pd.DataFrame:
-    """One row for each clustering of each run. A run that fails has a row with its `error`, and stops no other."""
+    """Return a row for each clustering of each run. A failed run has a row with its `error`, and stops no other."""
     runs, errors = prepare_all(config)
     runs = sharing_leiden(runs)
     rows: dict[str, list[dict[str, Any]]] = {name: [{"error": error}] for name, error in errors.items()}
-    with workplace(config, runs.values(), partings(runs.values())) as place:
-        for number, name in enumerate(sorted(runs, key=lambda name: runs[name].keys), 1):  # like with like
+    with executing(config, runs.values(), branch_points(runs.values())) as executor:
+        for number, name in enumerate(sorted(runs, key=lambda name: runs[name].keys), 1):  # by shared steps
             progress_log.info(f"Run {number} of {len(runs)}: {name}")
-            rows[name] = _attempt(place, runs[name])
+            rows[name] = _rows_of(executor, runs[name])
         named = zip(run_names(config), config.sweep, strict=True)
         table = pd.DataFrame([{"run": name} | values | row for name, (values, _) in named for row in rows[name]])
         table["error"] = table.pop("error").fillna("") if "error" in table else ""
         table = table.astype({name: "Int64" for name in ("n_cells", "n_genes", "n_clusters") if name in table})
-        with place.folder.publishing(config.output) as staging:
+        with executor.folder.publishing(config.output) as staging:
             write_csv(table, staging / TABLE, index=False)
             if (old := config.output / TABLE).exists() and old.read_bytes() == (staging / TABLE).read_bytes():
                 (staging / TABLE).unlink()
     return table
 
 
-def _attempt(place: Workplace, run: Run) -> list[dict[str, Any]]:
+def _rows_of(executor: Executor, run: Run) -> list[dict[str, Any]]:
     try:
-        metrics = place.finish(run).metrics
+        metrics, _ = complete(run, executor)
     except Exception as error:
         progress_log.error(f"It failed: {error if isinstance(error, InputError) else traceback.format_exc()}")
         return [{"error": str(error) or type(error).__name__}]
-    shape = {name: metrics[name] for name in ("n_cells", "n_genes")}
+    shape = {"n_cells": metrics["n_cells"], "n_genes": metrics["n_genes"]}
     return [
         shape | {"clustering": key} | {name: found[name] for name in ("n_clusters", *SCORES) if name in found}
         for key, found in metrics["clusterings"].items()

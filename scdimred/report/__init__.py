@@ -1,1 +1,1 @@
-"""What a run leaves for people: one self-contained page, and tables to take elsewhere."""
+"""The report of a run: a self-contained HTML page, and CSV tables."""

@@ -1,8 +1,6 @@
-"""report.html: one file that opens offline."""
+"""Writing report.html, a single file that opens offline."""
 
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import yaml
@@ -12,13 +10,11 @@ from jinja2 import Environment, PackageLoader
 from ..engine.budget import format_size
 from ..engine.progress import format_duration
 from . import sections
+from .run_metrics import Metrics
 from .views import embedding_views
 
-REPORT = "report.html"
 
-
-def write_report(adata: AnnData, metrics: Mapping[str, Any], folder: Path) -> None:
-    """`metrics` is what metrics.json holds."""
+def write_report(adata: AnnData, metrics: Metrics, folder: Path) -> None:
     environment = Environment(loader=PackageLoader(__package__, "assets"), autoescape=True, trim_blocks=True)
     environment.filters |= {"size": format_size, "duration": format_duration, "count": "{:,}".format}
     environment.filters |= {"score": "{:.3f}".format, "percent": "{:.1%}".format}
@@ -31,7 +27,7 @@ def write_report(adata: AnnData, metrics: Mapping[str, Any], folder: Path) -> No
         provenance=provenance,
         config=yaml.safe_dump(provenance["config"], sort_keys=False, allow_unicode=True, default_flow_style=None),
         notices=sections.notices(adata, metrics),
-        views=embedding_views(adata, [key for key in dict.fromkeys(keys) if key in adata.obs]),
+        views=embedding_views(adata, [key for key in dict.fromkeys(keys) if key and key in adata.obs]),
         clusterings=sections.clusterings(adata, metrics),
         compression=sections.compression(adata, metrics),
         quality=sections.quality(adata),
@@ -42,4 +38,4 @@ def write_report(adata: AnnData, metrics: Mapping[str, Any], folder: Path) -> No
         classification=sections.classification(adata),
         comparison=sections.comparison(adata),
     )
-    (folder / REPORT).write_text(page, encoding="utf-8")
+    (folder / "report.html").write_text(page, encoding="utf-8")

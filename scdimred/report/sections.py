@@ -1,4 +1,4 @@
-"""What the page says about each step that ran. Each function gives None where its step did not."""
+"""The content of each section of the report. A function returns None if its step did not run."""
 
 import warnings
 from base64 import b64encode
@@ -18,10 +18,11 @@ from ..adapter.records.trees import StoredTree
 from ..adapter.steps.outdating import is_current
 from ..drawing import charts, dendrogram
 from ..errors import InputError
+from .run_metrics import Metrics
 
-MOST_SIDE = 120  # rows or columns of a table of counts; the largest are shown
-MOST_MARKED_GROUPS = 300
-MOST_LIMITS = 12
+MAX_TABLE_SIDE = 120  # rows or columns of a table of counts; the largest are shown
+MAX_MARKER_GROUPS = 300
+MAX_LIMITS = 12  # filter limits drawn on one histogram
 MANY_DROPPED = 0.1
 _STYLE: Any = {"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9.5, "font.family": "DejaVu Sans"}
 _QC = {
@@ -33,7 +34,7 @@ _QC = {
 
 
 def chart(draw: Callable[..., None], *arguments: Any, size: tuple[float, float] = (5.2, 3.3)) -> str:
-    """As an SVG image whose text the browser sets, so that any script shows."""
+    """Draw a chart, and return it as an SVG data URL. The browser renders its text, so that any alphabet shows."""
     with rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")
         figure = Figure(size, layout="constrained")
@@ -44,22 +45,25 @@ def chart(draw: Callable[..., None], *arguments: Any, size: tuple[float, float] 
 
 
 def _current(adata: AnnData, key: str) -> Mapping[str, Any]:
+    """Return `uns[key]`, or an empty mapping if it is missing or outdated."""
     return adata.uns[key] if key in adata.uns and is_current(adata, key) else {}
 
 
-def notices(adata: AnnData, metrics: Mapping[str, Any]) -> list[str]:
-    said = list(metrics["notices"])
+def notices(adata: AnnData, metrics: Metrics) -> list[str]:
+    messages = list(metrics["notices"])
     if (dropped := 1 - metrics["n_cells"] / metrics["n_cells_read"]) > MANY_DROPPED:
-        said.append(f"{dropped:.0%} of the cells were dropped. See the filters under Quality.")
+        messages.append(f"{dropped:.0%} of the cells were dropped. See the filters under Quality.")
     if adata.uns.get("neighbors", {}).get("route") == "sketch":
-        said.append("A sketch was clustered and laid out, to fit the memory budget. Other cells were mapped onto it.")
+        messages.append(
+            "A sketch was clustered and laid out, to fit the memory budget. Other cells were mapped onto it."
+        )
     if metrics["clusterings"] and metrics["labels"] is None:
-        said.append("No labels were given, so the clusters are not scored. Name a column with --labels.")
+        messages.append("No labels were given, so the clusters are not scored. Name a column with --labels.")
     if left_out := max((each.get("n_left_out", 0) for each in metrics["clusterings"].values()), default=0):
-        said.append(f"{left_out:,} cells have no label and are left out of the scores.")
+        messages.append(f"{left_out:,} cells have no label and are left out of the scores.")
     if note := adata.uns.get("select_features", {}).get("held_out_note"):
-        said.append(f"The gene panel has no held-out score. {note}")
-    return list(dict.fromkeys(said))
+        messages.append(f"The gene panel has no held-out score. {note}")
+    return list(dict.fromkeys(messages))
 
 
 def quality(adata: AnnData) -> dict[str, Any] | None:
@@ -72,7 +76,7 @@ def quality(adata: AnnData) -> dict[str, Any] | None:
             logged = of_cells[of_cells["column"] == f"log1p_{columns[0]}"][["min", "max"]].to_numpy(float)
             limits = np.unique(np.append(direct, np.expm1(logged)))
             limits = limits[np.isfinite(limits) & (limits >= 0)]
-            shown = limits[:: -(-len(limits) // MOST_LIMITS) or 1].tolist()
+            shown = limits[:: -(-len(limits) // MAX_LIMITS) or 1].tolist()
             images[name] = chart(charts.distribution, adata.obs[present[0]].to_numpy(), shown, name, size=(4.2, 2.8))
     rows = []
     for (axis, column, failed, tested), own in (
@@ -81,8 +85,8 @@ def quality(adata: AnnData) -> dict[str, Any] | None:
         ends = (("at least", own["min"].iloc[0]), ("at most", own["max"].iloc[0]))
         rule = ", ".join(f"{words} {limit:,.5g}" for words, limit in ends if np.isfinite(limit)) or "listed values"
         rule = f"limits for each of {len(own)} samples" if len(own) > 1 else rule
-        rows.append({"of": "cells" if axis == "obs" else "genes", "column": column, "rule": rule})
-        rows[-1] |= {"failed": failed, "tested": tested}
+        unit = "cells" if axis == "obs" else "genes"
+        rows.append({"of": unit, "column": column, "rule": rule, "failed": failed, "tested": tested})
     return {"images": images, "filters": rows} if images or rows else None
 
 
@@ -120,7 +124,7 @@ def components(adata: AnnData) -> dict[str, Any] | None:
 
 def _heatmap(counts: pd.DataFrame) -> dict[str, Any]:
     totals = (counts.sum(axis=axis).to_numpy() for axis in (1, 0))
-    rows, columns = (np.sort(np.argsort(-total, kind="stable")[:MOST_SIDE]) for total in totals)
+    rows, columns = (np.sort(np.argsort(-total, kind="stable")[:MAX_TABLE_SIDE]) for total in totals)
     shown, shares = counts.iloc[rows, columns], charts.row_shares(counts)[np.ix_(rows, columns)]
     cells = ([*zip(*each, strict=True)] for each in zip(shown.to_numpy().tolist(), shares.tolist(), strict=True))
     return {
@@ -130,14 +134,14 @@ def _heatmap(counts: pd.DataFrame) -> dict[str, Any]:
     }
 
 
-def clusterings(adata: AnnData, metrics: Mapping[str, Any]) -> list[dict[str, Any]]:
+def clusterings(adata: AnnData, metrics: Metrics) -> list[dict[str, Any]]:
     found, ignored = [], metrics["provenance"]["config"].get("ignore_labels")
     for key, scores in metrics["clusterings"].items():
         if "level_of" in scores:
             continue
         levels = {name: each for name, each in metrics["clusterings"].items() if each.get("level_of") == key}
         found.append({"key": key, **scores, "levels": levels, "mixing": metrics["cluster_mixing"].get(key)})
-        if "rand_index" in scores and len(found) <= 4:
+        if metrics["labels"] and "rand_index" in scores and len(found) <= 4:
             found[-1]["table"] = _heatmap(charts.along_diagonal(crosstab(adata, metrics["labels"], key, ignored)))
         with suppress(InputError):  # it has no tree, or a later step has changed its clusters
             stored = StoredTree.of(adata, key)
@@ -151,7 +155,7 @@ def markers(adata: AnnData) -> dict[str, Any] | None:
     if "names" not in (record := adata.uns.get("rank_genes_groups", {})):
         return None
     groups = [(name, rows.to_dict("records")) for name, rows in top_markers(adata, 6).groupby("group", sort=False)]
-    return {"groupby": record["params"]["groupby"], "groups": groups[:MOST_MARKED_GROUPS], "count": len(groups)}
+    return {"groupby": record["params"]["groupby"], "groups": groups[:MAX_MARKER_GROUPS], "count": len(groups)}
 
 
 def panel(adata: AnnData) -> dict[str, Any] | None:
@@ -177,7 +181,8 @@ def comparison(adata: AnnData) -> dict[str, Any] | None:
     }
 
 
-def compression(adata: AnnData, metrics: Mapping[str, Any]) -> list[dict[str, Any]]:
+def compression(adata: AnnData, metrics: Metrics) -> list[dict[str, Any]]:
+    """Return the size of the data after each stage of its reduction."""
     stages = {"As read": (metrics["n_cells_read"], metrics["n_genes_read"]), "After filters": adata.shape}
     for name, column in (("Variable genes", "highly_variable"), ("Gene panel", "selected")):
         if column in adata.var:

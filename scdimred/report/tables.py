@@ -1,8 +1,7 @@
-"""The CSV files beside the report."""
+"""Writing the CSV files beside the report."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 from anndata import AnnData
@@ -11,20 +10,21 @@ from ..adapter.lazy.names import cell_names
 from ..adapter.records.summaries import top_markers
 from ..engine.threads import spans
 from ..io.delimited import write_csv
+from .run_metrics import Metrics
 
-MARKERS_A_GROUP = 100
+MARKERS_PER_GROUP = 100
 CHUNK_CELLS = 2**18
 
 
-def _cells(adata: AnnData, columns: list[str]) -> Iterator[pd.DataFrame]:
+def _cell_chunks(adata: AnnData, columns: list[str]) -> Iterator[pd.DataFrame]:
     for rows in spans(adata.n_obs, CHUNK_CELLS):
         index = pd.Index(cell_names(adata, rows), object, name="cell")
         yield pd.DataFrame({name: adata.obs[name].array[rows] for name in columns}, index)
 
 
-def write_tables(adata: AnnData, metrics: Mapping[str, Any], folder: Path) -> None:
+def write_tables(adata: AnnData, metrics: Metrics, folder: Path) -> None:
     if clusterings := metrics["clusterings"]:
-        write_csv(_cells(adata, list(clusterings)), folder / "clusters.csv")
+        write_csv(_cell_chunks(adata, list(clusterings)), folder / "clusters.csv")
         scores = pd.json_normalize(list(clusterings.values()), sep="_").set_axis(list(clusterings))
         write_csv(scores.rename_axis("clustering"), folder / "scores.csv")
     if "select_features" in adata.uns:
@@ -33,4 +33,4 @@ def write_tables(adata: AnnData, metrics: Mapping[str, Any], folder: Path) -> No
     if "highly_variable" in adata.var:
         write_csv(adata.var[adata.var["highly_variable"]].rename_axis("gene"), folder / "variable_genes.csv")
     if "names" in adata.uns.get("rank_genes_groups", {}):
-        write_csv(top_markers(adata, MARKERS_A_GROUP), folder / "markers.csv", index=False)
+        write_csv(top_markers(adata, MARKERS_PER_GROUP), folder / "markers.csv", index=False)

@@ -19,11 +19,16 @@ from support.runs import PREPROCESSING, assert_same_bits, computed_steps, metric
 
 import scdimred as sd
 from scdimred.adapter.lazy import names
+from scdimred.adapter.steps.decorator import step
 from scdimred.engine import archive, checkpoints, scratch
 from scdimred.matrix.matrix import Matrix
 from scdimred.matrix.scan import scan
 from scdimred.matrix.source import array_source
 from scdimred.matrix.transforms import Normalize
+from scdimred.pipeline.config.model import load_config
+from scdimred.pipeline.config.schema import schema
+from scdimred.pipeline.config.steps import catalogue
+from scdimred.pipeline.plan import plan
 from scdimred.pipeline.resume import snapshots, state_kinds
 from scdimred.pipeline.resume.task_digests import digest_of_tasks
 
@@ -38,7 +43,7 @@ def eager(monkeypatch):
     """Small inputs are too quick to be worth saving, so waive the cost."""
     monkeypatch.setattr(checkpoints, "SHARE", np.inf)
     monkeypatch.setattr(checkpoints, "PATIENCE", 0)
-    for name in ("PATIENCE", "LONG_PATIENCE", "LEAST_WORK"):
+    for name in ("WORK_RATIO", "HIGH_WORK_RATIO", "MIN_WORK_SECONDS"):
         monkeypatch.setattr(snapshots, name, 0)
 
 
@@ -165,6 +170,33 @@ def test_every_kind_of_result_comes_back_from_a_checkpoint(config, tmp_path, mon
     pd.testing.assert_frame_equal(resumed.obs, first.obs)
 
 
+@pytest.fixture
+def new_step(monkeypatch):
+    """A public step that the pipeline knows only by its declaration."""
+
+    @step(needs=["obs/{labels}"])
+    def count_groups(adata: ad.AnnData, labels: str, *, at_least: int = 0) -> pd.DataFrame:
+        return adata.obs[labels].value_counts(sort=False).loc[lambda sizes: sizes >= at_least].reset_index()
+
+    monkeypatch.setattr(sd.tl, "count_groups", count_groups, raising=False)
+    monkeypatch.setattr(sd.tl, "__all__", [*sd.tl.__all__, "count_groups"])
+    catalogue.cache_clear()
+    yield
+    catalogue.cache_clear()
+
+
+def test_a_new_step_that_returns_a_table_needs_only_its_declaration(config, new_step):
+    steps = [*PREPROCESSING[:2], {"count_groups": {"at_least": 134}}, *PREPROCESSING[2:]]
+    assert schema()["$defs"]["count_groups"]["anyOf"][0]["properties"]["at_least"]["type"] == "integer"
+    assert not any(each["note"] for each in plan(load_config(config | {"steps": steps}))["steps"])
+    sd.run(config | {"steps": steps})
+    sd.run(config | {"steps": [*steps, {"kmeans": 3}]})
+    metrics = metrics_in(config["output"])
+    assert computed_steps(config["output"]) == ["kmeans"]
+    assert pd.read_csv(config["output"] / metrics["returned"]["count_groups"]).values.tolist() == [["a", 134]]
+    assert not any("optimistic" in notice for notice in metrics["notices"])
+
+
 class _Trap:
     """Makes a folder if it is ever unpickled."""
 
@@ -240,7 +272,7 @@ def test_a_saved_pass_that_does_not_fit_is_redone(tmp_path, eager, spoil):
 
 
 def test_the_passes_of_a_run_are_all_saved_and_restored(config, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(snapshots, "LEAST_WORK", np.inf)
+    monkeypatch.setattr(snapshots, "MIN_WORK_SECONDS", np.inf)
     monkeypatch.setattr(snapshots.Snapshots, "keep_only", lambda *_: None)
     write_cells(config["input"], 5000, 40)
     markers = {"rank_genes_groups": {"groupby": "cell_type", "method": "wilcoxon"}}
@@ -299,7 +331,7 @@ def long_run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("long")
     words = ["run", write_cells(folder / "cells.h5ad", 18_000), "--labels", "cell_type"]
     assert start(*words, "--out", folder / "unbroken").wait() == 0
-    seconds = sum(step["seconds"] for step in metrics_in(folder / "unbroken")["provenance"]["steps"])
+    seconds = sum(each["seconds"] for each in metrics_in(folder / "unbroken")["provenance"]["steps"])
     return words, folder / "unbroken", seconds
 
 

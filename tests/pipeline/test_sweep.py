@@ -10,7 +10,7 @@ from support.runs import PREPROCESSING, assert_same_bits, computed_steps, metric
 import scdimred as sd
 from scdimred.cli import main
 from scdimred.pipeline.config.model import load_config
-from scdimred.pipeline.plan import in_words, plan
+from scdimred.pipeline.plan import plan, plan_summary
 
 STEPS = [*PREPROCESSING, "neighbors", "leiden"]
 GRID = {"highly_variable_genes.n_top_genes": [20, 60], "pca.n_comps": [2, 8], "leiden.resolution": [0.1, 2]}
@@ -67,7 +67,7 @@ def test_a_plan_counts_passes_and_writes_nothing(config, tmp_path):
     passes = {step["name"]: step["passes"] for step in planned["steps"]}
     assert [passes[name] for name in ("subset", "filter_cells", "log1p", "kmeans", "write")] == [0, 1, 0, 0, 1]
     assert not any(step["note"] for step in planned["steps"])
-    assert "24,000 cells" in in_words(planned)
+    assert "24,000 cells" in plan_summary(planned)
     assert not (tmp_path / "out").exists()
     sd.run(config | {"steps": steps, "checkpoints": False})
     on_disk = sum(path.stat().st_size for path in (tmp_path / "out").rglob("*"))

@@ -1,30 +1,27 @@
-"""Large arrays in files of their own, named by their content, so that the snapshots that hold one share it."""
+"""Large arrays of snapshots, each in a file that is named by its hash, so that snapshots share what is unchanged."""
 
 import os
 import re
 import shutil
-from collections.abc import Iterable
 from contextlib import suppress
+from hashlib import file_digest, sha256
 from math import prod
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from ...engine.archive import Kind, bytes_of, expect, instance_of, replacing
 from ...engine.scratch import ScratchArray
-from .checksums import PIECE, checksum, pieces_of
 
 LARGE = 2**20  # bytes, from which an array gets a file
-NAME = re.compile(r"[0-9a-f]{16}-\d+")
+NAME = re.compile(r"[0-9a-f]{16}-\d+")  # the start of the hash, and the size in bytes
 
 
 def _name_of(content: np.ndarray | Path) -> str:
-    if isinstance(content, Path):
-        return checksum(pieces_of(content))
-    flat = bytes_of(content)
-    pieces: Iterable[Any] = (flat[start : start + PIECE] for start in range(0, len(flat), PIECE))
-    return checksum(pieces)
+    if isinstance(content, np.ndarray):
+        return f"{sha256(bytes_of(content)).hexdigest()[:16]}-{content.nbytes}"
+    with content.open("rb") as file:
+        return f"{file_digest(file, 'sha256').hexdigest()[:16]}-{content.stat().st_size}"
 
 
 def _link_or_copy(source: Path, target: Path) -> None:
@@ -34,24 +31,23 @@ def _link_or_copy(source: Path, target: Path) -> None:
     shutil.copyfile(source, target)
 
 
-def _is_large(value: Any) -> bool:
-    plain = type(value) is np.ndarray and value.dtype.kind in "biuf"
-    return plain and value.nbytes >= LARGE and value.flags.c_contiguous
+def _is_large(value: object) -> bool:
+    return type(value) is np.ndarray and value.dtype.kind in "biuf" and value.nbytes >= LARGE and value.flags["C"]
 
 
 class ArrayFiles:
-    """The arrays of one snapshot. `used` gathers the names of the files that it relies on."""
+    """Saves and loads the large arrays of one snapshot. `used` collects the names of the files that it refers to."""
 
     def __init__(self, folder: Path) -> None:
         self._folder, self.used = folder, set[str]()
 
     def kinds(self) -> tuple[Kind, ...]:
         return (
-            Kind("array file", _is_large, lambda a: (self._keep(a), a.shape, a.dtype), self._array),
-            Kind("scratch", instance_of(ScratchArray), lambda a: (self._keep(a.path), a.shape, a.dtype), self._scratch),
+            Kind("array file", _is_large, lambda a: (self._save(a), a.shape, a.dtype), self._array),
+            Kind("scratch", instance_of(ScratchArray), lambda a: (self._save(a.path), a.shape, a.dtype), self._scratch),
         )
 
-    def _keep(self, content: np.ndarray | Path) -> str:
+    def _save(self, content: np.ndarray | Path) -> str:
         self.used.add(name := _name_of(content))
         if not (self._folder / name).exists():
             with replacing(self._folder / name) as partial:

@@ -1,4 +1,4 @@
-"""Names for what a run has computed, which change whenever its input, its arguments or the code does."""
+"""Fingerprints of a run's work: hashes that change whenever its input, its arguments or the code does."""
 
 import json
 import sys
@@ -6,7 +6,6 @@ from functools import cache
 from hashlib import sha256
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 import scdimred
 
@@ -17,16 +16,16 @@ from ..config.steps import Step
 
 LIBRARIES = ("anndata", "dask", "numba", "numpy", "pandas", "scikit-learn", "scikit-misc", "scipy", "zarr")
 
-Stamps = dict[str, str | None]
+Stamps = dict[str, str | None]  # by path: a hash of the sizes and times of its files
 
 
-def digest(*parts: Any) -> str:
+def digest(*parts: object) -> str:
     return sha256(json.dumps(parts, default=str).encode()).hexdigest()[:32]
 
 
 @cache
 def versions() -> dict[str, str]:
-    """`code` is a digest of our own source, so that an edit counts even where the version number stays."""
+    """Return the versions of Python and the libraries. `code` is a hash of our source, which any edit changes."""
     package = Path(scdimred.__file__).parent
     code = sha256(b"".join(path.read_bytes() for path in sorted(package.rglob("*.py")))).hexdigest()[:16]
     ours = {"scdimred": scdimred.__version__, "code": code, "python": sys.version.split()[0]}
@@ -34,21 +33,21 @@ def versions() -> dict[str, str]:
 
 
 def stamp_of(place: str | Path) -> str | None:
-    """None where there is no such file."""
+    """Return a hash of the sizes and times of a file or store, or None if it does not exist."""
     try:
         return stamp(str(place))
     except FileNotFoundError:
         return None
 
 
-def paths_in(value: Any) -> list[Path]:
+def paths_in(value: object) -> list[Path]:
     if isinstance(value, dict | list):
         return [path for each in (value.values() if isinstance(value, dict) else value) for path in paths_in(each)]
     return [value] if isinstance(value, Path) else []
 
 
 def input_stamps(config: Config) -> Stamps:
-    """For each file or store that the input consists of."""
+    """Return the stamp of each file or store that the input consists of."""
     return {each: stamp_of(each) for each in [*locate(config.input).inputs(), *map(str, paths_in(config.reading))]}
 
 
@@ -56,8 +55,8 @@ def files_read_by(step: Step) -> list[Path]:
     return [] if step.name == "write" else paths_in(step.arguments)
 
 
-def chain(config: Config, inputs: Stamps) -> list[str]:
-    """The fingerprint of the data as read, and then after each step."""
+def step_fingerprints(config: Config, inputs: Stamps) -> list[str]:
+    """Return the fingerprint of the data as it is read, then that of the state after each step."""
     keys = [digest(versions(), inputs, config.input, config.reading)]
     for step in config.steps:
         adapted_to = step.adapt and ["default", config.batch]

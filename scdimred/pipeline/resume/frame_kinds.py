@@ -1,4 +1,4 @@
-"""How pandas' objects are taken apart for a checkpoint, and built again."""
+"""Serialisation of pandas objects for checkpoints, with their exact dtypes."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The state of a run after its steps, each under its fingerprint, saved when that is cheap beside the work done."""
+"""Snapshots of a run's state between steps, named by fingerprint, and saved when they cost little."""
 
 import re
 import shutil
@@ -11,19 +11,19 @@ from anndata import AnnData
 from dask.sizeof import sizeof
 
 from ...adapter.lazy.array import from_element
-from ...engine.archive import load, replacing, save
+from ...engine import archive
 from ...engine.checkpoints import Journal, Meter
 from ...engine.progress import log
 from ...engine.scratch import ScratchArray
 from .array_files import NAME, ArrayFiles
-from .state import Input, State
+from .state import OpenInput, State
 from .state_kinds import state_kinds
 from .task_digests import digest_of_tasks
 
-# The work since the last snapshot must be this many times the cost of the next. The early steps and the last are held
-# to far more, to leave the allowance to the embeddings and graphs, from which a changed parameter usually starts.
-PATIENCE, LONG_PATIENCE = 5.0, 50.0
-LEAST_WORK = 0.25  # seconds
+# A snapshot is saved once the work since the last took this many times as long as saving will. The ratio is higher
+# before there is an embedding and after the last step, since a changed parameter seldom resumes from there.
+WORK_RATIO, HIGH_WORK_RATIO = 5.0, 50.0
+MIN_WORK_SECONDS = 0.25
 _FILE = re.compile(r"[0-9a-f]{32}\.(state|arrays)(\.partial)?")
 
 
@@ -34,11 +34,11 @@ def _size(adata: AnnData) -> int:
 
 
 class Snapshots:
-    """`shared` holds the fingerprints at which the runs of a sweep part. Those are saved whatever the cost."""
+    """The checkpoints in one folder. The states at which the runs of a sweep branch are saved whatever they cost."""
 
-    def __init__(self, folder: Path, enabled: bool, shared: Collection[str]) -> None:
-        self.meter = Meter()
-        self._folder, self._enabled, self._shared = folder, enabled, shared
+    def __init__(self, folder: Path, enabled: bool, branch_points: Collection[str]) -> None:
+        self.meter, self.branch_points = Meter(), branch_points
+        self._folder, self._enabled = folder, enabled
         self._last_seconds, self._last_bytes = 0.0, 0
         self._arrays, self._passes = folder / "arrays", folder / "passes"
         for each in (self._arrays, self._passes):
@@ -47,13 +47,11 @@ class Snapshots:
     def has(self, key: str) -> bool:
         return (self._folder / f"{key}.state").exists()
 
-    def is_shared(self, key: str) -> bool:
-        return key in self._shared
-
-    def load(self, key: str, opened: Input) -> State | None:
+    def load(self, key: str, opened: OpenInput) -> State | None:
+        """Return a saved state. Delete it and return None if it is damaged or does not fit the input."""
         path = self._folder / f"{key}.state"
         try:
-            state = load(path, state_kinds(opened, ArrayFiles(self._arrays)))
+            state = archive.load(path, state_kinds(opened, ArrayFiles(self._arrays)))
             if not (isinstance(state, State) and isinstance(state.adata, AnnData)):
                 raise OSError(f"{path} does not hold the state of a run")
             return state
@@ -62,21 +60,21 @@ class Snapshots:
             path.unlink(missing_ok=True)
             return None
 
-    def offer(self, key: str, state: State, opened: Input, unsaved_seconds: float, last: bool) -> bool:
-        """Save the state if that is worth it. A failure to save costs only time, so it stops nothing."""
-        if key not in self._shared and (not self._enabled or unsaved_seconds < LEAST_WORK):
+    def save_if_worthwhile(self, key: str, state: State, opened: OpenInput, work_seconds: float, last: bool) -> bool:
+        """Return whether the state was saved. A failure to save is logged, and does not stop the run."""
+        if key not in self.branch_points and (not self._enabled or work_seconds < MIN_WORK_SECONDS):
             return False
-        n_bytes, patience = _size(state.adata), PATIENCE if state.adata.obsm and not last else LONG_PATIENCE
+        n_bytes, ratio = _size(state.adata), WORK_RATIO if state.adata.obsm and not last else HIGH_WORK_RATIO
         new_bytes = max(n_bytes - self._last_bytes, 0)  # arrays that are there already are not written again
         cost = self._last_seconds + self.meter.cost(new_bytes)
-        if key not in self._shared and not (unsaved_seconds >= patience * cost and self.meter.affords(cost)):
+        if key not in self.branch_points and not (work_seconds >= ratio * cost and self.meter.affords(cost)):
             return False
         spent = self.meter.spent
         path, arrays = self._folder / f"{key}.state", ArrayFiles(self._arrays)
         try:
             with self.meter.saving(n_bytes):
-                save(path, state, state_kinds(opened, arrays))
-                with replacing(path.with_suffix(".arrays")) as listing:
+                archive.save(path, state, state_kinds(opened, arrays))
+                with archive.replacing(path.with_suffix(".arrays")) as listing:
                     listing.write_text(" ".join(arrays.used))
         except (OSError, TypeError, ValueError) as error:
             log.info(f"No checkpoint could be saved here: {error}")
@@ -84,19 +82,19 @@ class Snapshots:
         self._last_seconds, self._last_bytes = self.meter.spent - spent, n_bytes
         return True
 
-    def journal(self, key: str, opened: Input) -> AbstractContextManager[None]:
-        """For the passes of a step that starts from the state `key`."""
-        if not self._enabled and key not in self._shared:
+    def journal(self, key: str, opened: OpenInput) -> AbstractContextManager[None]:
+        """Return a context in which the passes of the step that follows the state `key` save their progress."""
+        if not self._enabled and key not in self.branch_points:
             return nullcontext()
         digest = partial(digest_of_tasks, opened.sources)
-        return Journal(self._passes / key, self.meter, digest, key in self._shared).active()
+        return Journal(self._passes / key, self.meter, digest, key in self.branch_points).active()
 
     def forget_passes(self, keys: Collection[str]) -> None:
-        for key in set(keys).difference(self._shared):
+        for key in set(keys).difference(self.branch_points):
             shutil.rmtree(self._passes / key, ignore_errors=True)
 
     def keep_only(self, keys: Collection[str]) -> None:
-        """It deletes only files with names of ours, as a link could have put another folder in this one's place."""
+        """Delete every other checkpoint. Only names of our pattern are deleted, since a folder here may be a link."""
         for path in self._passes.glob("[0-9a-f]" * 32):
             shutil.rmtree(path, ignore_errors=True)
         for path in self._folder.iterdir():

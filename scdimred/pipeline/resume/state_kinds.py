@@ -1,6 +1,7 @@
-"""The types that a run's state is made of: how each is taken apart for a checkpoint, and checked and built again.
+"""Serialisation of a run's state for checkpoints: the types that it may hold, and how each is checked on loading.
 
-A state that holds any other type is not saved. So a step that returns a new class must have it in `RECORDS`.
+A state that holds any other type is not saved. DataFrames, arrays and AnnData objects need no entry here. A dataclass
+that a step returns must be listed in `RECORDS`.
 """
 
 from collections.abc import Sequence
@@ -26,7 +27,7 @@ from ...stats.totals import Numbers
 from ...tl.cross_validate import CrossValidation
 from .array_files import ArrayFiles
 from .frame_kinds import FRAME_KINDS, columns_of
-from .state import Input, State
+from .state import OpenInput, State
 
 RECORDS = (State, StatsCache, CrossValidation, ClassificationReport)  # dataclasses, saved by their fields
 
@@ -39,7 +40,7 @@ def _record(kind: type) -> Kind:
 
 
 def _matrix_parts(matrix: Matrix) -> Sequence[Any]:
-    """Its cached statistics are kept, so that a resumed run makes the same passes as an unbroken one."""
+    """Keep the cached statistics too, so that a resumed run makes the same passes as an uninterrupted one."""
     return matrix.source, recipe_of(matrix, with_tokens=True), matrix.finite, matrix.stats
 
 
@@ -63,7 +64,7 @@ def _anndata_parts(adata: AnnData) -> Sequence[Any]:
 
 
 def _anndata(x: Any, obs: pd.DataFrame, var: pd.DataFrame, uns: Any, raw: Any, parts: dict[str, Any]) -> AnnData:
-    """The constructor checks that the shapes agree, except those of raw."""
+    """Rebuild an AnnData. Its constructor checks every shape but that of raw."""
     expect(raw is None or raw["X"].shape == (len(obs), len(raw["var"])), "raw does not fit the cells")
     expect(isinstance(obs, pd.DataFrame) and isinstance(var, pd.DataFrame), "obs and var are not tables")
     parts["obsm"] = {
@@ -73,13 +74,13 @@ def _anndata(x: Any, obs: pd.DataFrame, var: pd.DataFrame, uns: Any, raw: Any, p
     return adopt(AnnData(x, obs=obs, var=var, uns=uns, raw=raw, **aligned))
 
 
-def _unnamed_frame(opened: Input, rows: range | np.ndarray, names: list[str], columns: list[Any]) -> pd.DataFrame:
+def _frame_on_disk(opened: OpenInput, rows: range | np.ndarray, names: list[str], columns: list[Any]) -> pd.DataFrame:
     expect(are_positions(rows, opened.n_cells), "a cell is not in the input")
     return frame_at(dict(zip(names, columns, strict=True)), rows, opened.obs)
 
 
-def state_kinds(opened: Input, arrays: ArrayFiles) -> tuple[Kind, ...]:
-    """The first that matches a value is used."""
+def state_kinds(opened: OpenInput, arrays: ArrayFiles) -> tuple[Kind, ...]:
+    """Return the types that a snapshot can hold. The first that matches a value is used."""
     numbers = {id(source): number for number, source in enumerate(opened.sources)}
     return (
         *arrays.kinds(),
@@ -94,7 +95,7 @@ def state_kinds(opened: Input, arrays: ArrayFiles) -> tuple[Kind, ...]:
             "frame with names on disk",
             lambda each: isinstance(each, pd.DataFrame) and names_on_disk(each),
             lambda frame: (source_rows(frame), list(frame), columns_of(frame)),
-            partial(_unnamed_frame, opened),
+            partial(_frame_on_disk, opened),
         ),
         *FRAME_KINDS,
         *map(_record, RECORDS),

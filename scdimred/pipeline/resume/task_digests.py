@@ -1,4 +1,4 @@
-"""A digest of the tasks of a pass, to file its checkpoint under. They are pickled only into the hash."""
+"""The hash of the tasks of a pass, which names its checkpoint. Tasks are pickled into the hash, and never loaded."""
 
 import pickle
 from collections.abc import Callable, Iterable, Sequence
@@ -8,38 +8,39 @@ from typing import Any
 
 import numpy as np
 
+from ...matrix.source import Source
 from ...matrix.transforms import Transform
 
 
-def _outside(*reference: Any) -> None:
-    """Stands in the hashed bytes for an object that `reference` identifies."""
+def _placeholder(*reference: Any) -> None:
+    """Take the place, in the hashed bytes, of the object that `reference` identifies."""
 
 
 class _TaskPickler(pickle.Pickler):
-    """Writes the same bytes for tasks that do the same, in whichever process they were made."""
+    """A pickler that writes the same bytes for equal tasks, in whichever process they were made."""
 
-    def __init__(self, handles: Sequence[Any], write: Callable[[Any], None]) -> None:
+    def __init__(self, sources: Sequence[Source], write: Callable[[Any], None]) -> None:
         super().__init__(SimpleNamespace(write=write), 4)
         self.fast = True  # the memo would tell equal objects from identical ones
-        self.in_every_task: dict[int, tuple[np.ndarray, str]] = {}
+        self.hashed_arrays: dict[int, tuple[np.ndarray, str]] = {}  # of the first task, as later ones share many
         self.first = True
-        self._handles = {id(handle): number for number, handle in enumerate(handles)}
+        self._sources = {id(source): number for number, source in enumerate(sources)}
 
     def reducer_override(self, value: Any) -> Any:
-        if id(value) in self._handles:
-            return _outside, (self._handles[id(value)],)
+        if id(value) in self._sources:
+            return _placeholder, (self._sources[id(value)],)
         if isinstance(value, Transform):
-            return _outside, (type(value), vars(value) | {"token": None})
+            return _placeholder, (type(value), vars(value) | {"token": None})
         if type(value) is np.ndarray and value.dtype.kind in "biuf":
-            known = self.in_every_task.get(id(value)) or (value, sha256(np.ascontiguousarray(value).data).hexdigest())
+            known = self.hashed_arrays.get(id(value)) or (value, sha256(np.ascontiguousarray(value).data).hexdigest())
             if self.first:
-                self.in_every_task[id(value)] = known
-            return _outside, (known[1], value.shape, value.dtype.str)
+                self.hashed_arrays[id(value)] = known
+            return _placeholder, (known[1], value.shape, value.dtype.str)
         return NotImplemented
 
 
-def digest_of_tasks(handles: Sequence[Any], tasks: Iterable[Any]) -> str:
-    pickler = _TaskPickler(handles, (hashed := sha256()).update)
+def digest_of_tasks(sources: Sequence[Source], tasks: Iterable[object]) -> str:
+    pickler = _TaskPickler(sources, (hashed := sha256()).update)
     for task in tasks:
         try:
             pickler.dump(task)

@@ -1,10 +1,9 @@
-"""The files that a finished run leaves."""
+"""Writing the files of a finished run: the result, the report, the tables, and whatever its steps returned."""
 
 import json
 from collections.abc import Mapping
 from dataclasses import fields, is_dataclass
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 from anndata import AnnData
@@ -15,17 +14,18 @@ from ...engine.locks import ForkSafeLock
 from ...files.results import write_result
 from ...files.writing import write
 from ...io.delimited import write_csv
+from ...report.run_metrics import Metrics
 from ..resume.state import State
 from .output_folder import METRICS, RESULT
-from .run_record import plain
+from .run_record import json_safe
 
 _drawing = ForkSafeLock()  # matplotlib has one style for the whole process, which a report changes and puts back
 
 
-def write_products(state: State, metrics: dict[str, Any], folder: Path, with_result: bool) -> dict[str, Any]:
+def write_outputs(state: State, metrics: Metrics, folder: Path, with_result: bool) -> Metrics:
     """Fill the empty `folder`, and return `metrics` as they were saved."""
-    returned = {name: _saved(value, folder, name) for name, value in state.returned.items()}
-    metrics = plain(metrics | {"returned": returned})
+    returned = {name: _save_returned(value, folder, name) for name, value in state.returned.items()}
+    metrics = json_safe(metrics | {"returned": returned})
     state.adata.uns["scdimred"] = {**state.adata.uns.get("scdimred", {}), "run": json.dumps(metrics)}
     if with_result:
         from ...report.page import write_report  # matplotlib is slow to import
@@ -40,17 +40,17 @@ def write_products(state: State, metrics: dict[str, Any], folder: Path, with_res
     return metrics
 
 
-def _own_results(state: State, metrics: dict[str, Any]) -> AnnData:
-    """The result without what came with the input and could pass for the work of this run."""
+def _own_results(state: State, metrics: Metrics) -> AnnData:
+    """Return the result without the embeddings, markers and the like that came with the input."""
     own = twin_of(state.adata)
     found = entries_in(own, [key for keys in usual_results().values() for key in keys])
-    ours = {*state.made, *(f"obs/{metrics[role]}" for role in ("labels", "batch"))}
+    ours = {*state.made, *(f"obs/{column}" for column in (metrics["labels"], metrics["batch"]))}
     remove(own, [key for key in found if f"{key.part}/{key.name}" not in ours])
     return own
 
 
-def _saved(value: Any, folder: Path, name: str) -> Any:
-    """What a step returned, with each AnnData and table in it replaced by the name of its file."""
+def _save_returned(value: object, folder: Path, name: str) -> object:
+    """Save each AnnData and table in what a step returned. Return the value with file names in their places."""
     if isinstance(value, AnnData):
         write(value, folder / f"{name}.h5ad")
         return f"{name}.h5ad"
@@ -61,5 +61,5 @@ def _saved(value: Any, folder: Path, name: str) -> Any:
         properties = [key for key, each in vars(type(value)).items() if isinstance(each, property)]
         value = {key: getattr(value, key) for key in [*(each.name for each in fields(value)), *properties]}
     if isinstance(value, Mapping):
-        return {key: _saved(each, folder, f"{name}_{key}") for key, each in value.items()}
+        return {key: _save_returned(each, folder, f"{name}_{key}") for key, each in value.items()}
     return value

@@ -1,4 +1,4 @@
-"""A run's output folder: whose it is, who is using it, and how results enter it without destroying earlier ones."""
+"""A run's output folder: its lock, its records, and moving results into it without losing earlier ones."""
 
 import atexit
 import json
@@ -7,16 +7,17 @@ import shutil
 import tempfile
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from hashlib import file_digest
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import TypeVar, cast
 
 from ...engine.archive import replacing
 from ...engine.progress import progress_log
 from ...engine.settings import settings
 from ...errors import InputError
 from ...io.write.atomic import check_output, locked
-from ..resume.checksums import checksum_of
+from ...report.run_metrics import Metrics
 from ..resume.fingerprints import digest
 
 CONTROL = ".scdimred"  # marks the folder as ours, and holds its lock and checkpoints
@@ -24,9 +25,11 @@ METRICS = "metrics.json"
 RESULT = "result.zarr"
 EARLIER = "earlier"
 
+Record = TypeVar("Record")
+
 
 def _is_ours(path: Path) -> bool:
-    """Another user's run is not: they could have put any values in its checkpoints."""
+    """Whether the folder is empty or holds a run of this user. Another user could have altered its checkpoints."""
     if (path / CONTROL).is_dir():
         return (path / CONTROL).stat().st_uid == os.getuid()
     return path.is_dir() and all(each.name.startswith(".") for each in path.iterdir())
@@ -43,7 +46,7 @@ def check_folder(path: Path, inputs: Iterable[str | Path] = ()) -> None:
 
 
 def claim(path: Path) -> Path:
-    """Make the folder ours, and return the private folder inside it."""
+    """Create the output folder if need be, and return the private control folder inside it."""
     check_folder(path)
     try:
         (path / CONTROL).mkdir(0o700, parents=True, exist_ok=True)
@@ -52,18 +55,37 @@ def claim(path: Path) -> Path:
     return path / CONTROL
 
 
-def read_metrics(folder: Path) -> dict[str, Any] | None:
-    """Those of the finished run in `folder`, if there is one."""
+def read_metrics(folder: Path) -> Metrics | None:
+    """Return the metrics of the finished run in `folder`, if there is one."""
     with suppress(OSError, ValueError):
         metrics = json.loads((folder / METRICS).read_text())
         match metrics:
             case {"provenance": {"fingerprint": str(), "inputs": dict()}, "files": list(files)}:
-                return metrics if all(isinstance(name, str) for name in files) else None
+                return cast(Metrics, metrics) if all(isinstance(name, str) for name in files) else None
+    return None
+
+
+def file_names_in(folder: Path) -> list[str]:
+    """Return the names of the files that the finished run in `folder` wrote. None of them leads out of the folder."""
+    metrics = read_metrics(folder)
+    names = [METRICS, *(Path(name).name for name in metrics["files"])] if metrics else []
+    return [name for name in names if name not in ("", "..", CONTROL, EARLIER)]
+
+
+def _content_hash(path: Path) -> str | None:
+    """Hash a file, or the names and contents of a folder's files. Return None if it is missing or cannot be read."""
+    with suppress(OSError):
+        if path.is_dir():  # on a Mac, merely looking at a folder creates .DS_Store
+            files = sorted(each for each in path.rglob("*") if each.is_file() and each.name != ".DS_Store")
+            return digest([(each.relative_to(path), _content_hash(each)) for each in files])
+        if path.is_file():
+            with path.open("rb") as file:
+                return file_digest(file, "sha256").hexdigest()
     return None
 
 
 class RunFolder:
-    """Made by `opened`."""
+    """An output folder that this process has locked. Get one from `RunFolder.opened`."""
 
     def __init__(self, path: Path, overwrite: bool) -> None:
         self.path, self.control, self._overwrite = path, path / CONTROL, overwrite
@@ -72,7 +94,7 @@ class RunFolder:
     @classmethod
     @contextmanager
     def opened(cls, path: Path, overwrite: bool) -> Iterator["RunFolder"]:
-        """Locked until the block ends or the process does. A run that saved nothing leaves nothing."""
+        """Lock the folder for the block. If bad input stops a run that has saved nothing, remove a new folder."""
         was_there, control = path.exists(), claim(path)
         try:
             with locked(control / "run"):
@@ -83,22 +105,22 @@ class RunFolder:
                 shutil.rmtree(path, ignore_errors=True)
             raise
 
-    def recall(self, name: str) -> Any:
+    def read_record(self, name: str, default: Record) -> Record:
+        """Return a JSON record of the control folder, or `default` if it is missing or of another type."""
         with suppress(OSError, ValueError):
-            return json.loads((self.control / f"{name}.json").read_text())
+            if isinstance(found := json.loads((self.control / f"{name}.json").read_text()), type(default)):
+                return found
+        return default
 
-    def recall_mapping(self, name: str) -> dict[str, Any]:
-        return found if isinstance(found := self.recall(name), dict) else {}
-
-    def remember(self, name: str, value: Any) -> None:
+    def write_record(self, name: str, value: object) -> None:
         with replacing(self.control / f"{name}.json") as partial:
             partial.write_text(json.dumps(value))
 
     @contextmanager
     def own_scratch(self) -> Iterator[None]:
-        """Puts the run's scratch files in one folder, which the next run removes if this one is killed."""
-        prefix = f"scdimred-run-{digest(self.control.resolve())[:12]}-"  # so that no other run's can be named here
-        if isinstance(left := self.recall("scratch"), str) and Path(left).name.startswith(prefix):
+        """Put the run's scratch files in one folder, which the next run removes if this one is killed."""
+        prefix = f"scdimred-run-{digest(self.control.resolve())[:12]}-"  # an edited record cannot name another's
+        if (left := Path(self.read_record("scratch", ""))).name.startswith(prefix):
             shutil.rmtree(left, ignore_errors=True)
         try:
             settings.scratch.mkdir(parents=True, exist_ok=True)
@@ -107,7 +129,7 @@ class RunFolder:
             raise InputError(
                 f"The scratch folder {settings.scratch} cannot be written: {error.strerror}. Set compute.scratch."
             ) from error
-        self.remember("scratch", str(scratch))
+        self.write_record("scratch", str(scratch))
         try:
             with settings.on_this_thread(scratch=scratch):
                 yield
@@ -127,39 +149,38 @@ class RunFolder:
                     "Choose another output, or replace it with --overwrite."
                 )
 
-    def _record_of(self, folder: Path) -> str:
-        """The name under which the checksums of the files that were published in `folder` are remembered."""
+    def _hashes_record(self, folder: Path) -> str:
+        """Return the name of the record that holds the hash of each file that was published in `folder`."""
         return f"products-{digest(folder.relative_to(self.path))}"
 
     def is_intact(self, folder: Path) -> bool:
         """Whether `folder` holds a finished run, with every file just as it was written."""
-        written = self.recall_mapping(self._record_of(folder))
-        return METRICS in written and all(checksum_of(folder / name) == each for name, each in written.items())
+        written = self.read_record(self._hashes_record(folder), dict[str, str]())
+        return METRICS in written and all(_content_hash(folder / name) == each for name, each in written.items())
 
     @contextmanager
     def publishing(self, folder: Path) -> Iterator[Path]:
-        """A folder to write in. Its files then enter `folder`, with metrics.json last, in place of the last run's."""
+        """Yield a staging folder. Its files then replace those of the last run in `folder`, with metrics.json last."""
         shutil.rmtree(staging := self.control / "staging", ignore_errors=True)
         staging.mkdir()
         try:
             yield staging
             names = sorted((each.name for each in staging.iterdir()), key=lambda name: name == METRICS)
-            last, written = read_metrics(folder), self.recall_mapping(self._record_of(folder))
-            stale = [METRICS, *(Path(name).name for name in last["files"])] if last else []
+            written = self.read_record(self._hashes_record(folder), dict[str, str]())
             folder.mkdir(parents=True, exist_ok=True)
-            for name in dict.fromkeys([*stale, *names]):
-                if name not in ("", "..", CONTROL, EARLIER) and os.path.lexists(folder / name):
-                    self._retire(folder / name, written.get(name))
+            for name in dict.fromkeys([*file_names_in(folder), *names]):
+                if os.path.lexists(folder / name):
+                    self._set_aside(folder / name, written.get(name))
             if names:
-                self.remember(self._record_of(folder), {name: checksum_of(staging / name) for name in names})
+                self.write_record(self._hashes_record(folder), {name: _content_hash(staging / name) for name in names})
             for name in names:
                 (staging / name).rename(folder / name)
         finally:
             shutil.rmtree(staging, ignore_errors=True)
 
-    def _retire(self, path: Path, as_written: str | None) -> None:
-        """Move it out of the way. Only what is just as a run wrote it is ever deleted."""
-        unchanged = as_written is not None and checksum_of(path) == as_written
+    def _set_aside(self, path: Path, as_written: str | None) -> None:
+        """Move an old file to `earlier/`. With `overwrite`, delete it if it still has the hash `as_written`."""
+        unchanged = as_written is not None and _content_hash(path) == as_written
         if self._overwrite and unchanged:
             path.rename(self.control / "staging" / f".discarded {path.name}")  # deleted once the new is in place
             return

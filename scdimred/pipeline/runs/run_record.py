@@ -17,8 +17,8 @@ import psutil
 
 from ...engine.progress import log
 from ...engine.settings import settings
+from ...report.run_metrics import Provenance, StepRecord
 from ..config.model import Config, general_keys
-from ..config.steps import SEEDS, step_parameters
 from ..resume.fingerprints import Stamps, versions
 from ..resume.state import State
 
@@ -28,11 +28,8 @@ _notices: ContextVar[list[str] | None] = ContextVar("notices", default=None)  # 
 
 
 def _note(record: logging.LogRecord) -> bool:
-    if (
-        (notices := _notices.get()) is not None
-        and record.levelno >= logging.INFO
-        and record.getMessage() not in notices
-    ):
+    notices = _notices.get()
+    if notices is not None and record.levelno >= logging.INFO and record.getMessage() not in notices:
         notices.append(record.getMessage())
     return True
 
@@ -50,15 +47,15 @@ def noting(notices: list[str]) -> Iterator[None]:
         _notices.reset(token)
 
 
-def peak_memory() -> int:
+def _process_peak() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 @contextmanager
-def measured(record: dict[str, Any]) -> Iterator[None]:
-    """Adds `seconds`, and `peak_memory`: exact where it is the process's highest yet, and otherwise sampled."""
+def measured(record: StepRecord) -> Iterator[None]:
+    """Record the `seconds` and `peak_memory` of the block. A peak below the process's earlier one is sampled."""
     process, finished = psutil.Process(), threading.Event()
-    started, earlier_peak, peak = time.monotonic(), peak_memory(), process.memory_info().rss
+    started, earlier_peak, peak = time.monotonic(), _process_peak(), process.memory_info().rss
 
     def sample() -> None:
         nonlocal peak
@@ -71,30 +68,24 @@ def measured(record: dict[str, Any]) -> Iterator[None]:
     finally:
         finished.set()
     record["seconds"] = round(time.monotonic() - started, 4)
-    record["peak_memory"] = peak_memory() if peak_memory() > earlier_peak else max(peak, process.memory_info().rss)
+    record["peak_memory"] = _process_peak() if _process_peak() > earlier_peak else max(peak, process.memory_info().rss)
 
 
-def seed_of(name: str, arguments: dict[str, Any]) -> dict[str, Any]:
-    """The seed that a step will use, given or not."""
-    key = next((key for key in SEEDS if key in step_parameters(name)), None)
-    return {"seed": arguments.get(key, step_parameters(name)[key].default)} if key else {}
-
-
-def plain(value: Any) -> Any:
-    """As strict JSON holds it: no NaN or infinity, and text for whatever is not data."""
+def json_safe(value: Any) -> Any:
+    """Convert a value to strict JSON types. NaN becomes null; infinity and unknown types become text."""
     if isinstance(value, dict):
-        return {str(key): plain(each) for key, each in value.items()}
+        return {str(key): json_safe(each) for key, each in value.items()}
     if isinstance(value, list | tuple):
-        return [plain(each) for each in value]
+        return [json_safe(each) for each in value]
     if isinstance(value, np.ndarray | np.generic):
-        return plain(value.tolist())
+        return json_safe(value.tolist())
     if isinstance(value, float) and not np.isfinite(value):
         return None if np.isnan(value) else "-.inf" if value < 0 else ".inf"
-    return value if isinstance(value, int | float | None) else str(value)  # a subclass of str becomes plain too
+    return value if isinstance(value, int | float | None) else str(value)
 
 
-def provenance(config: Config, state: State, inputs: Stamps, fingerprint: str) -> dict[str, Any]:
-    """Its `config` can be run as it stands, and does the same again."""
+def provenance(config: Config, state: State, inputs: Stamps, fingerprint: str, saving_seconds: float) -> Provenance:
+    """Describe how the result was made. The `config` in it has every argument resolved, and repeats the run."""
     resolved = {key: getattr(config, key) for key in general_keys() if key != "overwrite"} | config.reading
     resolved["compute"] = asdict(config.compute)
     resolved["steps"] = [{each["name"]: each["arguments"]} for each in state.records[1:] if not each.get("skipped")]
@@ -107,4 +98,5 @@ def provenance(config: Config, state: State, inputs: Stamps, fingerprint: str) -
         "workers": settings.workers,
         "memory_budget": settings.memory,
         "steps": state.records,
+        "checkpoint_seconds": round(saving_seconds, 4),
     }

@@ -1,57 +1,46 @@
-"""A whole run or sweep, from its config to the files in its output folder."""
+"""One run from start to end: the checks before it, its steps, and the files in its output folder."""
 
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from anndata import AnnData
 
 from ...engine.progress import progress_log
 from ...errors import InputError
-from ...files.reading import read
+from ...report.run_metrics import Metrics
 from ..config.model import Config
 from ..config.requirements import check_order
-from ..resume.fingerprints import Stamps, chain, digest, files_read_by, input_stamps, paths_in
+from ..resume.fingerprints import Stamps, digest, files_read_by, input_stamps, paths_in, step_fingerprints
 from ..resume.snapshots import Snapshots
 from .execution import Executor
-from .output_files import write_products
-from .output_folder import RESULT, RunFolder, check_folder, read_metrics
+from .output_files import write_outputs
+from .output_folder import RunFolder, check_folder, read_metrics
 from .run_record import provenance
 from .scores import metrics_of
-from .write_paths import check_write_paths
+from .write_steps import check_write_paths
 
 
 @dataclass(frozen=True)
 class Run:
-    """A config that has passed every check that needs no data, with the fingerprints of its work."""
+    """A config that has passed the checks that need no data, with the folder for its results."""
 
     config: Config
     folder: Path
     inputs: Stamps
-    keys: list[str]  # of the input, and after each step
-    with_result: bool
+    keys: list[str]  # the fingerprint of the input, then that of the state after each step
+    with_result: bool  # False to save only the metrics and what steps return
 
     @property
     def fingerprint(self) -> str:
-        config = self.config
-        scoring = config.labels, config.batch, config.ignore_labels
-        return digest(self.keys[-1], scoring, config.compute.memory, self.with_result)
-
-
-@dataclass(frozen=True)
-class Finished:
-    folder: Path
-    metrics: dict[str, Any]
-    adata: AnnData | None  # None where the result was there already
-
-    def result(self) -> AnnData:
-        return read(self.folder / RESULT) if self.adata is None else self.adata
+        scoring = self.config.labels, self.config.batch, self.config.ignore_labels
+        return digest(self.keys[-1], scoring, self.config.compute.memory, self.with_result)
 
 
 def prepare(config: Config, folder: Path, with_result: bool, inputs: Stamps | None = None) -> Run:
+    """Check the order of the steps and every path, without opening the data or creating anything."""
     check_order(config)
     inputs = input_stamps(config) if inputs is None else inputs
     check_folder(config.output, [*inputs, *paths_in(config.input)])
@@ -61,53 +50,44 @@ def prepare(config: Config, folder: Path, with_result: bool, inputs: Stamps | No
                 raise InputError(f"The step {step.name} reads {path}, which does not exist.")
             check_folder(config.output, [path])
     check_write_paths(config, inputs)
-    return Run(config, folder, inputs, chain(config, inputs), with_result)
-
-
-class Workplace:
-    """An output folder that is locked, with its compute resources and checkpoints. Made by `workplace`."""
-
-    def __init__(self, folder: RunFolder, snapshots: Snapshots) -> None:
-        self.folder, self._snapshots, self._executor = folder, snapshots, Executor(folder, snapshots)
-
-    def finish(self, run: Run) -> Finished:
-        if metrics := self._up_to_date(run):
-            progress_log.info(f"{run.folder} is up to date.")
-            return Finished(run.folder, metrics, None)
-        self.folder.refuse_other_data(run.folder, run.inputs)
-        self._executor.check_writes(run.config)
-        state = self._executor.execute(run.config, run.keys)
-        metrics = metrics_of(run.config, state)
-        metrics["provenance"] = provenance(run.config, state, run.inputs, run.fingerprint)
-        metrics["provenance"]["checkpoint_seconds"] = round(self._snapshots.meter.spent, 4)
-        with self.folder.publishing(run.folder) as staging:
-            metrics = write_products(state, metrics, staging, run.with_result)
-        return Finished(run.folder, metrics, state.adata)
-
-    def _up_to_date(self, run: Run) -> dict[str, Any] | None:
-        metrics = read_metrics(run.folder) if run.config.checkpoints else None
-        if metrics and metrics["provenance"]["fingerprint"] == run.fingerprint:
-            written = self._executor.first_unwritten(run.config, run.keys) == len(run.config.steps)
-            return metrics if written and self.folder.is_intact(run.folder) else None
-        return None
+    return Run(config, folder, inputs, step_fingerprints(config, inputs), with_result)
 
 
 @contextmanager
-def workplace(config: Config, runs: Iterable[Run], shared: Iterable[str] = ()) -> Iterator[Workplace]:
+def executing(config: Config, runs: Iterable[Run], branch_points: Collection[str] = ()) -> Iterator[Executor]:
+    """Lock the output folder and start the workers. On success, delete the checkpoints that `runs` do not use."""
     with RunFolder.opened(config.output, config.overwrite) as folder:
-        # The budget can force another route. An unfinished run keeps its work under any; a finished one starts anew.
+        # Another budget can change a step's method, so a finished run starts again. An unfinished one keeps its work.
         budget, checkpoints = [str(config.compute.memory)], folder.control / "checkpoints"
-        if not config.checkpoints or folder.recall("budget") not in (None, budget):
+        if not config.checkpoints or folder.read_record("budget", budget) != budget:
             shutil.rmtree(checkpoints, ignore_errors=True)
-            folder.remember("budget", None)
-        snapshots = Snapshots(checkpoints, config.checkpoints, set(shared))
+            folder.write_record("budget", None)
+        snapshots = Snapshots(checkpoints, config.checkpoints, branch_points)
         with config.compute.apply(folder.control), folder.own_scratch():
-            yield Workplace(folder, snapshots)
+            yield Executor(folder, snapshots)
         snapshots.keep_only({key for run in runs for key in run.keys})
-        folder.remember("budget", budget)
+        folder.write_record("budget", budget)
 
 
-def run_single(config: Config) -> Finished:
+def complete(run: Run, executor: Executor) -> tuple[Metrics, AnnData | None]:
+    """Bring the run's folder up to date. Return its metrics, and its result unless that was there already."""
+    config, folder = run.config, executor.folder
+    if config.checkpoints and (metrics := read_metrics(run.folder)):
+        is_same_run = metrics["provenance"]["fingerprint"] == run.fingerprint
+        is_written = executor.writes.first_unwritten(config, run.keys) == len(config.steps)
+        if is_same_run and is_written and folder.is_intact(run.folder):
+            progress_log.info(f"{run.folder} is up to date.")
+            return metrics, None
+    folder.refuse_other_data(run.folder, run.inputs)
+    executor.writes.refuse_existing(config)
+    state = executor.execute(config, run.keys)
+    metrics = metrics_of(config, state)
+    metrics["provenance"] = provenance(config, state, run.inputs, run.fingerprint, executor.snapshots.meter.spent)
+    with folder.publishing(run.folder) as staging:
+        return write_outputs(state, metrics, staging, run.with_result), state.adata
+
+
+def run_single(config: Config) -> tuple[Metrics, AnnData | None]:
     run = prepare(config, config.output, with_result=True)
-    with workplace(config, [run]) as place:
-        return place.finish(run)
+    with executing(config, [run]) as executor:
+        return complete(run, executor)

@@ -1,4 +1,4 @@
-"""The figures of a finished run, as metrics.json holds them and as the terminal shows them."""
+"""Scoring a finished run for metrics.json, and summarising it for the terminal."""
 
 from typing import Any
 
@@ -13,17 +13,17 @@ from ...engine.progress import log
 from ...errors import InputError
 from ...metrics.agreement import clustering_scores
 from ...metrics.mixing import batch_mixing, mixing_by_cluster
+from ...report.run_metrics import Metrics, StepRecord
 from ..config.model import Config
-from ..config.steps import step_parameters
+from ..config.steps import declared
 from ..resume.state import State
 from .run_record import noting
 
 SCORES = {"rand_index": "Rand index", "adjusted_rand_index": "adjusted Rand", "normalized_mutual_info": "NMI"}
-REPORTING = ("compare", "cross_validate")
-SPLIT_BY_BATCH = 0.25  # a cluster's mixing
+SPLIT_BY_BATCH = 0.25  # a cluster that mixes less than this gets a notice
 
 
-def metrics_of(config: Config, state: State) -> dict[str, Any]:
+def metrics_of(config: Config, state: State) -> Metrics:
     adata, clusterings = state.adata, {}
     with noting(state.notices):
         for key, number in state.clusterings.items():
@@ -31,47 +31,47 @@ def metrics_of(config: Config, state: State) -> dict[str, Any]:
             clusterings[key] = made | _scores(config, adata.obs, key)
             if (default := level_of(adata, key)) in state.clusterings:
                 clusterings[key]["level_of"] = default
-            elif informed := [each["name"] for each in state.records[:number] if _shaped_by(config.labels, each)]:
+            elif informed := [each["name"] for each in state.records[:number] if _used_labels(config.labels, each)]:
                 log.warning(f"{informed[0]} saw the labels before {key} was made, so its scores may be optimistic.")
         by_cluster = _cluster_mixing(config.batch, adata, clusterings)
     return {
         "n_cells": adata.n_obs,
         "n_genes": adata.n_vars,
-        "n_cells_read": state.shape_read[0],
-        "n_genes_read": state.shape_read[1],
+        "n_cells_read": state.records[0]["n_cells"],
+        "n_genes_read": state.records[0]["n_genes"],
         "labels": config.labels,
         "batch": config.batch,
         "clusterings": clusterings,
-        "batch_mixing": _mixing(config.batch, state),
+        "batch_mixing": _harmony_mixing(config.batch, state),
         "cluster_mixing": by_cluster,
         "notices": state.notices,
     }
 
 
-def _shaped_by(labels: str | None, record: dict[str, Any]) -> bool:
-    """Whether a step let the labels change the data. One that only reports on them did not."""
+def _used_labels(labels: str | None, record: StepRecord) -> bool:
+    """Whether a step let the labels change the data. A step that returns its result only reports on them."""
     arguments = record.get("arguments", {})
-    if labels is None or record["name"] in REPORTING:
+    if labels is None or "returned" in record:
         return False
     columns = map(arguments.get, ("labels", "batch_key", "key", "keys"))
     return any(labels in (each if isinstance(each, list) else [each]) for each in columns)
 
 
-def _mixing(batch: str | None, state: State) -> dict[str, float]:
-    """By embedding: before and after each correction."""
+def _harmony_mixing(batch: str | None, state: State) -> dict[str, float]:
+    """Return the batch mixing of the embeddings before and after each Harmony step, by their keys."""
     mixing = {}
     for record in state.records:
         if record["name"] == "harmony_integrate" and (given := record.get("arguments")):
-            defaults = step_parameters(record["name"])
+            given = declared(record["name"]).with_defaults(given)
             column = batch or np.ravel(given["key"])[0]
-            keys = [given.get(name, defaults[name].default) for name in ("basis", "adjusted_basis")]
+            keys = given["basis"], given["adjusted_basis"]
             for key in keys if set(keys) <= set(state.adata.obsm) else ():  # restore_counts drops them
                 mixing[key] = batch_mixing(from_element(state.adata.obsm[key]), state.adata.obs[column].array)
     return mixing
 
 
 def _cluster_mixing(batch: str | None, adata: AnnData, clusterings: dict[str, Any]) -> dict[str, dict[str, float]]:
-    """By clustering and cluster, in the embedding behind the graph. Clusters that keep to one batch get a notice."""
+    """Return the batch mixing of each cluster of each clustering, in the embedding that the graph was built on."""
     if not (batch and clusterings and "neighbors" in adata.uns) or adata.obs[batch].nunique() < 2:
         return {}
     try:
@@ -99,7 +99,7 @@ def _scores(config: Config, obs: pd.DataFrame, key: str) -> dict[str, Any]:
         return {}
 
 
-def summary(metrics: dict[str, Any]) -> str:
+def summary(metrics: Metrics) -> str:
     lines = [
         f"{metrics['n_cells']:,} of {metrics['n_cells_read']:,} cells and "
         f"{metrics['n_genes']:,} of {metrics['n_genes_read']:,} genes kept."

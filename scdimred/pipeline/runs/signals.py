@@ -1,18 +1,17 @@
-"""Stopping a command on SIGTERM, Ctrl-C or SIGUSR1, promptly, and after it has saved what it can."""
+"""Stopping a command promptly on SIGTERM, SIGHUP, SIGUSR1 or Ctrl-C, after it has saved what it can."""
 
 import os
 import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 GRACE = 15.0  # seconds; Slurm's own, between SIGTERM and SIGKILL, is 30
 
 
 class Stopped(BaseException):
-    """Not an Exception, so that nothing takes it for a failure and carries on."""
+    """Raised when a signal stops the command. It is not an Exception, so that no handler swallows it."""
 
     def __init__(self, number: int) -> None:
         self.signal = signal.Signals(number)
@@ -23,14 +22,14 @@ class Stopped(BaseException):
 
 @contextmanager
 def stoppable() -> Iterator[None]:
-    """Raises `Stopped` in the main thread. If a compiled kernel holds that up past `GRACE`, the process just exits.
+    """Turn a signal into `Stopped` in the main thread. If a kernel delays that beyond `GRACE`, exit the process.
 
-    Checkpoints are whole at every moment, so that is safe, as is the default action of a second signal.
+    Checkpoints are written atomically, so exiting is safe. So is a second Ctrl-C, which kills the process.
     """
-    heeded = [number for number in STOPPING if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN]
+    handled = [number for number in STOPPING if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN]
     received, finished = list[int](), threading.Event()
 
-    def stop(number: int, frame: Any) -> None:
+    def stop(number: int, frame: object) -> None:
         received.append(number)
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         if len(received) == 1:
@@ -39,14 +38,14 @@ def stoppable() -> Iterator[None]:
     def watch() -> None:
         with os.fdopen(reading, "rb", 0) as numbers:
             while number := numbers.read(1):
-                if number[0] in heeded and not finished.wait(GRACE):
+                if number[0] in handled and not finished.wait(GRACE):
                     os.write(2, f"{Stopped(number[0])}\n".encode())
                     os._exit(128 + number[0])
 
     reading, writing = os.pipe()
     os.set_blocking(writing, False)
     earlier_pipe = signal.set_wakeup_fd(writing)
-    earlier = {number: signal.signal(number, stop) for number in heeded}
+    earlier = {number: signal.signal(number, stop) for number in handled}
     threading.Thread(target=watch, daemon=True).start()
     try:
         yield

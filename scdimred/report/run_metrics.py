@@ -1,0 +1,33 @@
+"""The layout of metrics.json, which a run fills in and its report reads. docs/configs.md explains each key."""
+
+from typing import Any, TypedDict
+
+StepRecord = dict[str, Any]  # a step's name, arguments, seed, seconds and peak memory, and the shape that it left
+
+
+class Provenance(TypedDict):
+    fingerprint: str
+    finished: str
+    config: dict[str, Any]
+    inputs: dict[str, str | None]
+    versions: dict[str, str]
+    workers: int
+    memory_budget: int
+    steps: list[StepRecord]
+    checkpoint_seconds: float
+
+
+class Metrics(TypedDict, total=False):
+    n_cells: int
+    n_genes: int
+    n_cells_read: int
+    n_genes_read: int
+    labels: str | None
+    batch: str | None
+    clusterings: dict[str, dict[str, Any]]
+    batch_mixing: dict[str, float]
+    cluster_mixing: dict[str, dict[str, float]]
+    notices: list[str]
+    provenance: Provenance
+    returned: dict[str, Any]
+    files: list[str]
