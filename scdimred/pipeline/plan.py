@@ -1,7 +1,7 @@
 """Estimating the cost of a run: its steps are measured on two samples, and extrapolated as each declares."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from ..engine.scratch import IN_MEMORY_SHARE
 from ..engine.settings import settings
 from .config.model import Config
 from .config.requirements import check_input
-from .config.steps import declared
+from .config.steps import Step, declared
 from .rehearsal import THREADS, Measurement, rehearse
 from .runs.execution import open_input, take_step
 from .runs.runner import Run, prepare
@@ -86,17 +86,20 @@ def plan(config: Config) -> dict[str, Any]:
     }
 
 
+def _subsets_by_columns(step: Step, columns: Collection[str]) -> bool:
+    conditions = step.arguments.get("obs") if step.name == "subset" and step.arguments.keys() <= {"obs", "by"} else None
+    return bool(conditions and all(name in columns for name in conditions))
+
+
 def _estimates(run: Run, pass_threads: int, threads: int) -> tuple[int, list[Estimate]]:
     """Return the number of cells, and the estimates for reading them and for each step."""
     state = open_input(run.config)
     check_input(run.config, adata := state.adata)
     n_read, read = adata.n_obs, state.records[0]
-    exact = []  # conditions on the input's own columns need no sample, which might lack the cells that they ask for
-    for step in run.config.steps:
-        on_input = step.arguments.keys() <= {"obs", "by"} and set(step.arguments.get("obs") or [0]) <= set(adata.obs)
-        if step.name == "subset" and on_input:
-            take_step(step, state)
-            exact.append(step)
+    # Subsets by the input's own columns are applied to all cells, since a sample might lack the cells they ask for.
+    exact = [step for step in run.config.steps if _subsets_by_columns(step, adata.obs.columns)]
+    for step in exact:
+        take_step(step, state)
     steps = [replace(step, adapt=lambda _: None) if step in exact else step for step in run.config.steps]
     first = rehearse(steps, adata, SMALL)  # loads the libraries and kernels, which would otherwise count as work
     bases = [each.resident - sizeof(adata.obs) for each in first]
@@ -118,33 +121,34 @@ def _extrapolate(
     """Scale up to `factor` times the large sample. `bases` is the process's memory at each step, without results."""
     held, node_share = 0.0, 1.0  # bytes of results before the step; the share of the cells that are in the graph
     for on_small, cost, base in zip(small, large, bases, strict=True):
-        n, note = round(cost.cells * factor), "skipped" if cost.arguments is None else ""
+        n_cells, note = round(cost.cells * factor), "skipped" if cost.arguments is None else ""
         width = max((width for width, _ in cost.embeddings.values()), default=cost.genes)
         model, arguments = declared(cost.name).cost, declared(cost.name).with_defaults(cost.arguments or {})
         if model.nodes and not note:
-            size = model.nodes(n, width, arguments)
-            node_share, note = size / max(n, 1), f"on a sketch of about {size:,} cells" if size < n else ""
-        arrays = [n * width * itemsize for width, itemsize in cost.embeddings.values()]
+            n_nodes = model.nodes(n_cells, width, arguments)
+            node_share = n_nodes / max(n_cells, 1)
+            note = f"on a sketch of about {n_nodes:,} cells" if n_nodes < n_cells else ""
+        arrays = [n_cells * width * itemsize for width, itemsize in cost.embeddings.values()]
         in_scratch = sum(each for each in arrays if not budget.fits(each, IN_MEMORY_SHARE))
         result = factor * (cost.column_bytes + node_share * cost.graph_bytes) + sum(arrays)
-        after = result - in_scratch + MATRIX_BYTES * n
-        nodes, edges = round(n * node_share), cost.edges * factor * node_share
-        sizes = Size(n, nodes, edges, width, cost.pca_genes, cost.entries_a_cell, threads, held, after, base)
+        held_after = result - in_scratch + MATRIX_BYTES * n_cells
+        nodes, edges = round(n_cells * node_share), cost.edges * factor * node_share
+        sizes = Size(n_cells, nodes, edges, width, cost.pca_genes, cost.entries_a_cell, threads, held, held_after, base)
         work = model.peak_bytes(sizes, arguments)
         buffers = cost.work_bytes * (max(threads / THREADS, 1) if cost.passes else 1)
-        peak = max(min(base + max(work, max(held, after) + buffers), settings.memory), base + after)
+        peak = max(min(base + max(work, max(held, held_after) + buffers), settings.memory), base + held_after)
         seconds = _seconds(on_small, cost, factor, node_share, pass_threads if cost.passes >= 0.5 else threads)
         yield Estimate(
-            cost.name,
-            round(cost.passes),
-            round(seconds, 2),
-            int(peak),
-            int(result),
-            in_scratch,
-            int(result + STORED_BYTES * cost.entries_a_cell * n) if cost.name == "write" else 0,
-            f"not estimated, as the sample fails it: {cost.error}" if cost.error else note,
+            name=cost.name,
+            passes=round(cost.passes),
+            seconds=round(seconds, 2),
+            peak_memory=int(peak),
+            result_bytes=int(result),
+            scratch_bytes=in_scratch,
+            written_bytes=int(result + STORED_BYTES * cost.entries_a_cell * n_cells) if cost.name == "write" else 0,
+            note=f"not estimated, as the sample fails it: {cost.error}" if cost.error else note,
         )
-        held = after
+        held = held_after
 
 
 def _seconds(small: Measurement, large: Measurement, factor: float, node_share: float, threads: int) -> float:

@@ -5,7 +5,7 @@ from typing import Any, TypedDict
 StepRecord = dict[str, Any]  # a step's name, arguments, seed, seconds and peak memory, and the shape that it left
 
 
-class Provenance(TypedDict):
+class RunProvenance(TypedDict):
     fingerprint: str
     finished: str
     config: dict[str, Any]
@@ -28,6 +28,6 @@ class Metrics(TypedDict, total=False):
     batch_mixing: dict[str, float]
     cluster_mixing: dict[str, dict[str, float]]
     notices: list[str]
-    provenance: Provenance
+    provenance: RunProvenance
     returned: dict[str, Any]
     files: list[str]

@@ -16,7 +16,7 @@ from .compute import Compute
 from .defaults import default_steps
 from .overrides import listed_steps, with_value
 from .steps import SEEDS, Step, check_arguments, step_name, step_parameters
-from .value_types import match_keys, match_name, parameters_of, require_all, validate, validate_arguments
+from .value_types import match_keys, match_name, parameters_of, require_all, validate_arguments, validate_value
 from .yaml_loader import read_yaml
 
 MAX_RUNS = 10_000
@@ -83,7 +83,7 @@ def load_config(
 
 
 def _swept_values(sweep: object) -> dict[str, list[Any]]:
-    swept = validate(sweep or {}, dict[str, list[Any]], "sweep", Path())
+    swept = validate_value(sweep or {}, dict[str, list[Any]], "sweep", Path())
     for key, values in swept.items():
         if key.split(".")[0].lower() in SHARED_BY_A_SWEEP:
             raise InputError(f"sweep cannot vary {key!r}, which all its runs share. Move it out of sweep.")
@@ -99,7 +99,7 @@ def _run_config(given: dict[str, Any], base: Path) -> Config:
 
     def validated(keys: dict[str, Parameter]) -> dict[str, Any]:
         require_all(given, keys, "The config")
-        return {key: validate(value, keys[key].annotation, key, base) for key, value in given.items() if key in keys}
+        return {key: validate_value(given[key], keys[key].annotation, key, base) for key in given if key in keys}
 
     if not isinstance(compute := given.get("compute"), Compute):
         compute = Compute(**validate_arguments(compute, parameters_of(Compute), "compute", base))
@@ -122,7 +122,7 @@ def _run_config(given: dict[str, Any], base: Path) -> Config:
 def _defaults(batch: str | None, changes: object, base: Path) -> list[Step]:
     """Return the default steps, with the arguments in `changes`. A step that is set to false is left out."""
     known, more = [step.name for step in default_steps(batch)], dict[str, Any]()
-    for written, arguments in validate(changes or {}, dict[str, Any], "defaults", base).items():
+    for written, arguments in validate_value(changes or {}, dict[str, Any], "defaults", base).items():
         name = match_name(step_name(written), known, "among the default steps")
         more[name] = arguments is not False and check_arguments(name, None if arguments is True else arguments, base)
     clusters = (more.get("leiden") or {}).get("key_added", "leiden")

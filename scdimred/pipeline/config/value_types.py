@@ -70,10 +70,10 @@ def require_all(given: Collection[str], parameters: Mapping[str, Parameter], whe
 
 def validate_arguments(given: object, parameters: Mapping[str, Parameter], where: str, base: Path) -> dict[str, Any]:
     named = match_keys(given, parameters, where).items()
-    return {name: validate(value, parameters[name].annotation, f"{where}.{name}", base) for name, value in named}
+    return {name: validate_value(value, parameters[name].annotation, f"{where}.{name}", base) for name, value in named}
 
 
-def validate(value: object, annotation: object, where: str, base: Path) -> Any:
+def validate_value(value: object, annotation: object, where: str, base: Path) -> Any:
     """Return `value` converted to the annotated type. Relative paths start from `base`."""
     try:
         return type_adapter(annotation).validate_python(value, context=base)

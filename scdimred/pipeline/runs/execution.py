@@ -29,7 +29,7 @@ def open_input(config: Config) -> State:
         adata = read_counts(config.input, **config.reading)
     adata.uns.pop("filters", None)  # those of an earlier run
     if OWN_NAMES.name in (config.labels, config.batch, config.donor):
-        adata.uns.pop(OWN_NAMES.name, None)  # they are this run's annotations, which new clusters must not outdate
+        adata.uns.pop(OWN_NAMES.name, None)  # the config uses that column, so new clusters must not outdate it
     return State(adata, [record | {"n_cells": adata.n_obs, "n_genes": adata.n_vars}], notices)
 
 
@@ -77,11 +77,12 @@ def _record_results(name: str, arguments: dict[str, Any], state: State) -> None:
     current = set(adata.obs) - outdated
     state.clusterings = {key: number for key, number in state.clusterings.items() if key in current}
     state.clusterings |= {key.name: len(state.records) for key in clusters}
-    for earlier in state.records:
-        saved_as = earlier.get("returned", OUTDATED)
-        if OUTDATED not in saved_as and changed & set(declared(earlier["name"]).needed(earlier["arguments"])):
-            earlier["returned"] = _free_name(f"{earlier['name']}_{OUTDATED}", state)
-            state.returned[earlier["returned"]] = state.returned.pop(saved_as)
+    for earlier in state.records:  # a table that was made from the old clusters gets "outdated" in its file name
+        is_current = "returned" in earlier and OUTDATED not in earlier["returned"]
+        if is_current and changed & set(declared(earlier["name"]).needed(earlier["arguments"])):
+            stem = _free_name(f"{earlier['name']}_{OUTDATED}", state)
+            state.returned[stem] = state.returned.pop(earlier["returned"])
+            earlier["returned"] = stem
 
 
 class Executor:

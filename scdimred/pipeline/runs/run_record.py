@@ -17,7 +17,7 @@ import psutil
 
 from ...engine.progress import log
 from ...engine.settings import settings
-from ...report.run_metrics import Provenance, StepRecord
+from ...report.run_metrics import RunProvenance, StepRecord
 from ..config.model import Config, general_keys
 from ..resume.fingerprints import Stamps, versions
 from ..resume.state import State
@@ -84,7 +84,7 @@ def json_safe(value: Any) -> Any:
     return value if isinstance(value, int | float | None) else str(value)
 
 
-def provenance(config: Config, state: State, inputs: Stamps, fingerprint: str, saving_seconds: float) -> Provenance:
+def provenance(config: Config, state: State, inputs: Stamps, fingerprint: str, saving_seconds: float) -> RunProvenance:
     """Describe how the result was made. The `config` in it has every argument resolved, and repeats the run."""
     resolved = {key: getattr(config, key) for key in general_keys() if key != "overwrite"} | config.reading
     resolved["compute"] = asdict(config.compute)
