@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..engine.budget import format_size
-from ..io.dataset import Options, sort_of
-from ..io.discover.samples import Sample, locate
-from ..io.outline import MatrixOutline, Outline, outline_of, size_of
+from ..io.dataset import FormatOptions
+from ..io.discover.samples import Sample, locate, size_of
+from ..io.outline import MatrixOutline, Outline, describe_values
+from ..io.readers import outline_sample
 
 LARGEST_ARCHIVE = 10**8  # bytes that are unpacked to look inside
 MOST_LISTED = 20
@@ -30,8 +31,8 @@ def _matrix(matrix: MatrixOutline) -> str:
         parts.insert(0, f"{n_cells:,} cells × {n_genes:,} genes")
         if matrix.n_entries is not None:
             parts.append(f"{matrix.n_entries:,} non-zeros, density {matrix.n_entries / max(n_cells * n_genes, 1):.2%}")
-    if matrix.glimpse is not None and matrix.glimpse.any():
-        parts.append(f"starts with {sort_of(matrix.glimpse)}")
+    if matrix.first_values is not None and matrix.first_values.any():
+        parts.append(f"starts with {describe_values(matrix.first_values)}")
     return "; ".join(parts)
 
 
@@ -63,7 +64,7 @@ def describe(source: Any, **options: Any) -> str:
     archives = [size_of(sample) for sample in located.samples if sample.kind == "archive"]
     if sum(each[0] for each in archives if each) <= LARGEST_ARCHIVE:
         located = located.unpacked()
-    outlines = [outline_of(sample, Options(**options)) for sample in located.samples]
+    outlines = [outline_sample(sample, FormatOptions(**options)) for sample in located.samples]
     rows = [("format", ", ".join(dict.fromkeys(outline.format for outline in outlines))), ("size", size)]
     rows += _rows(outlines[0]) if len(outlines) == 1 else _many(located.samples, outlines)
     width = max(len(name) for name, _ in rows)

@@ -18,7 +18,7 @@ from ..engine.progress import log, progress_log
 from ..errors import InputError, check_choice
 from ..io.combine.concat import JOINS, join
 from ..io.combine.obs_table import with_labels
-from ..io.dataset import Dataset, Options, names_fit
+from ..io.dataset import Dataset, FormatOptions, names_fit
 from ..io.discover.samples import locate
 from ..io.readers import read_samples
 from .assembling import assemble, dismantle
@@ -76,7 +76,7 @@ def read(
     An AnnData whose X, layers and raw are dask arrays over the files.
     """
     return _read(
-        source, False, layer, obs, values, join, input, Options(orientation, annotations, feature_types, genome)
+        source, False, layer, obs, values, join, input, FormatOptions(orientation, annotations, feature_types, genome)
     )
 
 
@@ -85,14 +85,14 @@ def read_counts(
 ) -> AnnData:
     """As `read`, but X is whichever matrix holds counts. With none, and no `values`, it asks for them."""
     moved = options.pop("input", None)
-    adata = _read(source, values is None, layer, obs, values, join, moved, Options(**options))
+    adata = _read(source, values is None, layer, obs, values, join, moved, FormatOptions(**options))
     if values is not None and (held := held_in(element_of(adata))).kind != values:
         raise InputError(f"values: {values} cannot be, since X holds {held}. Correct it, or leave it out.")
     return adata
 
 
 def _read(
-    source: Any, seek: bool, layer: Layer, obs: Any, values: str | None, how: str, moved: Any, options: Options
+    source: Any, seek: bool, layer: Layer, obs: Any, values: str | None, how: str, moved: Any, options: FormatOptions
 ) -> AnnData:
     check_choice("join", how, JOINS)
     if values is not None:

@@ -16,7 +16,7 @@ from ..errors import InputError
 from ..io.dataset import Dataset
 from ..io.formats.table_fields import UnclearColumnsError
 from ..io.input_digests import content_digest, stamp
-from ..io.storage.locations import is_url, locate
+from ..io.storage.locations import is_url, store_location
 from ..io.storage.zarr_format import mark_of, read_json
 from ..matrix.matrix import Matrix
 from ..matrix.recipe import matrix_from, recipe_of
@@ -81,7 +81,7 @@ def is_result(dataset: Dataset) -> bool:
         is_url(dataset.name) or dataset.name.lower().endswith(".zip") or Path(dataset.name).is_dir()
     ):
         return False
-    return (mark_of(read_json(locate(dataset.name), "zarr.json")) or {}).get("kind") == KIND
+    return (mark_of(read_json(store_location(dataset.name), "zarr.json")) or {}).get("kind") == KIND
 
 
 def _check_same(source: Any, record: dict[str, Any]) -> None:

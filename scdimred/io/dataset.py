@@ -1,8 +1,8 @@
 """What every reader returns, whatever the format."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -11,8 +11,9 @@ from ..engine import budget
 from ..engine.progress import log
 from ..errors import InputError, check_choice, suggest
 
+Column: TypeAlias = np.ndarray | pd.api.extensions.ExtensionArray  # the values of one column of obs or var
+
 ORIENTATIONS = ("cells_by_genes", "genes_by_cells")
-WHOLE, FRACTIONAL, NEGATIVE = "whole numbers", "fractional values", "negative values"
 BYTES_A_NAME = 120
 NAMES_SHARE = 0.2  # of the budget
 
@@ -30,7 +31,7 @@ def names_fit(n_cells: int) -> bool:
 
 
 @dataclass(frozen=True)
-class Options:
+class FormatOptions:
     """The arguments of `sd.read` that some formats need. A format that has no use for one refuses it."""
 
     orientation: str | None = None
@@ -88,14 +89,13 @@ def as_text(values: np.ndarray) -> np.ndarray:
     """Strings of any kind, or numbers, as an array of Python strings."""
     items = values.tolist()
     if items and isinstance(items[0], bytes):
-        texts = b"\0".join(items).decode().split("\0")  # one call is several times faster than one for each
-        items = texts if len(texts) == len(items) else [item.decode() for item in items]
+        items = list(map(bytes.decode, items))
     elif values.dtype.kind not in "OUT":
         items = list(map(str, items))
     return np.array(items, object)
 
 
-def frame_of(columns: dict[str, Any], length: int) -> pd.DataFrame:
+def frame_of(columns: Mapping[str, Column], length: int) -> pd.DataFrame:
     """Columns without names for the rows. Bytes become text."""
     decoded = {
         key: as_text(values) if isinstance(values, np.ndarray) and values.dtype.kind in "SO" else values
@@ -104,7 +104,7 @@ def frame_of(columns: dict[str, Any], length: int) -> pd.DataFrame:
     return pd.DataFrame(decoded, index=pd.RangeIndex(length), copy=False)
 
 
-def add_columns(obs: pd.DataFrame, columns: dict[str, Any]) -> pd.DataFrame:
+def add_columns(obs: pd.DataFrame, columns: Mapping[str, Column]) -> pd.DataFrame:
     """A column whose name is taken is kept as NAME_original, unless it says the same."""
     obs = obs.copy(deep=False)
     for key, values in columns.items():
@@ -133,7 +133,3 @@ class PackedNames:
 
     def __getitem__(self, rows: slice) -> np.ndarray:
         return as_text(self.packed[rows])
-
-
-def sort_of(values: np.ndarray) -> str:
-    return NEGATIVE if (values < 0).any() else FRACTIONAL if (values % 1 > 0).any() else WHOLE

@@ -6,14 +6,13 @@ import lzma
 import os
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
-import numpy as np
 import pandas as pd
 from isal import igzip, isal_zlib
 
@@ -21,7 +20,6 @@ from ..errors import InputError
 
 DECOMPRESSORS: dict[str, Any] = {".gz": igzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 DELIMITERS = "\t;,| "
-MISSING = ("", "NA", "N/A", "n/a", "#N/A", "#DIV/0!", "#VALUE!", "NaN", "nan", "<NA>")
 HEAD_LINES = 60
 HEAD_CHARACTERS = 2**21
 _STARTS_AS_NUMBER = re.compile(r"[-+]?\d[\d.,]*$")
@@ -45,8 +43,10 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
 
 
 @contextmanager
-def open_text(path: Path) -> Iterator[IO[str]]:
+def open_text(path: Path, skip_lines: int = 0) -> Iterator[IO[str]]:
     with open_bytes(path) as file, io.TextIOWrapper(file, encoding="utf-8-sig") as text:
+        for _ in range(skip_lines):
+            text.readline()
         yield text
 
 
@@ -61,7 +61,7 @@ def split_line(line: str, delimiter: str) -> list[str]:
 
 
 @dataclass(frozen=True)
-class Head:
+class TableHead:
     """How a table is laid out, judged from its first lines."""
 
     delimiter: str
@@ -77,7 +77,7 @@ def _usual_width(rows: list[list[str]]) -> tuple[float, int]:
     return (widths[width] + min(widths[width - 1], 1)) / max(widths.total(), 1), width
 
 
-def read_head(path: Path) -> Head:
+def read_head(path: Path) -> TableHead:
     """Finds the delimiter and the header, below any title, comments and empty rows."""
     with open_text(path) as file:
         lines = [*islice(file, 8), *file.readlines(HEAD_CHARACTERS)][:HEAD_LINES]
@@ -92,7 +92,7 @@ def read_head(path: Path) -> Head:
     for number, row in enumerate(rows):
         if _is_header(row, rows[number + 1 :], width):
             header = [""] * (width - len(row)) + row
-            return Head(delimiter, header, number + 1, [each for each in rows[number + 1 :] if any(each)])
+            return TableHead(delimiter, header, number + 1, [each for each in rows[number + 1 :] if any(each)])
     raise InputError(f"{path} holds no table: there is no row of column names in its first {HEAD_LINES} lines.")
 
 
@@ -110,15 +110,15 @@ def _is_header(row: list[str], below: list[list[str]], width: int) -> bool:
     return not is_title and not row[0].startswith(("#", "sep="))
 
 
-def plain(name: object) -> str:
+def simplified(name: object) -> str:
     """A column's name without its letter case, spaces and punctuation."""
     return re.sub(r"[\W_]+", "", str(name)).lower()
 
 
 def find_column(columns: Iterable[str], names: Iterable[str]) -> str | None:
     """The column that goes by the first of `names` to match, however it is typed."""
-    by_name = {plain(column): column for column in reversed(list(columns))}
-    return next((by_name[plain(name)] for name in names if plain(name) in by_name), None)
+    by_name = {simplified(column): column for column in reversed(list(columns))}
+    return next((by_name[simplified(name)] for name in names if simplified(name) in by_name), None)
 
 
 def table_chunks(path: Path, n_rows: int = 2**18) -> Iterator[pd.DataFrame]:
@@ -132,9 +132,7 @@ def table_chunks(path: Path, n_rows: int = 2**18) -> Iterator[pd.DataFrame]:
         for number, name in enumerate(names)
         if not head.header[number] and not any(row[number : number + 1] not in ([], [""]) for row in head.rows)
     ]
-    with open_text(path) as file:
-        for _ in range(head.n_lines):
-            file.readline()
+    with open_text(path, skip_lines=head.n_lines) as file:
         try:
             separator = r"\s+" if head.delimiter == " " else head.delimiter
             options = {"dtype": object, "na_filter": False, "skipinitialspace": True, "chunksize": n_rows}
@@ -150,77 +148,9 @@ def table_chunks(path: Path, n_rows: int = 2**18) -> Iterator[pd.DataFrame]:
             ) from error
 
 
-def read_table(path: str | os.PathLike[str]) -> pd.DataFrame:
+def read_table(path: Path) -> pd.DataFrame:
     """A whole table as text. `typed` finds the numbers in a column."""
-    return pd.concat(table_chunks(Path(path)), ignore_index=True)
-
-
-def _number_pattern(mark: str) -> str:
-    return rf"[-+]?(?:(?:0|[1-9]\d{{0,14}})(?:{mark}\d+)?(?:[eE][-+]?\d+)?|[Ii]nf)"
-
-
-def _grouped_pattern(mark: str) -> str:
-    """A whole number, if the mark stands for thousands."""
-    return rf"[-+]?(?:0|[1-9]\d{{0,2}}(?:{mark}\d{{3}})?)"
-
-
-def _numbers(texts: pd.Series, where: str, decimal_commas: bool) -> np.ndarray | None:
-    """None unless all are numbers. Codes such as 0012 are not."""
-    texts = texts.str.replace(r"(?<=\d)\s(?=\d{3}(?!\d))", "", regex=True).str.replace("−", "-")
-    for mark in (r"\.", ","):
-        if not texts.str.fullmatch(_number_pattern(mark)).all():
-            continue
-        marked = texts.str.contains(mark)
-        # Where commas are the decimal mark, a spreadsheet may group one column's 1.251 beside a typed 2000.
-        judged = texts[marked] if decimal_commas and mark != "," else texts
-        grouped = marked.any() and judged.str.fullmatch(_grouped_pattern(mark)).all()
-        # 1.250 beside 800 is no way to write decimals.
-        if grouped and (mark == "," or decimal_commas or (not marked.all() and texts[marked].str.endswith("0").any())):
-            raise InputError(
-                f"{where} holds {texts[marked].iloc[0]!r}, where the mark may stand for thousands or for decimals. "
-                "Save it with decimal points and no thousands separators."
-            )
-        return pd.to_numeric(texts.str.replace(",", ".")).to_numpy()
-    return None
-
-
-def typed(column: Any, where: str, decimal_commas: bool = False) -> Any:
-    """Text as numbers, booleans or categories, with NA and its like as missing values."""
-    labels = pd.Categorical(column)
-    labels = labels.remove_categories([each for each in MISSING if each in labels.categories])
-    texts, complete = pd.Series(labels.categories.astype(object), dtype=object), not (labels.codes < 0).any()
-    if len(texts) and complete and texts.str.lower().isin(("true", "false")).all():
-        return (texts.str.lower() == "true").to_numpy(bool)[labels.codes]
-    if not len(texts) or (numbers := _numbers(texts, where, decimal_commas)) is None:
-        return labels
-    if len(np.unique(numbers)) < len(numbers) and texts.str.fullmatch(r"\d+\.[1-9]\d?").all():
-        return labels  # subclusters such as 1.1 and 1.10
-    return numbers[labels.codes] if complete else np.append(numbers, np.nan)[labels.codes]
-
-
-def _shows_decimal(column: pd.Categorical, mark: str) -> bool:
-    """Whether a column holds numbers, of which one has this mark where it cannot stand for thousands."""
-    texts, mark = pd.Series(column.categories.astype(object), dtype=object), re.escape(mark)
-    texts = texts[~texts.isin(MISSING)]
-    if not len(texts) or not all(each.str.fullmatch(_number_pattern(mark)).all() for each in (texts[:1], texts)):
-        return False
-    return not texts[texts.str.contains(mark)].str.fullmatch(_grouped_pattern(mark)).all()
-
-
-def typed_columns(
-    columns: Mapping[str, Any], path: Path, delimiter: str, marks: Collection[str] = ()
-) -> dict[str, Any]:
-    """The columns of one table as `typed` gives them. One column's decimal mark bears on 1.251 in another.
-
-    `marks` are the decimal marks that the rest of the table is known to use.
-    """
-    labels = {key: pd.Categorical(column) for key, column in columns.items()}
-
-    def uses(mark: str) -> bool:
-        return mark in marks or any(_shows_decimal(column, mark) for column in labels.values())
-
-    commas = uses(",") or (delimiter == ";" and not uses("."))
-    return {key: typed(column, f"Column {key!r} of {path}", commas) for key, column in labels.items()}
+    return pd.concat(table_chunks(path), ignore_index=True)
 
 
 def cosmx_names(cells: Iterable[object], fields: Iterable[object]) -> list[str]:
@@ -228,7 +158,7 @@ def cosmx_names(cells: Iterable[object], fields: Iterable[object]) -> list[str]:
     return [f"{cell}_{field}" for cell, field in zip(cells, fields, strict=True)]
 
 
-def _as_spreadsheet_text(values: Any) -> Any:
+def _as_spreadsheet_text(values: pd.Series | pd.Index) -> pd.Series | pd.Index:
     if values.dtype.kind in "biufcmM" or (
         isinstance(values.dtype, pd.CategoricalDtype) and values.dtype.categories.dtype.kind in "biuf"
     ):
@@ -251,9 +181,7 @@ def write_csv(
         parts = [frame.index.get_level_values(level) for level in range(frame.index.nlevels * index)]
         parts += [column for _, column in frame.items()]
         names = pd.Index([*(name or "" for name in frame.index.names if index), *map(str, frame.columns)], object)
-        safe = pd.DataFrame(
-            {at: getattr(each := _as_spreadsheet_text(part), "array", each) for at, part in enumerate(parts)}
-        )
+        safe = pd.DataFrame({at: _as_spreadsheet_text(part).array for at, part in enumerate(parts)})
         header = number == 0 and list(_as_spreadsheet_text(names))
         safe.to_csv(path, header=header, index=False, lineterminator="\r\n")
     return None

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..engine.threads import spans, thread_map
-from .storage.locations import Folder, Location, Remote, is_url
+from .storage.locations import FolderLocation, Location, UrlLocation, is_url
 from .storage.zarr_format import checksum, mark_of, read_json
 
 PIECE_BYTES = 2**20
@@ -18,12 +18,12 @@ SHARD_END_BYTES = 2**14  # covers the index of any shard, and the seal before it
 def _inventory(place: str) -> tuple[Location, dict[str, tuple[Any, ...]]]:
     """Each file's size, then whatever else changes with it. The time of change cannot be set back."""
     if is_url(place):
-        return (remote := Remote(place)), remote.inventory()
+        return (remote := UrlLocation(place)), remote.inventory()
     path = Path(place)
     top = path if path.is_dir() else path.parent
     files = [Path(folder, name) for folder, _, names in os.walk(path, followlinks=True) for name in names]
     found = {str(file.relative_to(top)): file.stat() for file in (files if top is path else [path])}
-    return Folder(top), {key: (each.st_size, each.st_mtime_ns, each.st_ctime_ns) for key, each in found.items()}
+    return FolderLocation(top), {key: (each.st_size, each.st_mtime_ns, each.st_ctime_ns) for key, each in found.items()}
 
 
 def _hash(content: Any) -> str:
@@ -42,7 +42,7 @@ def content_digest(place: str) -> str:
     keys = sorted(key for key in files if not key.endswith(".DS_Store"))
     folders = {key.rpartition("/c/")[0] for key in keys} - {""}
     ours = {folder for folder in folders if mark_of(read_json(location, f"{folder}/zarr.json"))}
-    if isinstance(location, Remote) and not ours:  # not worth a second download
+    if isinstance(location, UrlLocation) and not ours:  # not worth a second download
         return _hash([(key, files[key]) for key in keys])
 
     def checksums(task: tuple[str, list[slice]]) -> str:

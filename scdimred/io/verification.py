@@ -5,18 +5,17 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise, product
-from typing import Any
 
 import numpy as np
+import zarr
 
 from ..engine.threads import thread_map
 from ..errors import InputError
 from ..matrix.source import Source
 from .formats.anndata_layout import layout_of, read_anndata
-from .storage.containers import Container, is_array
+from .storage.containers import Container, Node, is_array
 from .storage.locations import WHOLE, Location
-from .storage.zarr_arrays import compressed_source, dense_source
-from .storage.zarr_format import MARK, chunks_in_a_file, damaged, file_problem
+from .storage.zarr_format import OUR_ATTRIBUTE, chunks_per_shard, damaged, file_problem
 
 MOST_NAMED = 20
 TASK_BYTES = 2**27  # a shard
@@ -39,7 +38,7 @@ class Verified:
         )
 
 
-def _files(array: Any) -> Iterator[tuple[int, ...]]:
+def _files(array: zarr.Array) -> Iterator[tuple[int, ...]]:
     steps = array.shards or array.chunks
     return product(*(range(-(-length // max(step, 1))) for length, step in zip(array.shape, steps, strict=True)))
 
@@ -49,7 +48,7 @@ def _check_file(location: Location, key: str, n_chunks: int) -> str | None:
         return file_problem(key, reader.read(key, WHOLE), n_chunks)
 
 
-def _check_decoding(array: Any, file: tuple[int, ...]) -> str | None:
+def _check_decoding(array: zarr.Array, file: tuple[int, ...]) -> str | None:
     steps = array.shards or array.chunks
     try:
         array[tuple(slice(n * step, (n + 1) * step) for n, step in zip(file, steps, strict=True))]
@@ -67,30 +66,30 @@ def _check_rows(source: Source, start: int, stop: int) -> str | None:
     return None
 
 
-def _arrays(node: Any) -> list[Any]:
+def _arrays(node: Node) -> list[zarr.Array]:
     return [node] if is_array(node) else [array for _, member in node.members() for array in _arrays(member)]
 
 
-def _is_ours(array: Any) -> bool:
-    return MARK in array.attrs
+def _is_ours(array: zarr.Array) -> bool:
+    return OUR_ATTRIBUTE in array.attrs
 
 
-def _checks(node: Any, sealed: bool) -> Iterator[Check]:
+def _checks(container: Container, node: Node, sealed: bool) -> Iterator[Check]:
     """In a `sealed` store, our arrays need only their checksums. The rest is decoded, and its indices are checked."""
     if sealed and all(map(_is_ours, arrays := _arrays(node))):
         for array in arrays:
-            n_chunks = chunks_in_a_file(array.metadata.to_dict())
+            n_chunks = chunks_per_shard(array.metadata.to_dict())
             keys = (f"{array.path}/{array.metadata.encode_chunk_key(file)}" for file in _files(array))
             yield from (partial(_check_file, array.store.location, key, n_chunks) for key in keys)
     elif found := layout_of(node):
-        shape = found[1][::-1] if found[0] == "csc" else found[1]
-        source = dense_source(node) if is_array(node) else compressed_source(node, shape)
+        layout, shape = found
+        source = container.stored_source(node, shape[::-1] if layout == "csc" else shape)
         yield from (partial(_check_rows, source, *rows) for rows in pairwise(source.partition_bounds()))
     elif is_array(node):
         yield from (partial(_check_decoding, node, file) for file in _files(node))
     else:
         for _, member in node.members():
-            yield from _checks(member, sealed)
+            yield from _checks(container, member, sealed)
 
 
 def verify(path: str | os.PathLike[str]) -> Verified:
@@ -98,7 +97,7 @@ def verify(path: str | os.PathLike[str]) -> Verified:
     container = Container(str(path), "zarr")
     with container.open() as root:
         location = root.store.location
-        checks = list(_checks(root, MARK in root.attrs))
+        checks = list(_checks(container, root, OUR_ATTRIBUTE in root.attrs))
         found = thread_map(lambda check: check(), checks, label="Verifying", task_bytes=TASK_BYTES)
         if problems := sorted(set(filter(None, found))):
             more = [f"and {len(problems) - MOST_NAMED} more"] * (len(problems) > MOST_NAMED)

@@ -25,7 +25,7 @@ from scdimred.engine.blas import one_blas_thread
 from scdimred.engine.cluster.dispatch import active_client
 from scdimred.engine.progress import log
 from scdimred.engine.threads import thread_map
-from scdimred.io.storage.locations import Remote
+from scdimred.io.storage.locations import UrlLocation
 from scdimred.pipeline.config.compute import Compute
 from scdimred.pipeline.runs import execution
 
@@ -89,7 +89,7 @@ def test_a_fork_refuses_a_url_that_it_would_wait_for_for_ever(tmp_path, monkeypa
         threading.Thread(target=server.serve_forever, daemon=True).start()
         monkeypatch.setitem(inherited, "url", f"http://127.0.0.1:{server.server_port}/cells.zarr")
         try:
-            assert Remote(inherited["url"]).read("zarr.json") is not None
+            assert UrlLocation(inherited["url"]).read("zarr.json") is not None
             with pytest.raises(sd.InputError, match="spawn"):
                 in_a_fork(_read_the_url)
         finally:

@@ -23,7 +23,7 @@ from scdimred.io.write import atomic, zarr_sink
 CONVERTER = """
 import os, resource, sys
 import scdimred as sd
-from scdimred.io import zarr_sink
+from scdimred.io.write import zarr_sink
 
 zarr_sink.CHUNK_BYTES, sd.settings.workers = 1024, 1
 sd.convert(sys.argv[1], sys.argv[2])

@@ -14,7 +14,7 @@ from ...errors import InputError
 from ...matrix.block import Block, Buffers, take
 from ...matrix.matrix import Matrix
 from ...matrix.source import Source, array_source
-from ..dataset import Dataset, Names, add_columns, as_text
+from ..dataset import Column, Dataset, Names, add_columns, as_text
 from ..discover.samples import Sample
 from ..storage.deferred import DeferredSource
 from .gene_alignment import align_genes
@@ -23,7 +23,7 @@ JOINS = ("inner", "outer")
 
 
 @dataclass(frozen=True)
-class Part:
+class _JoinedPart:
     source: Source
     new_index: np.ndarray | None  # where each of its genes goes, or −1; None where they all stay in place
 
@@ -31,7 +31,7 @@ class Part:
 class JoinedSource(Source):
     """Sources one below another. A task may span many small files, and opens them one at a time."""
 
-    def __init__(self, name: str, parts: Sequence[Part], n_genes: int) -> None:
+    def __init__(self, name: str, parts: Sequence[_JoinedPart], n_genes: int) -> None:
         self._starts = np.cumsum([0, *(part.source.shape[0] for part in parts)])
         self.name, self.shape, self.parts = name, (int(self._starts[-1]), n_genes), parts
         self.dtype = reduce(np.promote_types, (part.source.dtype for part in parts))
@@ -42,7 +42,7 @@ class JoinedSource(Source):
     def partition_bounds(self) -> np.ndarray:
         if not self._ready:  # convert now, on all threads, what the tasks would wait for
             deferred = [part.source for part in self.parts if isinstance(part.source, DeferredSource)]
-            thread_map(DeferredSource.made, deferred, label="Opening", task_bytes=4 * Source.reader_bytes)
+            thread_map(DeferredSource.converted, deferred, label="Opening", task_bytes=4 * Source.reader_bytes)
             self.reader_bytes, self._ready = max(part.source.reader_bytes for part in self.parts), True
             self.bound_to_process = any(part.source.bound_to_process for part in self.parts)
         return super().partition_bounds()
@@ -60,7 +60,7 @@ class JoinedSource(Source):
 @dataclass(frozen=True)
 class JoinedNames:
     parts: Sequence[Names]
-    suffixes: Sequence[str] | None = None
+    suffixes: Sequence[str] = ()  # one for each part, added to its names
 
     def __len__(self) -> int:
         return sum(map(len, self.parts))
@@ -90,7 +90,7 @@ def _names(datasets: Sequence[Dataset], samples: Sequence[Sample], load: bool) -
     return replace(names, suffixes=[f"-{sample.name}" for sample in samples]) if repeats else names
 
 
-def _stacked(pieces: list[pd.Series | None], sizes: list[int]) -> Any:
+def _concat_column(pieces: list[pd.Series | None], sizes: list[int]) -> Column:
     """One column from its pieces, missing where a sample lacks it."""
     present = [piece for piece in pieces if piece is not None]
     if all(piece.dtype.kind in "biuf" for piece in present):
@@ -115,14 +115,14 @@ def _stacked(pieces: list[pd.Series | None], sizes: list[int]) -> Any:
 def _obs(datasets: Sequence[Dataset]) -> pd.DataFrame:
     sizes = [len(dataset.cells) for dataset in datasets]
     keys = dict.fromkeys(key for dataset in datasets for key in dataset.obs)
-    columns = {key: _stacked([dataset.obs.get(key) for dataset in datasets], sizes) for key in keys}
+    columns = {key: _concat_column([dataset.obs.get(key) for dataset in datasets], sizes) for key in keys}
     return pd.DataFrame(columns, index=pd.RangeIndex(sum(sizes)), copy=False)
 
 
-def _text(datasets: Sequence[Dataset]) -> dict[str, Names]:
+def _text_on_disk(datasets: Sequence[Dataset]) -> dict[str, Names]:
     """The columns that any sample has left on disk. They are empty where a sample lacks them."""
 
-    def part(dataset: Dataset, key: str) -> Any:
+    def part(dataset: Dataset, key: str) -> Names:
         if key in dataset.obs:
             return as_text(dataset.obs[key].astype(object).fillna("").to_numpy(str))
         return dataset.text.get(key, np.broadcast_to(np.array("", object), len(dataset.cells)))
@@ -131,7 +131,7 @@ def _text(datasets: Sequence[Dataset]) -> dict[str, Names]:
     return {key: JoinedNames([part(dataset, key) for dataset in datasets]) for key in keys}
 
 
-def _sample_columns(datasets: Sequence[Dataset], samples: Sequence[Sample]) -> dict[str, Any]:
+def _sample_columns(datasets: Sequence[Dataset], samples: Sequence[Sample]) -> dict[str, Column]:
     numbers = np.repeat(np.arange(len(samples), dtype=np.int32), [len(dataset.cells) for dataset in datasets])
     sheet = pd.DataFrame([sample.columns for sample in samples])
     columns = {
@@ -153,7 +153,7 @@ def _joined_matrix(name: str, matrices: Sequence[Matrix], places: Sequence[np.nd
             new_index = np.full(matrix.source.shape[1], -1, np.int32)
             new_index[matrix.gene_numbers()] = place
             made[key] = None if np.array_equal(new_index, np.arange(len(new_index))) else new_index
-        parts.append(Part(matrix.source, made[key]))
+        parts.append(_JoinedPart(matrix.source, made[key]))
     declared = {matrix.values for matrix in matrices}
     return Matrix.of(JoinedSource(name, parts, n_genes), declared.pop() if len(declared) == 1 else None)
 
@@ -178,12 +178,13 @@ def join(datasets: Sequence[Dataset], samples: Sequence[Sample], how: str, load_
             continue
         if any(isinstance(each, Matrix) for each in arrays):
             parts = [
-                Part(each.source if isinstance(each, Matrix) else array_source(key, each), None) for each in arrays
+                _JoinedPart(each.source if isinstance(each, Matrix) else array_source(key, each), None)
+                for each in arrays
             ]
             obsm[key] = Matrix.of(JoinedSource(f"{key} of {name}", parts, arrays[0].shape[1]), "continuous")
         else:
             obsm[key] = np.concatenate(arrays)
     log.info(f"Joined {len(samples)} samples: {x.shape[0]:,} cells and {len(var):,} genes.")
-    text, names = _text(datasets), _names(datasets, samples, load_names)
+    text, names = _text_on_disk(datasets), _names(datasets, samples, load_names)
     obs = add_columns(_obs(datasets).drop(columns=list(text), errors="ignore"), columns)
     return Dataset(name, x, names, obs, var, layers, aligned={"obsm": obsm}, text=text)

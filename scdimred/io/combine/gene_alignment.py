@@ -22,13 +22,13 @@ def _column(var: pd.DataFrame, names: Sequence[str]) -> pd.Index | None:
     return None if key is None or var[key].isna().any() else pd.Index(var[key].astype(str), dtype=object)
 
 
-def _mostly(names: pd.Index, pattern: str) -> bool:
+def _often_match(names: pd.Index, pattern: str) -> bool:
     return bool(names[:: len(names) // 100 + 1].str.match(pattern).mean() > 0.3)
 
 
-def _number_the_rows(names: pd.Index) -> bool:
+def _are_row_numbers(names: pd.Index) -> bool:
     """Whether names such as unknown_0, unknown_1, … only count the rows of one file."""
-    if not len(names) or _mostly(names, ENSEMBL) or not (last := re.fullmatch(r"(.*?)(\d+)", names[-1])):
+    if not len(names) or _often_match(names, ENSEMBL) or not (last := re.fullmatch(r"(.*?)(\d+)", names[-1])):
         return False
     if (first := int(last[2]) - len(names) + 1) not in (0, 1):
         return False
@@ -39,16 +39,16 @@ def _number_the_rows(names: pd.Index) -> bool:
 def _ids(var: pd.DataFrame) -> pd.Index | None:
     """Without the version, which changes between releases of one annotation."""
     ids = _column(var, ID_COLUMNS)
-    if ids is None or 2 * ids.nunique() <= len(ids) or _number_the_rows(ids):  # absent, or placeholders
-        ids = var.index if _mostly(var.index, ENSEMBL) else None
-    if ids is None or not _mostly(ids, rf"{ENSEMBL}\.\d"):
+    if ids is None or 2 * ids.nunique() <= len(ids) or _are_row_numbers(ids):  # absent, or placeholders
+        ids = var.index if _often_match(var.index, ENSEMBL) else None
+    if ids is None or not _often_match(ids, rf"{ENSEMBL}\.\d"):
         return ids
     return ids.str.replace(rf"^({ENSEMBL})\.\d+", r"\1", regex=True)
 
 
 def _symbols(var: pd.DataFrame) -> pd.Index:
     symbols = _column(var, SYMBOL_COLUMNS)
-    unnamed = symbols is not None and (_mostly(var.index, ENSEMBL) or _number_the_rows(var.index))
+    unnamed = symbols is not None and (_often_match(var.index, ENSEMBL) or _are_row_numbers(var.index))
     return symbols if unnamed else var.index
 
 
@@ -58,7 +58,7 @@ def _ids_agree(ids: Sequence[pd.Index], symbols: Sequence[pd.Index]) -> bool:
     ours, theirs = symbols[0][by_id >= 0], symbols[1][by_id[by_id >= 0]]
     renamed = ours != theirs
     n_crossed = (ours[renamed].isin(symbols[1]) | theirs[renamed].isin(symbols[0])).sum()
-    tolerated = 0.2 if all(_mostly(each, ENSEMBL) for each in ids) else 0.01
+    tolerated = 0.2 if all(_often_match(each, ENSEMBL) for each in ids) else 0.01
     return bool(n_crossed <= tolerated * len(ours) and 2 * len(ours) >= (by_symbol >= 0).sum())
 
 
@@ -67,7 +67,9 @@ def _species(ids: pd.Index | None) -> set[str]:
     return set() if ids is None else set(re.findall(r"ENS[A-Z]*G(?=\d{6})", " ".join(ids[:: len(ids) // 100 + 1])))
 
 
-def _check_alike(samples: Sequence[str], keys: Sequence[pd.Index], ids: Sequence[pd.Index | None], by: str) -> None:
+def _check_comparable(
+    samples: Sequence[str], keys: Sequence[pd.Index], ids: Sequence[pd.Index | None], by: str
+) -> None:
     """Refuses samples of different species, or whose genes are named in different ways."""
     remedy = "Check that they are of one species and named alike; between species, rename genes to their orthologues."
     known = [(sample, found) for sample, each in zip(samples, ids, strict=True) if (found := _species(each))]
@@ -90,20 +92,20 @@ def _check_alike(samples: Sequence[str], keys: Sequence[pd.Index], ids: Sequence
 
 def _keys(frames: Sequence[pd.DataFrame], samples: Sequence[str]) -> tuple[list[pd.Index], str]:
     """What each sample's genes are matched by, and the words for that."""
-    ids, symbols = list(map(_ids, frames)), [distinct(_symbols(frame)) for frame in frames]
-    keys, by = [distinct(each) for each in ids if each is not None], "id"
+    ids, symbols = list(map(_ids, frames)), [unique_names(_symbols(frame)) for frame in frames]
+    keys, by = [unique_names(each) for each in ids if each is not None], "id"
     if len(keys) < len(frames):
         keys, by = symbols, "symbol, as not all have ids"
     elif not all(_ids_agree([keys[0], keys[at]], [symbols[0], symbols[at]]) for at in range(1, len(frames))):
         keys, by = symbols, "symbol, as their ids disagree"
     for sample, names in zip(samples, keys, strict=True):
-        if len(names) and names[0].isdigit() and _number_the_rows(names) and len(set(map(len, keys))) > 1:
+        if len(names) and names[0].isdigit() and _are_row_numbers(names) and len(set(map(len, keys))) > 1:
             raise InputError(f"The genes of {sample} are only numbered, so they cannot be matched. Give them names.")
-    _check_alike(samples, keys, ids, by)
+    _check_comparable(samples, keys, ids, by)
     return keys, by
 
 
-def distinct(names: Sequence[str] | np.ndarray | pd.Index) -> pd.Index:
+def unique_names(names: Sequence[str] | np.ndarray | pd.Index) -> pd.Index:
     """Repeats get -1, -2, ..., as anndata gives them."""
     return make_index_unique(pd.Index(names, dtype=object))
 
@@ -134,7 +136,7 @@ def _same_genes(left: pd.DataFrame, right: pd.DataFrame) -> bool:
     keys = (key for key in {*left, *right} if str(key).lower() in ID_COLUMNS)
     return left is right or (
         left.index.equals(right.index)
-        and (not _number_the_rows(left.index) or _symbols(left).equals(_symbols(right)))
+        and (not _are_row_numbers(left.index) or _symbols(left).equals(_symbols(right)))
         and all(key in left and key in right and left[key].equals(right[key]) for key in keys)
     )
 
@@ -150,9 +152,8 @@ def align_genes(
         kinds.append(kind)
         firsts += [number] * (kind == len(firsts))
     if len(firsts) == 1:
-        return _agreed(frames[0], frames, [np.arange(len(frames[0]))] * len(frames)), [np.arange(len(frames[0]))] * len(
-            frames
-        )
+        unmoved = [np.arange(len(frames[0]))] * len(frames)
+        return _consistent_columns(frames[0], frames, unmoved), unmoved
     keys, by = _keys([frames[first] for first in firsts], [samples[first] for first in firsts])
     union = keys[0].append(keys[1:]).unique()
     places = [union.get_indexer(each) for each in keys]
@@ -170,9 +171,9 @@ def align_genes(
     stacked = pd.concat([frames[first] for first in firsts], join="inner" if how == "outer" else "outer")
     seen, rows = np.unique(np.concatenate(places), return_index=True)
     var = stacked.iloc[rows[seen >= 0]]
-    var = _agreed(var, frames, [places[kind] for kind in kinds])
+    var = _consistent_columns(var, frames, [places[kind] for kind in kinds])
     if how == "outer":  # each sample may name its genes its own way
-        var = var.set_axis(distinct(pd.Index(np.concatenate([_symbols(frames[first]) for first in firsts]))[rows]))
+        var = var.set_axis(unique_names(pd.Index(np.concatenate([_symbols(frames[first]) for first in firsts]))[rows]))
         var["n_samples_measured"] = n_samples
     if not shared.all():
         smallest = firsts[int(np.argmin(list(map(len, keys))))]
@@ -188,7 +189,9 @@ def align_genes(
     return var, [places[kind] for kind in kinds]
 
 
-def _agreed(var: pd.DataFrame, frames: Sequence[pd.DataFrame], places: Sequence[np.ndarray]) -> pd.DataFrame:
+def _consistent_columns(
+    var: pd.DataFrame, frames: Sequence[pd.DataFrame], places: Sequence[np.ndarray]
+) -> pd.DataFrame:
     """Only columns that name the genes, or that all samples have and agree on: the rest describe one sample."""
 
     def agrees(key: str) -> bool:
@@ -196,9 +199,10 @@ def _agreed(var: pd.DataFrame, frames: Sequence[pd.DataFrame], places: Sequence[
         for frame, place in zip(frames, places, strict=True):
             if key not in frame:
                 return False
-            if frame is not frames[0] and not pd.Index(frame[key].to_numpy(object)[place >= 0]).equals(
-                pd.Index(joint[place[place >= 0]])
-            ):
+            if frame is frames[0]:
+                continue
+            kept = place >= 0
+            if not pd.Index(frame[key].to_numpy(object)[kept]).equals(pd.Index(joint[place[kept]])):
                 return False
         return True
 

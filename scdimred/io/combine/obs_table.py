@@ -1,6 +1,6 @@
 """Annotations from a table, joined on the names of the cells and never on position."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -11,8 +11,9 @@ from pandas.api.types import union_categoricals
 
 from ...engine.progress import log
 from ...errors import InputError
-from ..dataset import Dataset, add_columns, as_text
-from ..delimited import COSMX_CELL, COSMX_FIELD, cosmx_names, find_column, read_head, table_chunks, typed_columns
+from ..column_types import typed_columns
+from ..dataset import Column, Dataset, add_columns, as_text
+from ..delimited import COSMX_CELL, COSMX_FIELD, cosmx_names, find_column, read_head, table_chunks
 from ..discover.samples import NAME_COLUMNS
 from .concat import JoinedNames, hashes_of
 
@@ -38,33 +39,37 @@ def _keys(chunk: pd.DataFrame, key: str, sample: str | None) -> np.ndarray:
     return names if sample is None else names + "-" + as_text(chunk[sample].to_numpy(object).astype(str))
 
 
-def _found(known: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+def _positions(known: np.ndarray, wanted: np.ndarray) -> np.ndarray:
     """The place of each wanted hash among the sorted known ones, or −1."""
     at = np.searchsorted(known, wanted).clip(max=max(len(known) - 1, 0))
     return np.where(known[at] == wanted, at, -1) if len(known) else np.full(len(wanted), -1)
 
 
+def _suffixes(dataset: Dataset) -> Sequence[str]:
+    """Return the "-SAMPLE" endings that joining added to the names of the cells, if any."""
+    return dataset.cells.suffixes if isinstance(dataset.cells, JoinedNames) else ()
+
+
 def _choose_key(chunk: pd.DataFrame, dataset: Dataset, known: np.ndarray) -> tuple[str, str | None]:
     """The column, alone or with one of samples, that names most cells."""
     named = find_column(chunk.columns, (*VENDOR_KEYS, *KEY_COLUMNS[1:]))
-    # Numbers can match by chance, so they only count in the first column or under a telling name.
+    # Numbers can match by chance, so they only count in the first column or under a sample_columns name.
     columns = [key for key in chunk if key in (chunk.columns[0], named) or not _keys(chunk[:1], key, None)[0].isdigit()]
     columns.sort(key=lambda key: key != named)
     candidates: list[tuple[str, str | None]] = [(key, None) for key in columns]
-    if isinstance(dataset.cells, JoinedNames) and dataset.cells.suffixes:
-        samples = [suffix[1:] for suffix in dataset.cells.suffixes]
-        telling = [key for key in chunk if chunk[key].astype(str).isin(samples).any()]
-        telling.sort(key=lambda key: key != find_column(telling, NAME_COLUMNS))
-        candidates += [(key, sample) for sample in telling for key in columns if key != sample]
+    if samples := [suffix.removeprefix("-") for suffix in _suffixes(dataset)]:
+        sample_columns = [key for key in chunk if chunk[key].astype(str).isin(samples).any()]
+        sample_columns.sort(key=lambda key: key != find_column(sample_columns, NAME_COLUMNS))
+        candidates += [(key, sample) for sample in sample_columns for key in columns if key != sample]
 
     def n_matched(candidate: tuple[str, str | None]) -> int:
-        at = _found(known, np.unique(hashes_of(_keys(chunk, *candidate))))
+        at = _positions(known, np.unique(hashes_of(_keys(chunk, *candidate))))
         return int((at >= 0).sum())
 
     return max(candidates, key=n_matched)
 
 
-def _first_named(dataset: Dataset, mask: np.ndarray) -> str:
+def _first_name_where(dataset: Dataset, mask: np.ndarray) -> str:
     row = int(mask.argmax())
     return dataset.cells[row : row + 1][0]
 
@@ -78,31 +83,28 @@ def with_labels(dataset: Dataset, table: Path | pd.DataFrame) -> Dataset:
         raise InputError(f"{name} needs a column of cell names, a column of labels, and a row for each cell.")
     known, cell_of = np.unique(hashes_of(dataset.cells), return_inverse=True)
     key, sample = _choose_key(first, dataset, known)
-    if isinstance(table, Path) and _found(known, hashes_of(np.array([key], object)))[0] >= 0:
+    if isinstance(table, Path) and _positions(known, hashes_of(np.array([key], object)))[0] >= 0:
         raise InputError(f"{name} starts with the cell {key!r}. Add a first row that names the columns.")
     places, n_rows = [], 0
     pieces: dict[str, list[pd.Series]] = {column: [] for column in first if column not in (key, sample, "")}
     for chunk in chain([first], chunks):
-        at = _found(known, hashes_of(_keys(chunk, key, sample)))
+        at = _positions(known, hashes_of(_keys(chunk, key, sample)))
         places.append(at[at >= 0])
         n_rows += len(chunk)
         for column, held in pieces.items():
-            held.append(
-                chunk[column][at >= 0].astype("category") if isinstance(table, Path) else chunk[column][at >= 0]
-            )
+            piece = chunk[column][at >= 0]
+            held.append(piece.astype("category") if isinstance(table, Path) else piece)
     place, row_of = np.concatenate(places), np.full(len(known), -1)
     if not len(place):
-        joined = " Barcodes repeat between samples, so add a column of sample names." * bool(
-            getattr(dataset.cells, "suffixes", None)
-        )
+        hint = " Barcodes repeat between samples, so add a column of sample names." if _suffixes(dataset) else ""
         raise InputError(
             f"No cell of {dataset.name} is named in {name}. The data has names such as {dataset.cells[:1][0]!r}, and "
-            f"the table such as {_keys(first[:1], key, sample)[0]!r}. Make them agree.{joined}"
+            f"the table such as {_keys(first[:1], key, sample)[0]!r}. Make them agree.{hint}"
         )
     row_of[place] = np.arange(len(place))
     rows, columns = row_of[cell_of], {}
     if len(known) < len(cell_of) and (shared := (np.bincount(cell_of)[cell_of] > 1) & (rows >= 0)).any():
-        cell = _first_named(dataset, shared)
+        cell = _first_name_where(dataset, shared)
         raise InputError(f"Several cells of {dataset.name} are named {cell!r}, so its label is ambiguous. Rename them.")
     if isinstance(table, Path):
         texts = {column: union_categoricals(held) for column, held in pieces.items()}
@@ -112,9 +114,9 @@ def with_labels(dataset: Dataset, table: Path | pd.DataFrame) -> Dataset:
     for column, values in matched.items():
         codes = pd.factorize(values)[0]
         if (clash := codes != codes[row_of[place]]).any():
-            cell = _first_named(dataset, cell_of == place[clash.argmax()])
+            cell = _first_name_where(dataset, cell_of == place[clash.argmax()])
             raise InputError(f"{name} gives the cell {cell!r} more than one {column!r}. Keep one row for each cell.")
-        columns[column] = _spread(values, rows)
+        columns[column] = _values_per_cell(values, rows)
     n_matched = int((rows >= 0).sum())
     report = {"matched": n_matched, "unmatched_cells": len(rows) - n_matched, "unmatched_rows": n_rows - len(place)}
     log.info(
@@ -125,7 +127,7 @@ def with_labels(dataset: Dataset, table: Path | pd.DataFrame) -> Dataset:
     return replace(dataset, obs=add_columns(dataset.obs, columns), uns=uns)
 
 
-def _spread(values: np.ndarray, rows: np.ndarray) -> object:
+def _values_per_cell(values: Column, rows: np.ndarray) -> Column:
     """The value of each cell's row, missing where it has none. Whole numbers stay whole."""
     if (rows < 0).any() and isinstance(values, np.ndarray) and values.dtype.kind in "biu":
         values = pd.array(values)

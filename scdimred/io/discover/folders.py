@@ -5,6 +5,7 @@ import re
 import zipfile
 from functools import lru_cache
 from pathlib import Path
+from typing import Literal
 
 from natsort import natsorted
 
@@ -23,11 +24,13 @@ from .vendor_names import (
     STAGE,
 )
 
+FileKind = Literal["zarr", "hdf5", "mtx", "table", "archive"]
+
 HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 HDF5_SUFFIXES = (".h5ad", ".h5", ".hdf5", ".loom")
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".tab")
 ARCHIVE_SUFFIXES = (".zip", ".tar", ".tgz")
-FOREIGN = {
+UNSUPPORTED = {
     (".rds", ".rda", ".rdata", ".robj", ".qs", ".h5seurat"): "an R object. Write it as h5ad, with anndataR",
     (".xlsx", ".xls", ".ods"): "a spreadsheet. Save the sheet as CSV UTF-8",
     (".h5mu",): "MuData. Write its RNA modality as h5ad",
@@ -57,12 +60,12 @@ def is_zarr(path: Path) -> bool:
         return any(marker in archive.NameToInfo for marker in ROOT_FILES)
 
 
-def kind_of(path: Path) -> str:
+def kind_of(path: Path) -> FileKind:
     """ "zarr", "hdf5", "mtx", "table" or "archive"."""
     if is_zarr(path):
         return "zarr"
     suffix, compressed = suffix_of(path), path.suffix.lower() in DECOMPRESSORS
-    for suffixes, remedy in FOREIGN.items():
+    for suffixes, remedy in UNSUPPORTED.items():
         if suffix in suffixes:
             raise InputError(f"{path} is {remedy}.")
     if suffix in ARCHIVE_SUFFIXES or (compressed and suffix in HDF5_SUFFIXES):
@@ -91,19 +94,19 @@ def _sample_part(name: str) -> str:
     return STAGE.sub("", GENERIC.sub("", _stem(name))).strip("-_.")
 
 
-def _without_twins(paths: list[Path]) -> list[Path]:
+def _one_per_sample(paths: list[Path]) -> list[Path]:
     """One of each sample: filtered rather than raw, molecules rather than reads, and HDF5 rather than text."""
-    twins: dict[str, list[Path]] = {}
+    by_sample: dict[str, list[Path]] = {}
     for path in paths:
-        twins.setdefault(_sample_part(path.name), []).append(path)
+        by_sample.setdefault(_sample_part(path.name), []).append(path)
 
-    def worth(path: Path) -> tuple[bool, ...]:
+    def preference(path: Path) -> tuple[bool, ...]:
         words = _words(path.name)
         called = not words & {"raw", "unfiltered"}, "filtered" in words
         # BD's RSEC counts exist for every assay, and DBEC only for targeted ones.
         return *called, "readspercell" not in words, "dbec" not in words, suffix_of(path) in HDF5_SUFFIXES
 
-    return [max(alike, key=worth) for alike in twins.values()]
+    return [max(alike, key=preference) for alike in by_sample.values()]
 
 
 def _without_side_files(entries: list[Path]) -> list[Path]:
@@ -116,9 +119,8 @@ def _without_side_files(entries: list[Path]) -> list[Path]:
     for main, side in SIDE_FILES:
         if runs := {run_of(main, each) for each in entries} - {None}:
             entries = [each for each in entries if run_of(side, each) not in runs]
-    if any(
-        each.name.endswith((*CELLBENDER_MARKS, "ckpt.tar.gz")) for each in entries
-    ):  # then the raw matrix was its input
+    # Beside CellBender's output, the raw matrix is its input.
+    if any(each.name.endswith((*CELLBENDER_MARKS, "ckpt.tar.gz")) for each in entries):
         entries = [each for each in entries if not each.name.startswith("raw_feature_bc_matrix")]
     return [each for each in entries if each.is_dir() or not NOT_DATA.search(each.name)]
 
@@ -148,19 +150,21 @@ def _search(path: Path, depth: int) -> list[Path]:
         raise InputError(f"{path} holds {', '.join(each.name for each in parts)}. Name the one to read.")
     if len(parts) == 1 and not any(suffix_of(each) == ".mtx" for each in whole):
         whole += parts
-    whole.sort(key=lambda each: suffix_of(each) != ".mtx")  # of equal twins, the first is taken
+    whole.sort(key=lambda each: suffix_of(each) != ".mtx")  # of equal by_sample, the first is taken
     inside = {each: _search(each, depth + 1) if depth < DEEPEST_FOLDER else [] for each in folders}
     holding = [each for each in folders if not all(map(_is_plain_table, inside[each]))]
-    chosen = _without_twins(whole + holding) or [
-        *_without_twins([each for each in folders if inside[each]]),
-        *_without_twins([each for each in files if _is_plain_table(each)]),
+    chosen = _one_per_sample(whole + holding) or [
+        *_one_per_sample([each for each in folders if inside[each]]),
+        *_one_per_sample([each for each in files if _is_plain_table(each)]),
     ]
     return natsorted((inner for each in chosen for inner in inside.get(each, [each])), key=str)
 
 
-def datasets_in(path: Path) -> list[Path]:
+def datasets_in(path: Path, shown_as: Path | str) -> list[Path]:
     """A file or store itself, or those in a folder, each sample once. Tables count only where there is nothing else."""
-    found, readings = _search(path, 0), dict[tuple[str, ...], list[str]]()
+    if not (found := _search(path, 0)):
+        raise InputError(f"{shown_as} holds no matrix: no h5ad, zarr, 10x, Matrix Market, loom or table file.")
+    readings: dict[tuple[str, ...], list[str]] = {}
     for each in found if len(found) > 1 else ():
         name = each.relative_to(path).as_posix()
         sample = " ".join(ALTERNATIVE.sub("", _sample_part(part)) for part in name.split("/"))
@@ -188,7 +192,7 @@ def _words(stem: str) -> frozenset[str]:
     return frozenset(re.findall(r"[^\W_]+", stem.lower()))
 
 
-def companions(matrix: Path) -> tuple[Path, Path]:
+def name_lists_of(matrix: Path) -> tuple[Path, Path]:
     """The files that name the cells and the genes of a Matrix Market file: those whose names are most like its own."""
     names, words, found = sorted(os.listdir(matrix.parent)), _words(_stem(matrix.name)), []  # noqa: PTH208
     for wanted, example in (("cells", "barcodes.tsv"), ("genes", "features.tsv")):

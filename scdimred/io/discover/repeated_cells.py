@@ -43,7 +43,7 @@ def _values(dataset: Dataset, rows: dict[str, int]) -> dict[str, bytes]:
     return dict(zip(barcodes, found, strict=True))
 
 
-def _derivation(sample: Sample, top: str) -> frozenset[str]:
+def _signs_of_derivation(sample: Sample, top: str) -> frozenset[str]:
     """The words in its path, and the files of cellranger aggr and CellBender, that show it was made from others."""
     path = Path(sample.location)
     words = set(DERIVED.findall(str(path.relative_to(top)).lower()))
@@ -54,7 +54,7 @@ def _derivation(sample: Sample, top: str) -> frozenset[str]:
     return frozenset(words)
 
 
-def _holders(keys: Iterable[Iterable[Hashable]]) -> dict[Hashable, list[int]]:
+def _samples_by_key(keys: Iterable[Iterable[Hashable]]) -> dict[Hashable, list[int]]:
     """For each key, the samples that have it."""
     found = defaultdict(list)
     for number, its_keys in enumerate(keys):
@@ -63,13 +63,13 @@ def _holders(keys: Iterable[Iterable[Hashable]]) -> dict[Hashable, list[int]]:
     return found
 
 
-def _repeated(samples: Sequence[Sample], datasets: Sequence[Dataset]) -> tuple[int, int] | None:
+def _find_repeat(samples: Sequence[Sample], datasets: Sequence[Dataset]) -> tuple[int, int] | None:
     """Two samples of which the second holds most of the first cells of the first."""
     rows = [_rows_by_barcode(each, max(SEARCHED_NAMES // len(datasets), FEWEST_SEARCHED)) for each in datasets]
     probes = [list(each)[:N_PROBES] for each in rows]
     sought = {barcode for each in probes for barcode in each}
     rows = [{barcode: each[barcode] for barcode in sought & each.keys()} for each in rows]
-    by_barcode = _holders(rows)
+    by_barcode = _samples_by_key(rows)
 
     # Different samples of called cells share few barcodes, and then no matrix is read.
     suspects = {
@@ -79,14 +79,14 @@ def _repeated(samples: Sequence[Sample], datasets: Sequence[Dataset]) -> tuple[i
     }
     involved = {number for barcode in set().union(*suspects.values()) for number in by_barcode[barcode]}
     top = os.path.commonpath([sample.location for sample in samples])
-    derivations = {number: _derivation(samples[number], top) for number in involved}
+    derivations = {number: _signs_of_derivation(samples[number], top) for number in involved}
     derived = [number for number, words in derivations.items() if words]
     for one, barcodes in suspects.items():
         for other in involved if derivations[one] else derived:
             if derivations[one] != derivations[other] and 2 * len(rows[other].keys() & barcodes) > len(barcodes):
                 return one, other
     values = [_values(each, rows[at]) if at in involved else {} for at, each in enumerate(datasets)]
-    by_values = _holders(each.items() for each in values)
+    by_values = _samples_by_key(each.items() for each in values)
     for one, barcodes in suspects.items():
         filled = [barcode for barcode in barcodes if values[one][barcode]]
         equal = Counter(other for key in filled for other in by_values[key, values[one][key]] if other != one)
@@ -104,7 +104,7 @@ def refuse_repeated_cells(samples: Sequence[Sample], datasets: Sequence[Dataset]
             folders[sample.found_in].append((sample, dataset))
     for found in folders.values():
         together, their_datasets = zip(*found, strict=True)
-        if len(found) > 1 and (pair := _repeated(together, their_datasets)):
+        if len(found) > 1 and (pair := _find_repeat(together, their_datasets)):
             one, other = (together[number].location for number in pair)
             raise InputError(
                 f"{one} and {other} hold the same cells, which would be counted twice. Name the one to read, or give "

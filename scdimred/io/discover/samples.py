@@ -4,31 +4,36 @@ import glob
 import os
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from pathlib import Path, PureWindowsPath
-from typing import Any
 
 from natsort import natsorted
 
 from ...errors import InputError, suggest
-from ..delimited import find_column, read_head, read_table, typed_columns
+from ..column_types import typed_columns
+from ..delimited import find_column, read_head, read_table
 from ..storage.hdf5_links import Hdf5File
 from ..storage.locations import is_url
 from .archives import unpacked
-from .folders import companions, datasets_in, kind_of, sample_name
+from .folders import FileKind, datasets_in, kind_of, name_lists_of, sample_name
 
 PATH_COLUMNS = ("path", "file", "file path", "file name", "matrix", "input", "folder", "directory", "dir", "location")
 NAME_COLUMNS = ("sample", "sample id", "sample name", "name", "library", "library id", "id")
 DEEPEST_ARCHIVE = 3
+MOST_FILES_MEASURED = 50_000
+
+Place = str | os.PathLike[str]  # a path, a glob or a URL
+Inputs = Place | Sequence[Place] | Mapping[str, Place]
 
 
 @dataclass(frozen=True)
 class Sample:
     name: str
     location: Path | str  # a string is a URL
-    kind: str  # as `kind_of` gives it
-    columns: dict[str, Any] = field(default_factory=dict)  # from a sample sheet
+    kind: FileKind
+    columns: dict[str, object] = field(default_factory=dict)  # from a sample sheet
     in_scratch: bool = False
     found_in: Path | None = None  # the folder or archive that was searched for it, unless the user named it
 
@@ -50,7 +55,7 @@ class Samples:
         samples = self.samples
         for _ in range(DEEPEST_ARCHIVE):
             samples = [inner for sample in samples for inner in _contents(sample)]
-        return replace(self, samples=_distinct(samples), named=self.named or len(samples) > 1)
+        return replace(self, samples=_with_unique_names(samples), named=self.named or len(samples) > 1)
 
 
 def files_of(sample: Sample) -> list[Path | str]:
@@ -58,15 +63,23 @@ def files_of(sample: Sample) -> list[Path | str]:
     path = Path(sample.location)
     if sample.kind == "hdf5":
         return [sample.location, *(file.path for file in Hdf5File(path).linked)]
-    return [sample.location, *companions(path)] if sample.kind == "mtx" else [sample.location]
+    return [sample.location, *name_lists_of(path)] if sample.kind == "mtx" else [sample.location]
+
+
+def size_of(sample: Sample) -> tuple[int, bool] | None:
+    """Return a sample's bytes on disk, and whether every file was counted. None for a URL."""
+    if isinstance(sample.location, str):
+        return None
+    files = islice(sample.location.rglob("*"), MOST_FILES_MEASURED) if sample.location.is_dir() else files_of(sample)
+    sizes = [Path(each).stat().st_size if Path(each).is_file() else 0 for each in files]
+    return sum(sizes), len(sizes) < MOST_FILES_MEASURED
 
 
 def _contents(sample: Sample) -> list[Sample]:
     if sample.kind != "archive":
         return [sample]
     folder = unpacked(Path(sample.location))
-    if not (paths := datasets_in(folder)):
-        raise InputError(f"{sample.location} holds no matrix: no h5ad, zarr, 10x, Matrix Market, loom or table file.")
+    paths = datasets_in(folder, shown_as=sample.location)
     names = [sample_name(path) if len(paths) > 1 else sample.name for path in paths]
     return [
         Sample(name, path, kind_of(path), sample.columns, True, sample.found_in or folder)
@@ -74,7 +87,7 @@ def _contents(sample: Sample) -> list[Sample]:
     ]
 
 
-def _absolute(path: Any, base: Path | None = None) -> str:
+def _absolute(path: object, base: Path | None = None) -> str:
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"sd.read takes paths or one AnnData, not {type(path).__name__}.")
     if is_url(str(path)):
@@ -97,20 +110,19 @@ def _matches(pattern: str) -> list[str]:
 def _samples_at(location: str) -> list[Sample]:
     if is_url(location):
         return [Sample(sample_name(Path(location.partition("?")[0])), location, "zarr")]
-    if not (paths := datasets_in(Path(location))):
-        raise InputError(f"{location} holds no matrix: no h5ad, zarr, 10x, Matrix Market, loom or table file.")
+    paths = datasets_in(Path(location), shown_as=location)
     folder = Path(location) if len(paths) > 1 else None
     return [Sample(sample_name(path), path, kind_of(path), found_in=folder) for path in paths]
 
 
-def _one_sample(name: str | None, pattern: str, columns: dict[str, Any]) -> Sample:
+def _one_sample(name: str | None, pattern: str, columns: dict[str, object]) -> Sample:
     found = [sample for location in _matches(pattern) for sample in _samples_at(location)]
     if len(found) > 1:
         raise InputError(f"{pattern} holds {len(found)} data sets, but stands for one sample. Name one of them.")
     return replace(found[0], name=name or found[0].name, columns=columns)
 
 
-def _sheet(path: Path) -> list[Sample] | None:
+def _read_sample_sheet(path: Path) -> list[Sample] | None:
     """The samples of a table that has a column of paths. None for any other file."""
     if path.is_dir() or kind_of(path) != "table":
         return None
@@ -135,7 +147,7 @@ def _sheet(path: Path) -> list[Sample] | None:
     ]
 
 
-def _distinct(samples: list[Sample]) -> list[Sample]:
+def _with_unique_names(samples: list[Sample]) -> list[Sample]:
     """No file twice, and samples that share a name told apart by their folders."""
     places = [Path(sample.location).resolve() for sample in samples]
     if twice := [place for place, count in Counter(places).items() if count > 1]:
@@ -153,23 +165,22 @@ def _distinct(samples: list[Sample]) -> list[Sample]:
     return samples
 
 
-def locate(source: Any) -> Samples:
+def locate(source: Inputs) -> Samples:
     """Opens no matrix and unpacks no archive."""
     if isinstance(source, Mapping | list | tuple) and not source:
         raise InputError("The list of inputs is empty.")
     if isinstance(source, Mapping):
         places = {str(name): _absolute(path) for name, path in source.items()}
         return Samples(places, [_one_sample(name, place, {}) for name, place in places.items()], True)
-    several = isinstance(source, list | tuple)
-    patterns = [_absolute(each) for each in (source if several else [source])]
+    patterns = [_absolute(each) for each in (source if isinstance(source, list | tuple) else [source])]
     locations = [location for pattern in patterns for location in _matches(pattern)]
-    if len(locations) == 1 and not is_url(locations[0]) and (sheet := _sheet(Path(locations[0]))):
+    if len(locations) == 1 and not is_url(locations[0]) and (sheet := _read_sample_sheet(Path(locations[0]))):
         return Samples(locations[0], sheet, True)
     samples = [sample for location in locations for sample in _samples_at(location)]
     # A glob also matches barcodes and features.
     lists = {each for sample in samples if sample.kind == "mtx" for each in files_of(sample)[1:]}
     samples = [sample for sample in samples if sample.location not in lists]
-    if several or locations != patterns:
+    if isinstance(source, list | tuple) or locations != patterns:
         return Samples(locations, samples, True)
     from_outs = Path(locations[0]).is_dir() and "outs" in Path(samples[0].location).parts[-3:]
     return Samples(locations[0], samples, len(samples) > 1 or from_outs)

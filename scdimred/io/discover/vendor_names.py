@@ -9,12 +9,8 @@ PREFERRED = (
     *("filtered_feature_bc_matrix.h5", "filtered_feature_bc_matrix"),
     *("sample_filtered_feature_bc_matrix.h5", "sample_filtered_feature_bc_matrix"),
     *("filtered_gene_bc_matrices_h5.h5", "filtered_gene_bc_matrices"),
-    *(
-        "filtered_feature_cell_matrix.h5",
-        "filtered_feature_cell_matrix",
-        "cell_feature_matrix.h5",
-        "cell_feature_matrix",
-    ),
+    *("filtered_feature_cell_matrix.h5", "filtered_feature_cell_matrix"),
+    *("cell_feature_matrix.h5", "cell_feature_matrix"),
     # STARsolo
     *("Gene", "GeneFull", "GeneFull_Ex50pAS", "GeneFull_ExonOverIntron", "filtered"),
     # Parse, whose all-sample (once all-well) holds the cells of every sample

@@ -5,6 +5,7 @@ import warnings
 from math import prod
 from typing import Any
 
+import h5py
 import numpy as np
 import pandas as pd
 import scipy.sparse as sp
@@ -17,8 +18,9 @@ from ...engine.scratch import IN_MEMORY_SHARE
 from ...engine.threads import spans
 from ...errors import InputError
 from ...matrix.matrix import Matrix
-from ..dataset import Dataset, Names, as_text, frame_of, names_fit
-from ..storage.containers import Container, StoredNames, is_array
+from ..dataset import Column, Dataset, Names, as_text, frame_of, names_fit
+from ..outline import N_FIRST_VALUES, Outline, outline_matrix
+from ..storage.containers import Container, Node, StoredNames, is_array
 from ..storage.hdf5_strings import read_text
 from .anndata_members import encoding_of, frame_keys, is_numbered, keys_of, members_of, text_of
 
@@ -28,7 +30,7 @@ _TOO_NEW = r"No Zarr data type found|No read method registered"
 _NEEDED_IN_UNS = r"^log1p$|^scdimred|_categories$"
 
 
-def layout_of(node: Any) -> tuple[str, tuple[int, int]] | None:
+def layout_of(node: Node) -> tuple[str, tuple[int, int]] | None:
     """ "csr", "csc" or "dense", and the shape, of a matrix of numbers. None for any other element."""
     if is_array(node):
         return ("dense", node.shape) if len(node.shape) == 2 and node.dtype.kind in "biuf" else None
@@ -40,19 +42,12 @@ def layout_of(node: Any) -> tuple[str, tuple[int, int]] | None:
     return layout, (int(n_rows), int(n_columns))
 
 
-def matrix_nodes(root: Any) -> dict[str | None, Any]:
-    """X, raw and the layers, by the value of `layer=` that chooses each."""
-    found = {None: root.get("X"), "raw": _raw_part(root, "X")}
-    found.update(members_of(root.get("layers")).items())
-    return {name: node for name, node in found.items() if node is not None and layout_of(node)}
-
-
-def _raw_part(root: Any, part: str) -> Any:
+def _raw_part(root: Node, part: str) -> Node:
     raw = root.get("raw")
     return root.get(f"raw.{part}") if raw is None or is_array(raw) else raw.get(part)
 
 
-def _matrix(container: Container, node: Any, now: bool = False) -> Matrix | None:
+def _matrix(container: Container, node: Node, now: bool = False) -> Matrix | None:
     if node is None or not (found := layout_of(node)):
         return None
     layout, shape = found
@@ -61,13 +56,13 @@ def _matrix(container: Container, node: Any, now: bool = False) -> Matrix | None
     return Matrix.of(container.deferred_source(node, shape, by_genes=layout == "csc"))
 
 
-def _records(node: Any) -> dict[str, np.ndarray]:
+def _records(node: Node) -> dict[str, np.ndarray]:
     """The fields of a structured array, which held frames and embeddings before 0.7."""
     records = node[...]
     return {name: records[name] for name in records.dtype.names}
 
 
-def _element(node: Any) -> Any:
+def _element(node: Node) -> Any:
     """Any element, loaded. Mappings and frames that are stored by number open with every version of anndata."""
     if is_array(node) or not is_numbered(node):
         return read_elem(node)
@@ -78,7 +73,7 @@ def _element(node: Any) -> Any:
     return pd.DataFrame({name: _column(node[key]) for name, key in keys.items()}, pd.Index(index, name=index_name))
 
 
-def _column(node: Any) -> Any:
+def _column(node: Node) -> Column:
     """The two usual kinds of text are read here, in a fraction of the time; with many files, that adds up."""
     kind = text_of(node.attrs.get("encoding-type"))
     if kind == "categorical" and is_array(categories := node["categories"]) and categories.dtype.kind in "OT":
@@ -86,7 +81,7 @@ def _column(node: Any) -> Any:
     return read_text(node) if kind == "string-array" else read_elem(node)
 
 
-def _large_text(container: Container, node: Any) -> Any:
+def _large_text(container: Container, node: Node) -> StoredNames | pd.Categorical:
     """Text that repeats, or has gaps, as categories. Any other stays on disk."""
     values, mask = (node, None) if is_array(node) else (node["values"], node["mask"][:])
     n, first = values.shape[0], read_text(values, slice(TEXT_ROWS))
@@ -102,7 +97,7 @@ def _large_text(container: Container, node: Any) -> Any:
 
 
 def _frame(
-    container: Container, node: Any, uns: dict[str, Any], n_samples: int = 0
+    container: Container, node: Node, uns: dict[str, Any], n_samples: int = 0
 ) -> tuple[Names, pd.DataFrame, dict[str, Names]]:
     """The names of the rows, unread where the layout allows; the columns; and the text that is left on disk."""
     text: dict[str, Names] = {}
@@ -123,26 +118,29 @@ def _frame(
             names, frame = as_text(whole.index.to_numpy()), whole.reset_index(drop=True)
         else:
             names = container.stored_names(index)
-            columns, large = {}, not names_fit(n_samples * len(names))
+            loaded, large = {}, not names_fit(n_samples * len(names))
             for name, key in keys.items():
-                is_text = large and encoding_of(node[key])[0].endswith("string-array")
-                column = _large_text(container, node[key]) if is_text else _column(node[key])
-                (text if isinstance(column, StoredNames) else columns)[name] = column
-            frame = frame_of(columns, len(names))
+                is_large_text = large and encoding_of(node[key])[0].endswith("string-array")
+                column = _large_text(container, node[key]) if is_large_text else _column(node[key])
+                if isinstance(column, StoredNames):
+                    text[name] = column
+                else:
+                    loaded[name] = column
+            frame = frame_of(loaded, len(names))
     frame.index.name = None if index_name in ("_index", "index") else index_name
     return names, frame, text
 
 
-def _var(container: Container, node: Any, uns: dict[str, Any]) -> pd.DataFrame:
+def _var(container: Container, node: Node, uns: dict[str, Any]) -> pd.DataFrame:
     names, frame, _ = _frame(container, node, uns)
     return frame.set_axis(pd.Index(names[:], dtype=object, name=frame.index.name))
 
 
-def _bytes_in(node: Any) -> int:
+def _bytes_in(node: Node) -> int:
     return prod(node.shape) * node.dtype.itemsize if is_array(node) else 2 * _bytes_in(node["data"])
 
 
-def _aligned(container: Container, group: Any, allowance: float) -> tuple[dict[str, Any], float]:
+def _aligned(container: Container, group: Node, allowance: float) -> tuple[dict[str, Any], float]:
     """The elements of obsm or the like, and what is left of the allowance. Beyond it, matrices stay on disk."""
     if group is None or is_array(group):
         return {} if group is None else _records(group), allowance
@@ -160,7 +158,7 @@ def _aligned(container: Container, group: Any, allowance: float) -> tuple[dict[s
     return elements, allowance
 
 
-def _uns(name: str, group: Any, everything: bool) -> dict[str, Any]:
+def _uns(name: str, group: Node, everything: bool) -> dict[str, Any]:
     """An entry in an encoding that is newer than the installed libraries should not keep the data shut."""
     uns = {}
     for key, stored in keys_of(group).items():
@@ -174,13 +172,13 @@ def _uns(name: str, group: Any, everything: bool) -> dict[str, Any]:
     return uns
 
 
-def read_anndata(container: Container, root: Any, n_samples: int) -> Dataset:
+def read_anndata(container: Container, root: Node, n_samples: int) -> Dataset:
     """As one of several samples, it has a share of the memory, and reads only what a join keeps."""
     with warnings.catch_warnings(action="ignore", category=OldFormatWarning):  # old files are welcome
         return _dataset(container, root, n_samples)
 
 
-def _dataset(container: Container, root: Any, n_samples: int) -> Dataset:
+def _dataset(container: Container, root: Node, n_samples: int) -> Dataset:
     name = str(container.location)
     if "obs" not in root or "var" not in root:
         raise InputError(f"{name} is not AnnData: it lacks obs or var. Name the store itself, not a part of it.")
@@ -199,3 +197,25 @@ def _dataset(container: Container, root: Any, n_samples: int) -> Dataset:
     layers = {key: matrix for key, node in stored.items() if (matrix := _matrix(container, node))}
     x = _matrix(container, root.get("X"), now=True)
     return Dataset(name, x, cells, obs, var, layers, raw, aligned, uns, text)
+
+
+def outline_anndata(root: Node) -> Outline:
+    nodes = {"X": root.get("X"), "raw": _raw_part(root, "X")}
+    nodes |= {key if key == "raw" else f"layer {key}": node for key, node in members_of(root.get("layers")).items()}
+    outline = Outline("h5ad" if isinstance(root, h5py.File) else "AnnData zarr", {})
+    for name, node in nodes.items():
+        if node is not None and (found := layout_of(node)):
+            outline.matrices[name] = outline_matrix(node, *found)
+    if is_array(obs := root["obs"]):
+        records = obs[:N_FIRST_VALUES]
+        outline.add_columns({key: records[key] for key in records.dtype.names[1:]})
+    else:
+        _, index_key, keys = frame_keys(obs)
+        outline.add_columns({name: obs[key] for name, key in keys.items()})
+        if not outline.matrices and index_key is not None:
+            index = obs[index_key]
+            outline.others["cells"] = [f"{(index if is_array(index) else index['values']).shape[0]:,}"]
+    for part in ALIGNED:
+        if part in root and not is_array(root[part]):
+            outline.others[part] = sorted(keys_of(root[part]))
+    return outline

@@ -1,9 +1,8 @@
 """The members of AnnData's mappings and data frames by name. Since anndata 0.14 they may be stored by number."""
 
-from typing import Any
-
 import numpy as np
 
+from ..storage.containers import Node
 from ..storage.hdf5_strings import read_text
 
 # By encoding: the attribute that lists the names, the array that does so instead, and the members' prefix.
@@ -13,37 +12,37 @@ _NUMBERED = {
 }
 
 
-def text_of(attribute: Any) -> str:
+def text_of(attribute: object) -> str:
     return attribute.decode() if isinstance(attribute, bytes) else str(attribute)
 
 
-def encoding_of(node: Any) -> tuple[str, str]:
+def encoding_of(node: Node) -> tuple[str, str]:
     return text_of(node.attrs.get("encoding-type")), text_of(node.attrs.get("encoding-version"))
 
 
-def is_numbered(node: Any) -> bool:
+def is_numbered(node: Node) -> bool:
     return encoding_of(node) in _NUMBERED
 
 
-def _numbered(group: Any) -> list[tuple[str, str]]:
+def _numbered(group: Node) -> list[tuple[str, str]]:
     """The name of each member, and the key that it is stored under."""
     attribute, array, prefix = _NUMBERED[encoding_of(group)]
     names = group.attrs[attribute] if attribute in group.attrs else read_text(group[array])
     return [(text_of(name), f"{prefix}_{number}") for number, name in enumerate(names)]
 
 
-def keys_of(group: Any) -> dict[str, str]:
+def keys_of(group: Node | None) -> dict[str, str]:
     """For each name in a mapping, which may be absent, the key that it is stored under."""
     if group is None:
         return {}
     return dict(_numbered(group)) if is_numbered(group) else {key: key for key in group}
 
 
-def members_of(group: Any) -> dict[str, Any]:
-    return {name: group[key] for name, key in keys_of(group).items()}
+def members_of(group: Node | None) -> dict[str, Node]:
+    return {} if group is None else {name: group[key] for name, key in keys_of(group).items()}
 
 
-def frame_keys(group: Any) -> tuple[str | None, str | None, dict[str, str]]:
+def frame_keys(group: Node) -> tuple[str | None, str | None, dict[str, str]]:
     """Of a data frame: its index's name, its index's key, and the key of each column. Either may be None."""
     if not is_numbered(group):
         key, order = text_of(group.attrs["_index"]), np.atleast_1d(group.attrs.get("column-order", []))

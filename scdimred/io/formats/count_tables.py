@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -10,24 +9,27 @@ import pandas as pd
 from ...engine.progress import log
 from ...errors import InputError, suggest
 from ...matrix.source import Source
-from ..dataset import Dataset, Options, as_text, frame_of
+from ..column_types import typed_columns
+from ..dataset import Column, Dataset, FormatOptions, as_text, frame_of
 from ..delimited import (
     COSMX_CELL,
     COSMX_FIELD,
-    Head,
+    TableHead,
     cosmx_names,
     find_column,
-    plain,
     read_head,
+    simplified,
     table_chunks,
-    typed_columns,
 )
+from ..outline import MatrixOutline, Outline
 from ..storage.spool import Spool, transposed
 from .features import chosen_features, types_by_name, with_features
 from .headings import LIKE_A_SAMPLE, coordinates_in
 from .orientation import Side, orientation_of
-from .table_fields import Axis, Fields, fields_of, holds_text, refuse_list_of_places, refuse_unclear_columns
+from .table_fields import Axis, Fields, fields_of, holds_text, refuse_coordinate_list, refuse_unclear_columns
 from .wide_tables import WideTable
+
+LARGEST_OUTLINED = 2**22  # bytes; a table does not state its shape, so only a small one is read to find it
 
 _LONG_COLUMNS = (
     ("cell", "barcode", "cell id", "cell barcode", "cell index", "sample"),
@@ -36,7 +38,7 @@ _LONG_COLUMNS = (
 )
 
 
-def long_columns(head: Head) -> list[str] | None:
+def _long_columns(head: TableHead) -> list[str] | None:
     """The columns of cells, genes and values, in a table that has no others or in BD's Expression_Data.st."""
     found = [key for names in _LONG_COLUMNS if (key := find_column(head.header[:5], names))]
     if len(found) == 2 and (molecules := find_column(head.header[:9], ["RSEC_Adjusted_Molecules"])):
@@ -49,9 +51,9 @@ def _dataset(
     source: Source,
     cells: Sequence[str],
     genes: Sequence[str],
-    options: Options,
-    obs: dict[str, Any],
-    var: dict[str, Any],
+    options: FormatOptions,
+    obs: dict[str, Column],
+    var: dict[str, Column],
 ) -> Dataset:
     """Without the control probes, blanks and antibodies, unless they were asked for."""
     columns = var | types_by_name(genes)
@@ -60,7 +62,7 @@ def _dataset(
     return Dataset(str(path), matrix, np.array(cells, object), frame_of(obs, len(cells)), frame)
 
 
-def _read_long(path: Path, head: Head, keys: list[str], options: Options) -> Dataset:
+def _read_long(path: Path, head: TableHead, keys: list[str], options: FormatOptions) -> Dataset:
     spool, seen = Spool(str(path), 2**16, path.stat().st_size / 8, np.float32), [dict[str, int](), dict[str, int]()]
     for chunk in table_chunks(path):
         values = typed_columns({keys[2]: chunk[keys[2]]}, path, head.delimiter)[keys[2]]
@@ -82,7 +84,7 @@ def _axes(orientation: str | None, declared: Sequence[str]) -> tuple[Axis, Axis]
     return Axis(rows, declared), Axis("cells" if orientation == "genes_by_cells" else "genes", declared)
 
 
-def _with_values(path: Path, fields: Fields) -> Fields:
+def _require_values(path: Path, fields: Fields) -> Fields:
     if not fields.numbers:
         raise InputError(
             f"{path} holds no matrix: no column of it holds expression values. A table of labels goes in obs=, and a "
@@ -91,18 +93,18 @@ def _with_values(path: Path, fields: Fields) -> Fields:
     return fields
 
 
-def first_fields(path: Path, head: Head, options: Options) -> Fields:
+def _initial_fields(path: Path, head: TableHead, options: FormatOptions) -> Fields:
     """The fields before the rows are read. If all look like annotations, they may yet be samples."""
     declared = _declared(options)
     fields = fields_of(path, head, _axes(options.orientation, declared)[1])
     if not fields.numbers and options.orientation is None:
         fields = fields_of(path, head, Axis("cells", declared))
-        if not any(LIKE_A_SAMPLE.fullmatch(plain(head.header[at])) for at in fields.numbers):
+        if not any(LIKE_A_SAMPLE.fullmatch(simplified(head.header[at])) for at in fields.numbers):
             fields.numbers.clear()
-    return _with_values(path, fields)
+    return _require_values(path, fields)
 
 
-def _declared(options: Options) -> Sequence[str]:
+def _declared(options: FormatOptions) -> Sequence[str]:
     return [options.annotations] if isinstance(options.annotations, str) else options.annotations or []
 
 
@@ -112,7 +114,7 @@ def _side(names: Sequence[str], annotations: dict[str, list[str]], corner: Seque
     hints = [
         key
         for key, values in annotations.items()
-        if not LIKE_A_SAMPLE.fullmatch(plain(key)) or (len(values) > 4 and len(set(values)) == 2)
+        if not LIKE_A_SAMPLE.fullmatch(simplified(key)) or (len(values) > 4 and len(set(values)) == 2)
     ]
     return Side(names, [*corner, *texts], hints)
 
@@ -133,7 +135,7 @@ def _orientation(table: WideTable, n_rows: int) -> str:
     header, at = table.head.header, table.fields.names
     names, annotations = _row_names(table, n_rows)
     # A first column of numbers that is headed Patient may be a sample, if another column names the rows.
-    doubtful = at is not None and not holds_text(names[:100]) and LIKE_A_SAMPLE.fullmatch(plain(header[at]))
+    doubtful = at is not None and not holds_text(names[:100]) and LIKE_A_SAMPLE.fullmatch(simplified(header[at]))
     named_apart = any(holds_text(values[:100]) and len(set(values)) == n_rows > 2 for values in annotations.values())
     rows = _side(names, annotations, [] if at is None or (doubtful and named_apart) else [header[at]])
     columns = _side([header[each] for each in table.fields.numbers], table.annotation_rows)
@@ -142,41 +144,41 @@ def _orientation(table: WideTable, n_rows: int) -> str:
     return orientation
 
 
-def _read_oriented(path: Path, head: Head, options: Options) -> tuple[WideTable, Source, str]:
+def _read_oriented(path: Path, head: TableHead, options: FormatOptions) -> tuple[WideTable, Source, str]:
     """Which rows and columns are annotations depends on the orientation, so a few tables are read a second time."""
     declared = _declared(options)
-    table = WideTable(path, head, first_fields(path, head, options), _axes(options.orientation, declared)[0])
+    table = WideTable(path, head, _initial_fields(path, head, options), _axes(options.orientation, declared)[0])
     source = table.read()
     orientation = options.orientation or _orientation(table, source.shape[0])
     rows, columns = _axes(orientation, declared)
     fields = table.fields if options.orientation else fields_of(path, head, columns)
     if options.annotations is None:
-        refuse_list_of_places(path, head, _with_values(path, fields), rows.holds == "cells")
+        refuse_coordinate_list(path, head, _require_values(path, fields), rows.holds == "cells")
         refuse_unclear_columns(path, head, fields, rows.holds == "cells")
     names = [] if table.fields.names is None else table.texts[table.fields.names]
     coordinates = coordinates_in([*names, *table.annotation_rows], rows.holds)
     rows, numeric = Axis(rows.holds, [*declared, *coordinates]), table.annotation_rows.items()
     mistaken = any(not rows.is_annotation(name) and not holds_text(values) for name, values in numeric)
     if fields != table.fields or mistaken or not set(coordinates) <= set(table.annotation_rows):
-        source = (table := WideTable(path, head, _with_values(path, fields), rows)).read()
+        source = (table := WideTable(path, head, _require_values(path, fields), rows)).read()
     return table, source, orientation
 
 
-def _read_wide(path: Path, head: Head, options: Options) -> Dataset:
+def _read_wide(path: Path, head: TableHead, options: FormatOptions) -> Dataset:
     table, source, orientation = _read_oriented(path, head, options)
-    (rows, of_rows), of_columns = _row_names(table, source.shape[0]), table.annotation_rows
+    (rows, row_annotations), column_annotations = _row_names(table, source.shape[0]), table.annotation_rows
     columns = [head.header[at] for at in table.fields.numbers]
-    for name in set(_declared(options)) - {*of_rows, *of_columns}:
+    for name in set(_declared(options)) - {*row_annotations, *column_annotations}:
         raise InputError(f"annotations= names {name!r}, which {path} lacks. {suggest(name, [*head.header, *rows])}")
     if "" in rows:
         raise InputError(f"Row {rows.index('') + 1} of the values in {path} has no name. Name it, or delete it.")
-    if found := [key for key in (*of_rows, *of_columns) if key]:
+    if found := [key for key in (*row_annotations, *column_annotations) if key]:
         log.info(f"{path.name}: {', '.join(found[:12])}{', …' * (len(found) > 12)} taken as annotations.")
     if table.n_background:
         log.info(f"{path.name}: left out {table.n_background:,} rows with {COSMX_CELL} 0, which are no cells.")
     obs, var = (
         typed_columns({key: values for key, values in texts.items() if key}, path, head.delimiter, table.marks)
-        for texts in (of_rows, of_columns)
+        for texts in (row_annotations, column_annotations)
     )
     if orientation == "cells_by_genes":
         return _dataset(path, source, rows, columns, options, obs, var)
@@ -185,7 +187,23 @@ def _read_wide(path: Path, head: Head, options: Options) -> Dataset:
     return _dataset(path, transposed(source), columns, rows, options, var, obs)
 
 
-def read_count_table(path: Path, options: Options) -> Dataset:
+def read_count_table(path: Path, options: FormatOptions) -> Dataset:
     head = read_head(path)
-    keys = long_columns(head)
+    keys = _long_columns(head)
     return _read_long(path, head, keys, options) if keys else _read_wide(path, head, options)
+
+
+def outline_count_table(path: Path, options: FormatOptions) -> Outline:
+    if path.stat().st_size <= LARGEST_OUTLINED:
+        dataset = read_count_table(path, options)
+        n_entries = dataset.X.source.data.length if dataset.X.genes is None else None
+        outline = Outline("table", {"X": MatrixOutline(dataset.X.shape, "text", n_entries)})
+        for key, column in dataset.obs.items():
+            outline.add_columns({key: column.array if column.dtype == "category" else column.to_numpy()})
+        return outline
+    if _long_columns(head := read_head(path)):
+        return Outline("table", {"X": MatrixOutline(None, "text, a row for each cell and gene")})
+    fields = _initial_fields(path, head, options)
+    matrix = MatrixOutline(None, f"text, {len(fields.numbers):,} columns of values")
+    annotations = [head.header[at] for at in fields.texts if at != fields.names]
+    return Outline("table", {"X": matrix}, others={"other columns": annotations})

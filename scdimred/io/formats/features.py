@@ -10,8 +10,8 @@ from ...engine.progress import log
 from ...errors import InputError, check_choice
 from ...matrix.matrix import Matrix
 from ...matrix.source import Source
-from ..combine.gene_alignment import distinct
-from ..dataset import Options
+from ..combine.gene_alignment import unique_names
+from ..dataset import FormatOptions
 
 GENE_EXPRESSION = "Gene Expression"
 FEATURE_TYPES = (GENE_EXPRESSION, "Peaks", "Antibody Capture", "CRISPR Guide Capture", "Multiplexing Capture", "Custom")
@@ -35,7 +35,9 @@ def types_by_name(names: Sequence[str] | np.ndarray) -> dict[str, np.ndarray]:
     return {} if (types == GENE_EXPRESSION).all() else {"feature_types": types}
 
 
-def chosen_features(name: str, columns: Mapping[str, np.ndarray], n_features: int, options: Options) -> np.ndarray:
+def chosen_features(
+    name: str, columns: Mapping[str, np.ndarray], n_features: int, options: FormatOptions
+) -> np.ndarray:
     """A mask of the features of the types and genome asked for."""
     kept, wanted = np.ones(n_features, bool), options.feature_types or GENE_EXPRESSION
     if wanted != "all":
@@ -64,7 +66,6 @@ def with_features(
     """The matrix and `var` of the chosen features, indexed by symbol."""
     if len(symbols) != source.shape[1]:
         raise InputError(f"{source.name} has {source.shape[1]} features, but names for {len(symbols)}. Copy it again.")
-    var = pd.DataFrame({key: values[kept] for key, values in columns.items()}, index=distinct(symbols[kept]))
-    return Matrix.of(source).take(genes=kept), var.astype(
-        {key: "category" for key in ("feature_types", "genome") if key in var}
-    )
+    var = pd.DataFrame({key: values[kept] for key, values in columns.items()}, index=unique_names(symbols[kept]))
+    var = var.astype({key: "category" for key in ("feature_types", "genome") if key in var})
+    return Matrix.of(source).take(genes=kept), var

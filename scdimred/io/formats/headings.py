@@ -4,9 +4,9 @@ import re
 from collections.abc import Sequence
 from itertools import pairwise
 
-from ..delimited import plain
+from ..delimited import simplified
 
-# The patterns match a heading as `plain` gives it.
+# The patterns match a heading as `simplified` gives it.
 _NUMBERING = r"(?:ids?|index|idx|number|num|no)"
 _GENE_NAMES = (
     r"(?:ensembl|entrez|hgnc|hugo|mgi|external)?(?:genes?|features?|symbols?|probes?|probeset|transcripts?)"
@@ -55,7 +55,7 @@ def is_annotation(heading: str, among: str) -> bool:
 
     No gene is called Tumor, but a sample may be.
     """
-    word = plain(heading)
+    word = simplified(heading)
     if OF_GENES.fullmatch(word) or _OF_EITHER.fullmatch(word) or _SUMMARIES.fullmatch(heading):
         return True
     return among == "genes" and bool(

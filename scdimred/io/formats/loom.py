@@ -3,16 +3,16 @@
 import html
 import re
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from ...matrix.matrix import Matrix
-from ..combine.gene_alignment import ID_COLUMNS, SYMBOL_COLUMNS, distinct
+from ..combine.gene_alignment import ID_COLUMNS, SYMBOL_COLUMNS, unique_names
 from ..dataset import Dataset, Names, as_text, frame_of
 from ..delimited import find_column
-from ..storage.containers import Container
+from ..outline import Outline, outline_matrix
+from ..storage.containers import Container, Node
 
 CELL_NAMES = ("CellID", "obs_names", "cell_names", "cell_name", "barcode", "barcodes")
 GENE_NAMES = ("Gene", "var_names", *SYMBOL_COLUMNS, *ID_COLUMNS)
@@ -40,24 +40,32 @@ class _LoomNames:
         return _unescaped(self.stored[rows])
 
 
-def _attributes(group: Any, length: int, but: str | None) -> tuple[pd.DataFrame, dict[str, np.ndarray]]:
+def _attributes(group: Node, length: int, but: str | None) -> tuple[pd.DataFrame, dict[str, np.ndarray]]:
     """Columns, and the attributes that have several numbers for each row."""
     arrays = {key: _unescaped(group[key][:]) for key in group if key != but}
     wide = {key: each for key, each in arrays.items() if each.ndim > 1 and each.dtype.kind in "biuf"}
     return frame_of({key: each for key, each in arrays.items() if each.ndim == 1}, length), wide
 
 
-def read_loom(container: Container, root: Any) -> Dataset:
+def read_loom(container: Container, root: Node) -> Dataset:
     n_genes, n_cells = root["matrix"].shape
     by_cell, by_gene = root["col_attrs"], root["row_attrs"]
     cell_key, gene_key = find_column(by_cell, CELL_NAMES), find_column(by_gene, GENE_NAMES)
     cells: Names = _LoomNames(container.stored_names(by_cell[cell_key])) if cell_key else as_text(np.arange(n_cells))
     (obs, obsm), (var, varm) = _attributes(by_cell, n_cells, cell_key), _attributes(by_gene, n_genes, gene_key)
-    var.index = distinct(as_text(_unescaped(by_gene[gene_key][:]) if gene_key else np.arange(n_genes)))
+    var.index = unique_names(as_text(_unescaped(by_gene[gene_key][:]) if gene_key else np.arange(n_genes)))
 
-    def matrix(node: Any) -> Matrix:
+    def matrix(node: Node) -> Matrix:
         return Matrix.of(container.deferred_source(node, (n_cells, n_genes), by_genes=True))
 
     layers = {key: matrix(node) for key, node in root.get("layers", {}).items()}
     aligned = {"obsm": obsm, "varm": varm}
     return Dataset(str(container.location), matrix(root["matrix"]), cells, obs, var, layers, aligned=aligned)
+
+
+def outline_loom(root: Node) -> Outline:
+    nodes = {"X": root["matrix"]} | {f"layer {key}": node for key, node in root.get("layers", {}).items()}
+    matrices = {name: outline_matrix(node, "dense by genes", node.shape[::-1]) for name, node in nodes.items()}
+    outline = Outline("loom", matrices)
+    outline.add_columns(root["col_attrs"])
+    return outline

@@ -13,12 +13,13 @@ from ...engine import budget
 from ...engine.progress import Progress, log
 from ...engine.threads import thread_map
 from ...errors import InputError
-from ...matrix.block import Block, Buffers
+from ...matrix.block import Buffers
 from ...matrix.matrix import Matrix
 from ...matrix.source import Source, csr_source
-from ..dataset import Dataset, Options
+from ..dataset import Dataset, FormatOptions
 from ..delimited import open_bytes
-from ..discover.folders import companions
+from ..discover.folders import name_lists_of
+from ..outline import MatrixOutline, Outline, count_feature_types
 from ..storage.spool import Spool, entry_rows
 from .features import chosen_features, types_by_name, with_features
 from .name_lists import read_cells, read_genes
@@ -26,10 +27,11 @@ from .parsing import parse_entries
 
 PIECE_BYTES = 2**23
 LONGEST_LINE = 2**12
+STREAMED_FIELDS = ("integer", "real", "double")
 
 
 @dataclass(frozen=True)
-class Header:
+class _Header:
     form: str  # "coordinate" or "array"
     field: str
     symmetry: str
@@ -37,24 +39,19 @@ class Header:
     n_entries: int
 
 
-def read_header(path: Path, file: IO[bytes]) -> Header:
+def _read_header(path: Path, file: IO[bytes]) -> _Header:
     """Leaves `file` at the first entry."""
     banner = file.readline(LONGEST_LINE).decode("utf-8-sig").lower().split()
-    sizes = next(
-        (line for line in iter(partial(file.readline, 2**24), b"") if line.strip()[:1] not in b"%"), b""
-    ).split()
-    if (
-        len(banner) != 5
-        or banner[0] != "%%matrixmarket"
-        or len(sizes) not in (2, 3)
-        or not all(map(bytes.isdigit, sizes))
-    ):
+    lines = iter(partial(file.readline, 2**24), b"")
+    sizes = next((line.split() for line in lines if line.strip()[:1] not in (b"", b"%")), [])
+    has_sizes = len(sizes) in (2, 3) and all(map(bytes.isdigit, sizes))
+    if len(banner) != 5 or banner[0] != "%%matrixmarket" or not has_sizes:
         raise InputError(f"{path} does not start as a Matrix Market file does, with %%MatrixMarket and then its sizes.")
     n_rows, n_columns, *stated = map(int, sizes)
-    return Header(banner[2], banner[3], banner[4], (n_rows, n_columns), stated[0] if stated else n_rows * n_columns)
+    return _Header(banner[2], banner[3], banner[4], (n_rows, n_columns), stated[0] if stated else n_rows * n_columns)
 
 
-def _piece(file: IO[bytes]) -> list[np.ndarray]:
+def _next_lines(file: IO[bytes]) -> list[np.ndarray]:
     """The next whole lines, in two parts so that the long one is not copied. Empty at the end."""
     text = file.read(PIECE_BYTES)
     cut = text.rfind(b"\n") + 1
@@ -62,7 +59,7 @@ def _piece(file: IO[bytes]) -> list[np.ndarray]:
     return [np.frombuffer(text, np.uint8, cut), np.frombuffer(last, np.uint8)] if text else []
 
 
-def _convert(path: Path, file: IO[bytes], header: Header, by_genes: bool) -> Source:
+def _stream_to_scratch(path: Path, file: IO[bytes], header: _Header, by_genes: bool) -> Source:
     shape = header.shape[::-1] if by_genes else header.shape
     spool = Spool(str(path), shape[0], header.n_entries, np.int32 if header.field == "integer" else np.float32)
     buffers = Buffers()
@@ -96,21 +93,18 @@ def _convert(path: Path, file: IO[bytes], header: Header, by_genes: bool) -> Sou
             parse(text)
         return []
 
-    piece = _piece(file)
+    piece = _next_lines(file)
     while piece:  # one thread inflates the next piece while another parses this one
-        piece, _ = thread_map(call, [partial(_piece, file), partial(parse_all, piece)])
+        piece, _ = thread_map(call, [partial(_next_lines, file), partial(parse_all, piece)])
     progress.close()
     if done != header.n_entries:
-        problem = (
-            f"truncated: it has {header.n_entries - done:,} fewer"
-            if done < header.n_entries
-            else f"damaged: it has {done - header.n_entries:,} more"
-        )
+        extra = done - header.n_entries
+        problem = f"truncated: it has {-extra:,} fewer" if extra < 0 else f"damaged: it has {extra:,} more"
         raise InputError(f"{path} is {problem} entries than the {header.n_entries:,} its header states. Copy it again.")
     return spool.source(shape)
 
 
-def _load(path: Path, header: Header, by_genes: bool) -> Source:
+def _read_with_scipy(path: Path, header: _Header, by_genes: bool) -> Source:
     """The forms that no pipeline writes (dense, symmetric, pattern) are left to scipy."""
     import scipy.io
     import scipy.sparse as sp
@@ -126,7 +120,7 @@ def _load(path: Path, header: Header, by_genes: bool) -> Source:
 
 def _is_by_genes(path: Path, shape: tuple[int, int], named: tuple[int, int], orientation: str | None) -> bool:
     """Whether the rows are genes. The lengths of the lists of names tell, unless they are equal."""
-    cells, genes = companions(path)
+    cells, genes = name_lists_of(path)
     fitting = [by_genes for by_genes in (False, True) if named == (shape[::-1] if by_genes else shape)]
     if not fitting:
         raise InputError(
@@ -146,45 +140,53 @@ def _is_by_genes(path: Path, shape: tuple[int, int], named: tuple[int, int], ori
     raise InputError(f"{path} is square. Give orientation='cells_by_genes' or 'genes_by_cells'.")
 
 
-def n_usa_genes(ids: np.ndarray) -> int:
+def _n_usa_genes(ids: np.ndarray) -> int:
     """alevin-fry's USA mode lists every gene three times: spliced, then with -U, then with -A. 0 for other lists."""
     n = len(ids) // 3
     thrice = n and len(ids) == 3 * n and ids[-1] == f"{ids[n - 1]}-A"
     return n if thrice and (ids[n:] == np.r_[ids[:n] + "-U", ids[:n] + "-A"]).all() else 0
 
 
-def _summed(source: Source, n_genes: int) -> Source:
+def _sum_usa_parts(source: Source, n_genes: int) -> Source:
     """The sum of the three parts of a matrix in USA mode."""
     n_cells = source.shape[0]
     spool = Spool(source.name, n_cells, source.data.length, source.dtype)  # type: ignore[attr-defined]
     for first, block in source.blocks(np.arange(n_cells), spool.dtype) if n_cells else ():
         folded = block._replace(indices=block.indices % np.uint32(n_genes)).to_csr(n_genes).copy()
         folded.sum_duplicates()
-        spool.add(entry_rows(Block(folded.indptr, folded.indices, folded.data), first), folded.indices, folded.data)
+        spool.add(entry_rows(folded, first), folded.indices, folded.data)
     return spool.source((n_cells, n_genes))
 
 
-def read_matrix_market(path: Path, options: Options) -> Dataset:
-    cell_list, gene_list = companions(path)
+def read_mtx(path: Path, options: FormatOptions) -> Dataset:
+    cell_list, gene_list = name_lists_of(path)
     (cells, obs), (symbols, columns) = read_cells(cell_list), read_genes(gene_list)
     if "feature_types" not in columns:
         columns |= types_by_name(symbols)
     with open_bytes(path) as file:
-        header = read_header(path, file)
+        header = _read_header(path, file)
         by_genes = _is_by_genes(path, header.shape, (len(cells), len(symbols)), options.orientation)
         kept = chosen_features(str(path), columns, len(symbols), options)  # before the long part, as it may refuse
-        usual = (
-            header.form == "coordinate"
-            and header.symmetry == "general"
-            and header.field in ("integer", "real", "double")
-        )
-        source = _convert(path, file, header, by_genes) if usual else _load(path, header, by_genes)
+        if (header.form, header.symmetry) == ("coordinate", "general") and header.field in STREAMED_FIELDS:
+            source = _stream_to_scratch(path, file, header, by_genes)
+        else:
+            source = _read_with_scipy(path, header, by_genes)
     layers = {}
-    if n := n_usa_genes(columns.get("gene_ids", symbols)):
+    if n := _n_usa_genes(columns.get("gene_ids", symbols)):
         log.info(f"{path}: X is the sum of the spliced, unspliced and ambiguous counts, which are also layers.")
         symbols, kept, columns = symbols[:n], kept[:n], {key: values[:n] for key, values in columns.items()}
         for part, name in enumerate(("spliced", "unspliced", "ambiguous")):  # a result knows a layer by its source
             layers[name] = Matrix.of(copy(source)).take(genes=part * n + np.flatnonzero(kept))
-        source = _summed(source, n)
+        source = _sum_usa_parts(source, n)
     matrix, var = with_features(source, symbols, columns, kept)
     return Dataset(str(path), matrix, cells, obs, var, layers)
+
+
+def outline_mtx(path: Path) -> Outline:
+    with open_bytes(path) as file:
+        header = _read_header(path, file)
+    symbols, columns = read_genes(name_lists_of(path)[1])
+    n_cells = header.shape[1] if header.shape[0] == len(symbols) else header.shape[0]
+    n_genes = _n_usa_genes(columns.get("gene_ids", symbols)) or len(symbols)
+    matrix = MatrixOutline((n_cells, n_genes), f"text, {header.field}", header.n_entries)
+    return Outline("Matrix Market", {"X": matrix}, others=count_feature_types(columns.get("feature_types", ())))

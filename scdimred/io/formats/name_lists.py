@@ -8,10 +8,11 @@ import pandas as pd
 from pandas.api.types import union_categoricals
 
 from ...errors import InputError
+from ..column_types import typed_columns
 from ..combine.gene_alignment import ID_COLUMNS, SYMBOL_COLUMNS
 from ..combine.obs_table import KEY_COLUMNS
 from ..dataset import PackedNames, frame_of
-from ..delimited import find_column, open_text, read_head, split_line, table_chunks, typed_columns
+from ..delimited import find_column, open_text, read_head, split_line, table_chunks
 from ..discover.folders import suffix_of
 from .features import FEATURE_TYPES
 

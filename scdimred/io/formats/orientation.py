@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ...errors import InputError
 from ..combine.gene_alignment import ENSEMBL
-from ..delimited import plain
+from ..delimited import simplified
 from .headings import OF_CELLS, OF_GENES
 
 SURVEYED_NAMES = 5000
@@ -40,7 +40,7 @@ def _evidence(side: Side) -> dict[str, str]:
     """For "cells" and for "genes", a reason to think that this side is that."""
     found = {}
     for kind, pattern in (("cells", OF_CELLS), ("genes", OF_GENES)):
-        if heading := next((each for each in side.headings if pattern.fullmatch(plain(each))), None):
+        if heading := next((each for each in side.headings if pattern.fullmatch(simplified(each))), None):
             found[kind] = f"the heading {heading!r}"
     # A few known symbols tell, but one may be a sample's name: the gene that was knocked out in it.
     genes = _share(GENE_NAME, side.names)

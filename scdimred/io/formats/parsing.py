@@ -53,7 +53,7 @@ def _number(text: np.ndarray, at: np.uint64, mark: int) -> tuple[float, np.uint6
 
 
 @kernel(inline=True)
-def _whole(text: np.ndarray, at: np.uint64) -> tuple[np.uint64, np.uint64]:
+def _integer(text: np.ndarray, at: np.uint64) -> tuple[np.uint64, np.uint64]:
     """It stops after 15 digits, so it never overflows."""
     value, limit = np.uint64(0), at + np.uint64(15)
     while _digit(text, at) < 10 and at < limit:
@@ -62,7 +62,7 @@ def _whole(text: np.ndarray, at: np.uint64) -> tuple[np.uint64, np.uint64]:
 
 
 @kernel(inline=True)
-def _past_blanks(text: np.ndarray, at: np.uint64) -> np.uint64:
+def _skip_blanks(text: np.ndarray, at: np.uint64) -> np.uint64:
     while text[at] == SPACE or text[at] == TAB or text[at] == RETURN:
         at += ONE
     return at
@@ -76,23 +76,23 @@ def parse_entries(
     at, end, filled = np.uint64(0), np.uint64(len(text)), np.uint64(0)
     while at < end:
         start = at
-        row, at = _whole(text, at)
+        row, at = _integer(text, at)
         if at == start:
-            at = _past_blanks(text, at)
+            at = _skip_blanks(text, at)
             if text[at] == NEWLINE:
                 at += ONE
                 continue
-            row, at = _whole(text, at)
+            row, at = _integer(text, at)
         bad = _digit(text, at) < 10
-        column, at = _whole(text, _past_blanks(text, at))
-        first = _past_blanks(text, at)
+        column, at = _integer(text, _skip_blanks(text, at))
+        first = _skip_blanks(text, at)
         bad |= first == at
-        whole, at = _whole(text, first)
+        whole, at = _integer(text, first)
         value = np.float64(np.int64(whole))
         if text[at] != NEWLINE:
             value, at, _ = _number(text, first, POINT)
             bad |= at == first
-            at = _past_blanks(text, at)
+            at = _skip_blanks(text, at)
         if (
             bad
             or at == first
@@ -107,7 +107,7 @@ def parse_entries(
 
 
 @kernel
-def _past_text(text: np.ndarray, at: np.uint64, delimiter: int) -> np.uint64:
+def _skip_text(text: np.ndarray, at: np.uint64, delimiter: int) -> np.uint64:
     opens, quoted = text[at] == QUOTE, False
     while text[at] != NEWLINE and (quoted or text[at] != delimiter):
         quoted ^= opens and text[at] == QUOTE
@@ -162,10 +162,10 @@ def parse_rows(
                 at += ONE
             first, place = at, places[field]
             if place < 0:
-                at = _past_text(text, at, delimiter)
+                at = _skip_text(text, at, delimiter)
                 spans[line, -1 - place, 0], spans[line, -1 - place, 1] = first, at
             else:
-                whole, at = _whole(text, at)
+                whole, at = _integer(text, at)
                 value = np.float64(np.int64(whole))
                 if at == first or text[at] != delimiter:
                     value, at = _padded_number(text, first, delimiter, marks)

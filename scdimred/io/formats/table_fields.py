@@ -10,11 +10,12 @@ import numpy as np
 import pandas as pd
 
 from ...errors import InputError
-from ..delimited import MISSING, Head, plain
+from ..column_types import MISSING
+from ..delimited import TableHead, simplified
 from .headings import COORDINATE, NAMES, NUMBERED, OF_CELLS, TOTALS, coordinates_in, is_annotation
 from .orientation import GENE_NAME
 
-MOST_IN_DOUBT = 4  # columns at either end that may number or place the rows
+MOST_SUSPECTS = 4  # columns at either end that may number or place the rows
 COMPARED_COLUMNS = 200
 
 _NUMBER = re.compile(r"[-+−(]?[\d.,'\s]*\d[.,]?(?:e[-+]?\d+)?[-)%]?|[-+]?inf", re.IGNORECASE)  # or meant as one
@@ -46,7 +47,7 @@ class Axis:
     declared: Collection[str]
 
     def is_annotation(self, heading: str) -> bool:
-        if plain(heading) in TOTALS and heading not in self.declared:
+        if simplified(heading) in TOTALS and heading not in self.declared:
             raise InputError(f"The table has a row or column {heading!r}. Delete it, or name it in annotations=.")
         return heading in self.declared or is_annotation(heading, self.holds)
 
@@ -60,7 +61,7 @@ class Fields:
     names: int | None  # the one of those that names the row
 
 
-def _columns(head: Head) -> list[tuple[str, ...]]:
+def _columns(head: TableHead) -> list[tuple[str, ...]]:
     rows = [row for row in head.rows if len(row) >= len(head.header) and row[1:] != head.header[1 : len(row)]]
     return list(zip(*rows, strict=False))[: len(head.header)] or [()] * len(head.header)
 
@@ -81,41 +82,45 @@ def _coordinates(headings: list[str], columns: Sequence[Sequence[str]], among: s
     return coordinates_in(headings, among)
 
 
-def fields_of(path: Path, head: Head, axis: Axis) -> Fields:
+def fields_of(path: Path, head: TableHead, axis: Axis) -> Fields:
     if not head.rows:
         raise InputError(f"{path} holds no matrix: there are no rows below its header.")
     header, columns = head.header, _columns(head)
-    worded = [holds_text(values) for values in columns]
-    numeric = [at for at, heading in enumerate(header) if heading and not worded[at]]
+    is_text_column = [holds_text(values) for values in columns]
+    numeric = [at for at, heading in enumerate(header) if heading and not is_text_column[at]]
     coordinates = _coordinates(header, columns, axis.holds)
     if axis.holds == "genes" and len(coordinates) == len(numeric):  # then they are all that there is to read
         coordinates = []
     for at, heading in enumerate(header):
-        if not heading and not worded[at] and False in map(is_text, columns[at]) and any(header[:at]):
+        if not heading and not is_text_column[at] and False in map(is_text, columns[at]) and any(header[:at]):
             raise InputError(f"Column {at + 1} of {path} holds numbers but has no name. Name it, or delete it.")
     numbers = [at for at in numeric if header[at] not in coordinates and not axis.is_annotation(header[at])]
     used = [at for at in range(len(header)) if header[at] or any(columns[at])]
 
-    def heads_names(at: int) -> bool:
-        word = plain(header[at])
-        is_sample = axis.holds == "cells" and not worded[at] and OF_CELLS.fullmatch(word)
+    def is_name_column(at: int) -> bool:
+        word = simplified(header[at])
+        is_sample = axis.holds == "cells" and not is_text_column[at] and OF_CELLS.fullmatch(word)
         return bool(NAMES.fullmatch(word)) and not is_sample and header[at] not in coordinates
 
     first, corner = used[0], header[used[0]]
-    leads = worded[first] or heads_names(first) or _are_padded(columns[first])
+    leads = is_text_column[first] or is_name_column(first) or _have_leading_zeros(columns[first])
     if leads and first in numbers:
         numbers.remove(first)
     headings = [header[at] for at in numbers]
-    named = first not in numbers and (heads_names(first) or axis.is_annotation(corner))
+    named = first not in numbers and (is_name_column(first) or axis.is_annotation(corner))
     if numbers and not any(map(is_text, headings)) and not named and not _are_serial(headings):
         raise InputError(f"The first row of {path} holds numbers. Add a first row that names the columns.")
     # Names differ from row to row, and a diagnosis does not. Text is better than a running number.
     texts = sorted(set(range(len(header))).difference(numbers))
     varied = [at for at in texts if at in used and header[at] not in axis.declared and _are_varied(columns[at])]
-    headed = [at for at in varied if heads_names(at) and worded[at]]
+    headed = [at for at in varied if is_name_column(at) and is_text_column[at]]
     leading = [first] if leads and first in varied else []
-    by_text = not worded[first] and plain(corner) in ("", "index", "unnamed0", "x") and _are_serial(columns[first])
-    ids = [at for at in varied if heads_names(at) and NUMBERED.search(plain(header[at]))]
+    by_text = (
+        not is_text_column[first]
+        and simplified(corner) in ("", "index", "unnamed0", "x")
+        and _are_serial(columns[first])
+    )
+    ids = [at for at in varied if is_name_column(at) and NUMBERED.search(simplified(header[at]))]
     return Fields(numbers, texts, next(iter((headed + leading if by_text else leading + headed) + ids), None))
 
 
@@ -127,7 +132,7 @@ def _are_whole(values: Collection[str]) -> bool:
     return all(value.isascii() and value.isdigit() for value in values)
 
 
-def _are_padded(values: Collection[str]) -> bool:
+def _have_leading_zeros(values: Collection[str]) -> bool:
     """Codes with leading zeros."""
     return _are_whole(values) and any(len(value) > 1 and value[0] == "0" for value in values)
 
@@ -135,19 +140,19 @@ def _are_padded(values: Collection[str]) -> bool:
 def _are_serial(values: Collection[str]) -> bool:
     """Running numbers, or codes with leading zeros."""
     running = len(values) >= 5 and _are_whole(values) and (np.diff(np.array(list(values), float)) == 1).all()
-    return bool(running) or _are_padded(values)
+    return bool(running) or _have_leading_zeros(values)
 
 
-def _count_up(values: np.ndarray) -> np.ndarray:
+def _could_be_index(values: np.ndarray) -> np.ndarray:
     """For each column, whether it could number the rows, some of which may have been removed."""
     steps, n_rows = np.diff(values), values.shape[1]
     rising = (steps > 0) if n_rows >= 8 else (steps == 1) & (n_rows >= 5)  # fewer rows rise by chance
     return (values % 1 == 0).all(axis=1) & rising.all(axis=1)
 
 
-def _stands_apart(outer: np.ndarray, inner: np.ndarray, of_cells: bool) -> bool:
+def _is_unlike_expression(outer: np.ndarray, inner: np.ndarray, of_cells: bool) -> bool:
     """Whether the values of one column are of another kind than those of the inner ones."""
-    if _count_up(outer[None])[0] and _count_up(inner).mean() <= 0.5:
+    if _could_be_index(outer[None])[0] and _could_be_index(inner).mean() <= 0.5:
         return True
     if not of_cells or len(set(outer.tolist())) < len(outer):
         return False
@@ -156,9 +161,9 @@ def _stands_apart(outer: np.ndarray, inner: np.ndarray, of_cells: bool) -> bool:
     return bool(large or (are_counts and (outer % 1 > 0).mean() > 0.5))
 
 
-def refuse_list_of_places(path: Path, head: Head, fields: Fields, rows_are_cells: bool) -> None:
+def refuse_coordinate_list(path: Path, head: TableHead, fields: Fields, rows_are_cells: bool) -> None:
     """Refuses a table that places cells or transcripts, whose coordinates would be read as genes or as samples."""
-    words = [plain(head.header[at]) for at in fields.numbers]
+    words = [simplified(head.header[at]) for at in fields.numbers]
     if rows_are_cells:
         is_list = words == ["x", "y"]
     else:  # two samples may be named X and Y, but then no gene has several rows
@@ -172,16 +177,18 @@ def refuse_list_of_places(path: Path, head: Head, fields: Fields, rows_are_cells
         )
 
 
-def refuse_unclear_columns(path: Path, head: Head, fields: Fields, rows_are_cells: bool) -> None:
+def refuse_unclear_columns(path: Path, head: TableHead, fields: Fields, rows_are_cells: bool) -> None:
     """Asks about a column at either end whose values, but not its heading, look like an index or a position."""
     columns = _columns(head)
     if len(columns[0]) < 3:
         return
     for numbers in (fields.numbers, fields.numbers[::-1]):
         values = _as_numbers([columns[at] for at in numbers[:COMPARED_COLUMNS]])
-        for count in range(min(MOST_IN_DOUBT, len(values) - 1), 0, -1):
+        for count in range(min(MOST_SUSPECTS, len(values) - 1), 0, -1):
             heading = head.header[at := numbers[count - 1]]
-            if not GENE_NAME.search(heading) and _stands_apart(values[count - 1], values[count:], rows_are_cells):
+            if not GENE_NAME.search(heading) and _is_unlike_expression(
+                values[count - 1], values[count:], rows_are_cells
+            ):
                 suspects = [head.header[each] for each in sorted(numbers[:count])]
                 raise UnclearColumnsError(
                     f"Column {heading!r} of {path} ({', '.join(columns[at][:3])}, …) looks like an index or a "

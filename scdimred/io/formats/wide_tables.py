@@ -10,7 +10,7 @@ import numpy as np
 from ...errors import InputError
 from ...matrix.block import ALL_GENES, Block, Buffers, take
 from ...matrix.source import Source
-from ..delimited import COSMX_CELL, COSMX_FIELD, Head, open_text, split_line
+from ..delimited import COSMX_CELL, COSMX_FIELD, TableHead, open_text, split_line
 from ..storage.spool import Spool, entry_rows
 from .parsing import CERTAIN, FIRST, parse_rows
 from .table_fields import Axis, Fields, is_text
@@ -30,7 +30,7 @@ class WideTable:
     """Reads the rows as they come; `source` then has them as its rows."""
 
     path: Path
-    head: Head
+    head: TableHead
     fields: Fields
     rows: Axis
     texts: dict[int, list[str]] = field(default_factory=dict)  # by field, for each row of the matrix
@@ -43,9 +43,8 @@ class WideTable:
     def read(self) -> Source:
         self.texts = {at: [] for at in self.fields.texts}
         spool, buffers = Spool(str(self.path), 1, self.path.stat().st_size / 8, np.float32), Buffers()
-        with open_text(self.path) as file:
-            for _ in range(number := self.head.n_lines):
-                file.readline()
+        number = self.head.n_lines
+        with open_text(self.path, skip_lines=number) as file:
             while lines := file.readlines(PIECE_CHARACTERS):
                 block = self._parse(lines, number + 1, buffers)
                 spool.add(entry_rows(block, self._n_rows), block.indices, block.data)
@@ -58,9 +57,8 @@ class WideTable:
         places = np.empty(len(self.head.header), np.int32)
         places[fields.numbers], places[fields.texts] = np.arange(len(fields.numbers)), -1 - np.arange(len(fields.texts))
         indptr, spans = np.zeros(len(lines) + 1, np.int64), np.zeros((len(lines), len(fields.texts), 2), np.int64)
-        columns, values = (
-            buffers.get(*each) for each in (("columns", len(text), np.uint32), ("values", len(text), np.float32))
-        )
+        columns = buffers.get("columns", len(text), np.uint32)
+        values = buffers.get("values", len(text), np.float32)
         marks = np.array([[-1, 0], [-1, 0]])
         arguments = np.frombuffer(text, np.uint8), ord(self.head.delimiter), places, indptr[1:], spans
         kept = parse_rows(*arguments, columns, values, marks)
@@ -72,7 +70,7 @@ class WideTable:
         if fields.names is not None:
             kept &= [not self.rows.is_annotation(name) for name in texts[fields.names]]
         for line in np.flatnonzero(~kept).tolist():
-            self._irregular(split_line(lines[line], self.head.delimiter), first_line + line)
+            self._read_irregular_row(split_line(lines[line], self.head.delimiter), first_line + line)
         if COSMX_CELL in (by_heading := {self.head.header[at]: at for at in texts}) and COSMX_FIELD in by_heading:
             background = kept & [name == "0" for name in texts[by_heading[COSMX_CELL]]]
             kept, self.n_background = kept & ~background, self.n_background + int(background.sum())
@@ -81,7 +79,7 @@ class WideTable:
         rows = Block(indptr, columns[: indptr[-1]], values[: indptr[-1]])
         return rows if kept.all() else take(rows, np.flatnonzero(kept), ALL_GENES, buffers)
 
-    def _irregular(self, row: list[str], line: int) -> None:
+    def _read_irregular_row(self, row: list[str], line: int) -> None:
         """An empty row, a comment, or a row of annotations; anything else is an error."""
         header, where = self.head.header, f"Line {line} of {self.path}"
         if not any(row) or (row[0].startswith("#") and not any(row[1:])) or row[1:] == header[1:] or row == header[1:]:

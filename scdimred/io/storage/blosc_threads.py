@@ -11,17 +11,17 @@ from importlib import import_module
 def import_zarr_keeping_blosc_setting() -> None:
     """Importing zarr, as anndata does, turns blosc's threads off. Where the program uses blosc, undo that."""
     if (blosc := sys.modules.get("numcodecs.blosc")) and "zarr" not in sys.modules:
-        theirs = blosc.use_threads
+        original = blosc.use_threads
         import_module("zarr")
-        vars(blosc)["use_threads"] = theirs
+        vars(blosc)["use_threads"] = original
 
 
-class _Borrowed:
+class _SavedSetting:
     """The setting as we found it, and how many of our calls are running without it."""
 
     lock = threading.Lock()
     n_calls = 0
-    theirs: bool | None = None
+    original: bool | None = None
 
 
 @contextmanager
@@ -29,24 +29,24 @@ def without_blosc_threads() -> Iterator[None]:
     """For one call of blosc. Its threads would make ours queue, and would order the blocks of a chunk by chance."""
     from numcodecs import blosc
 
-    with _Borrowed.lock:
-        if not _Borrowed.n_calls:
-            _Borrowed.theirs, blosc.use_threads = blosc.use_threads, False
-        _Borrowed.n_calls += 1
+    with _SavedSetting.lock:
+        if not _SavedSetting.n_calls:
+            _SavedSetting.original, blosc.use_threads = blosc.use_threads, False
+        _SavedSetting.n_calls += 1
     try:
         yield
     finally:
-        with _Borrowed.lock:
-            _Borrowed.n_calls -= 1
-            if not _Borrowed.n_calls and blosc.use_threads is False:
-                blosc.use_threads = _Borrowed.theirs
+        with _SavedSetting.lock:
+            _SavedSetting.n_calls -= 1
+            if not _SavedSetting.n_calls and blosc.use_threads is False:
+                blosc.use_threads = _SavedSetting.original
 
 
 def _after_fork() -> None:
     """The child has none of the threads that were in a call."""
-    if _Borrowed.n_calls:
-        vars(sys.modules["numcodecs.blosc"])["use_threads"] = _Borrowed.theirs
-    _Borrowed.lock, _Borrowed.n_calls = threading.Lock(), 0
+    if _SavedSetting.n_calls:
+        vars(sys.modules["numcodecs.blosc"])["use_threads"] = _SavedSetting.original
+    _SavedSetting.lock, _SavedSetting.n_calls = threading.Lock(), 0
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -4,19 +4,21 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from importlib import import_module
 from pathlib import Path
-from types import ModuleType
-from typing import Any
+from typing import TypeAlias
 
+import h5py
 import numpy as np
+import zarr
 
 from ...errors import InputError
 from ...matrix.source import Source
-from . import hdf5
+from . import hdf5, zarr_arrays
 from .deferred import DeferredSource
 from .hdf5_links import Hdf5File, name_in_its_file, open_hdf5
 from .hdf5_strings import read_text
+
+Node: TypeAlias = h5py.Group | h5py.Dataset | zarr.Group | zarr.Array
 
 
 class Container:
@@ -25,15 +27,10 @@ class Container:
     def __init__(self, location: Path | str, kind: str) -> None:
         self.location, self.kind = location, kind
         self._file = Hdf5File(Path(location)) if kind == "hdf5" else None
-        self._root: Any = None  # of a store, which remembers what it was when first opened
-
-    @property
-    def arrays(self) -> ModuleType:
-        """The module with `compressed_source` and `dense_source`. zarr is only imported for a store."""
-        return hdf5 if self._file else import_module(".zarr_arrays", __package__)
+        self._root: zarr.Group | None = None  # of a store, which remembers what it was when first opened
 
     @contextmanager
-    def open(self) -> Iterator[Any]:
+    def open(self) -> Iterator[Node]:
         """The root group. Whatever a library finds amiss inside comes out as an error that names the file."""
         try:
             if self._file:
@@ -42,7 +39,7 @@ class Container:
                     yield root
             else:
                 if self._root is None:
-                    self._root = self.arrays.open_group(self.location)
+                    self._root = zarr_arrays.open_group(self.location)
                 self._root.store.check_unchanged()
                 yield self._root
         except (InputError, MemoryError, Warning):
@@ -54,20 +51,21 @@ class Container:
                 "Copy or write it again."
             ) from error
 
-    def _place_of(self, node: Any) -> tuple["Container", str]:
+    def _place_of(self, node: Node) -> tuple["Container", str]:
         """The container and the key that find a node again. Behind an external link, that is another file."""
         if self._file and self._file.linked:
             return Container(Path(node.file.filename), "hdf5"), name_in_its_file(node)
         return self, node.name
 
-    def stored_names(self, node: Any) -> "StoredNames":
+    def stored_names(self, node: Node) -> "StoredNames":
         return StoredNames(*self._place_of(node), node.shape[0])
 
-    def stored_source(self, node: Any, shape: tuple[int, int]) -> Source:
+    def stored_source(self, node: Node, shape: tuple[int, int]) -> Source:
         """A dense array, or a group of arrays whose compressed axis is the first of `shape`."""
-        return self.arrays.dense_source(node) if is_array(node) else self.arrays.compressed_source(node, shape)
+        backend = hdf5 if self._file else zarr_arrays
+        return backend.dense_source(node) if is_array(node) else backend.compressed_source(node, shape)
 
-    def deferred_source(self, node: Any, shape: tuple[int, int], by_genes: bool) -> Source:
+    def deferred_source(self, node: Node, shape: tuple[int, int], by_genes: bool) -> Source:
         """A matrix of `shape`, cells × genes, at no cost until it is used."""
         key, dtype = node.name.lstrip("/"), (node if is_array(node) else node["data"]).dtype
         holder, place = self._place_of(node)
@@ -79,7 +77,7 @@ class Container:
             return self.stored_source(root[key], shape)
 
 
-def is_array(node: Any) -> bool:
+def is_array(node: Node) -> bool:
     return hasattr(node, "dtype")
 
 

@@ -10,7 +10,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -27,11 +27,11 @@ MEMORY_SHARE = 0.5  # of the budget, so that the files can stay in the page cach
 DISK_SHARE = 0.25  # of what is free
 
 _lock = ForkSafeLock()
-_held: "weakref.WeakSet[_Shelf]" = weakref.WeakSet()
+_cache_files: "weakref.WeakSet[_CacheFile]" = weakref.WeakSet()
 
 
 @kernel
-def _narrow(values: np.ndarray, out: np.ndarray) -> bool:
+def _to_uint16(values: np.ndarray, out: np.ndarray) -> bool:
     """Whether every value is exactly a uint16."""
     exact = True
     for entry in range(len(values)):
@@ -42,7 +42,7 @@ def _narrow(values: np.ndarray, out: np.ndarray) -> bool:
     return exact
 
 
-class _Shelf:
+class _CacheFile:
     """A file with a place for every value, and the ranges of it that are filled."""
 
     def __init__(self, length: int, dtype: np.dtype) -> None:
@@ -50,73 +50,81 @@ class _Shelf:
         self._path: Path = scratch_folder(0, self) / "values"
         self._path.touch()
         os.truncate(self._path, self.n_bytes)
-        self._edges: list[int] = []  # starts and stops, by turns
+        self._filled: list[int] = []  # starts and stops, by turns
 
-    def _is_whole(self, file: Any) -> bool:
+    def _has_full_size(self, file: IO[bytes]) -> bool:
         return os.fstat(file.fileno()).st_size == self.n_bytes
 
     def has(self, start: int, stop: int) -> bool:
         with _lock.lock:
-            at = bisect_right(self._edges, start)
-            return at % 2 == 1 and stop <= self._edges[at]
+            at = bisect_right(self._filled, start)
+            return at % 2 == 1 and stop <= self._filled[at]
 
     def get(self, start: int, out: np.ndarray) -> bool:
         with suppress(OSError), self._path.open("rb", buffering=0) as file:
-            return self._is_whole(file) and os.preadv(file.fileno(), [out.data], start * out.itemsize) == out.nbytes
+            return (
+                self._has_full_size(file) and os.preadv(file.fileno(), [out.data], start * out.itemsize) == out.nbytes
+            )
         return False
 
     def put(self, start: int, values: np.ndarray) -> None:
         with suppress(OSError), self._path.open("r+b", buffering=0) as file:  # on a full disk, just decompress again
-            if self._is_whole(file) and os.pwrite(file.fileno(), values.data, start * values.itemsize) == values.nbytes:
+            if (
+                self._has_full_size(file)
+                and os.pwrite(file.fileno(), values.data, start * values.itemsize) == values.nbytes
+            ):
                 with _lock.lock:
-                    low, high = bisect_left(self._edges, start), bisect_right(self._edges, stop := start + len(values))
-                    self._edges[low:high] = [start] * (low % 2 == 0) + [stop] * (high % 2 == 0)
+                    low, high = (
+                        bisect_left(self._filled, start),
+                        bisect_right(self._filled, stop := start + len(values)),
+                    )
+                    self._filled[low:high] = [start] * (low % 2 == 0) + [stop] * (high % 2 == 0)
 
 
-class _DecodedOnce(Vector):
+class _CachedVector(Vector):
     def __init__(self, packed: Vector, allowance: float) -> None:
         self.dtype, self.length, self.reader_bytes = packed.dtype, packed.length, packed.reader_bytes + 2**22
         self._packed, self._allowance = packed, allowance
-        self._shelves: dict[np.dtype, _Shelf | None] = {}
+        self._files: dict[np.dtype, _CacheFile | None] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _DecodedOnce, (self._packed, 0)  # a cluster worker keeps nothing
+        return _CachedVector, (self._packed, 0)  # a cluster worker keeps nothing
 
-    def _shelf(self, dtype: np.dtype) -> _Shelf | None:
+    def _file_for(self, dtype: np.dtype) -> _CacheFile | None:
         """Made on first need, where it and all the others fit."""
         with _lock.lock:
-            if dtype not in self._shelves:
-                self._shelves[dtype] = None
-                needed = self.length * dtype.itemsize + sum(shelf.n_bytes for shelf in _held)
+            if dtype not in self._files:
+                self._files[dtype] = None
+                needed = self.length * dtype.itemsize + sum(cache.n_bytes for cache in _cache_files)
                 with suppress(OSError, InputError):
                     if needed <= self._allowance and needed <= DISK_SHARE * shutil.disk_usage(settings.scratch).free:
-                        _held.add(shelf := _Shelf(self.length, dtype))
-                        self._shelves[dtype] = shelf
-            return self._shelves[dtype]
+                        _cache_files.add(cache := _CacheFile(self.length, dtype))
+                        self._files[dtype] = cache
+            return self._files[dtype]
 
     @contextmanager
     def open(self) -> Iterator[Read]:
         buffers = Buffers()
 
         def read(start: int, stop: int) -> np.ndarray:
-            for shelf in list(self._shelves.values()):
-                if shelf and shelf.has(start, stop):
-                    kept = buffers.get(f"kept {shelf.dtype}", stop - start, shelf.dtype)
-                    if shelf.get(start, kept):
+            for cache in list(self._files.values()):
+                if cache and cache.has(start, stop):
+                    kept = buffers.get(f"kept {cache.dtype}", stop - start, cache.dtype)
+                    if cache.get(start, kept):
                         return buffers.cast("values", kept, self.dtype)
             values = decode(start, stop)
             if 2 * self.length <= self._allowance and len(values):
                 narrow = buffers.get("kept uint16", len(values), np.uint16)
-                kept = narrow if values.itemsize > 2 and _narrow(values, narrow) else values
-                if shelf := self._shelf(kept.dtype):
-                    shelf.put(start, kept)
+                kept = narrow if values.itemsize > 2 and _to_uint16(values, narrow) else values
+                if cache := self._file_for(kept.dtype):
+                    cache.put(start, kept)
             return values
 
         with self._packed.open() as decode:
             yield read
 
 
-def decoded_once(packed: Vector) -> Vector:
+def with_decode_cache(packed: Vector) -> Vector:
     if packed.length < SHORTEST or not packed.dtype.isnative:
         return packed
-    return _DecodedOnce(packed, MEMORY_SHARE * settings.memory)
+    return _CachedVector(packed, MEMORY_SHARE * settings.memory)

@@ -27,25 +27,25 @@ class DeferredSource(Source):
         self.name, self.shape, self.dtype, self.sparse = name, (int(shape[0]), int(shape[1])), np.dtype(dtype), sparse
         self.stored, self._by_genes, self._lock = stored, by_genes, ForkSafeLock()
         self.bound_to_process = by_genes
-        self._made: Source | None = None
+        self._converted: Source | None = None
 
-    def made(self) -> Source:
+    def converted(self) -> Source:
         with self._lock.lock:
-            if self._made is None:
-                self._made = transposed(self.stored()) if self._by_genes else self.stored()
-                self.reader_bytes = self._made.reader_bytes
-                self.bound_to_process |= self._made.bound_to_process
-            return self._made
+            if self._converted is None:
+                self._converted = transposed(self.stored()) if self._by_genes else self.stored()
+                self.reader_bytes = self._converted.reader_bytes
+                self.bound_to_process |= self._converted.bound_to_process
+            return self._converted
 
     def __getstate__(self) -> dict[str, Any]:
-        self.made()  # once here, not once on every worker
+        self.converted()  # once here, not once on every worker
         return self.__dict__ | {"_lock": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state, _lock=ForkSafeLock())
 
     def partition_bounds(self) -> np.ndarray:
-        return self.made().partition_bounds()
+        return self.converted().partition_bounds()
 
     def blocks(self, rows: np.ndarray, dtype: np.dtype) -> Iterator[tuple[int, Block]]:
-        return self.made().blocks(rows, dtype)
+        return self.converted().blocks(rows, dtype)

@@ -16,7 +16,7 @@ from ...errors import InputError
 from ...matrix.block import Buffers
 from ...matrix.source import BLOCK_ENTRIES, CsrSource, DenseSource, Vector
 from .chunks import ChunkedVector, Decode
-from .decode_cache import decoded_once
+from .decode_cache import with_decode_cache
 from .hdf5_links import Hdf5File, name_in_its_file, open_hdf5
 from .input_file import InputFile, PlainVector
 
@@ -60,7 +60,7 @@ class _DeflatedVector(ChunkedVector):
             yield decode
 
 
-class _LibraryVector(ChunkedVector):
+class _H5pyVector(ChunkedVector):
     """Any other layout or filter, left to h5py."""
 
     def __init__(self, file: InputFile, dataset: h5py.Dataset) -> None:
@@ -84,7 +84,7 @@ def vector(dataset: h5py.Dataset) -> Vector:
     file, shifted = Hdf5File(Path(opened.filename)), opened.userblock_size > 0
     if dataset.chunks is None:
         offset = None if dataset.external or dataset.is_virtual else dataset.id.get_offset()
-        return _LibraryVector(file, dataset) if offset is None or shifted else PlainVector(file, *form, [0], [offset])
+        return _H5pyVector(file, dataset) if offset is None or shifted else PlainVector(file, *form, [0], [offset])
     layout = dataset.id.get_create_plist()
     filters = [layout.get_filter(number)[0] for number in range(layout.get_nfilters())]
     chunks: list[h5py.h5d.StoreInfo] = []
@@ -93,7 +93,7 @@ def vector(dataset: h5py.Dataset) -> Vector:
     length = dataset.chunks[0]
     complete = len(chunks) == -(-len(dataset) // length) and not any(chunk.filter_mask for chunk in chunks)
     if not chunks or not complete or shifted or filters not in ([], [DEFLATE], [SHUFFLE, DEFLATE]):
-        return _LibraryVector(file, dataset)
+        return _H5pyVector(file, dataset)
     places = np.array([(chunk.byte_offset, chunk.size) for chunk in chunks], np.int64)
     if filters:
         return _DeflatedVector(file, dataset, places, SHUFFLE in filters)
@@ -106,7 +106,7 @@ def compressed_source(group: h5py.Group, shape: tuple[int, int]) -> CsrSource:
     name = f"{group.file.filename}: {group.name.lstrip('/')}"
     indptr, *entries = (vector(group[part]) for part in ("indptr", "indices", "data"))
     return CsrSource(
-        name, shape, indptr, *(each if isinstance(each, PlainVector) else decoded_once(each) for each in entries)
+        name, shape, indptr, *(each if isinstance(each, PlainVector) else with_decode_cache(each) for each in entries)
     )
 
 

@@ -5,7 +5,6 @@ HDF5 reads a virtual dataset whose source is gone, or external storage that is c
 
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
 
 import h5py
 
@@ -24,7 +23,7 @@ def open_hdf5(path: Path) -> h5py.File:
         raise InputError(f"{path} cannot be opened as HDF5: {error}. If it was cut short, copy it again.") from error
 
 
-def name_in_its_file(node: Any) -> str:
+def name_in_its_file(node: h5py.HLObject) -> str:
     """The path of a node in the file that holds it. Its `name` is that of a soft link, if one led to another file."""
     file = node.file
     return str(node.name if file.get(node.name) == node else file[node.ref].name)
@@ -50,7 +49,7 @@ class _Links:
             "into one file."
         )
 
-    def _follow(self, node: Any) -> None:
+    def _follow(self, node: h5py.HLObject) -> None:
         holder = Path(node.file.filename).absolute()
         if (place := (str(holder.resolve()), name_in_its_file(node))) in self._seen:
             return

@@ -13,8 +13,8 @@ import numpy as np
 from ...engine.jit import kernel
 from ..dataset import as_text
 
-FEWEST = 1000  # names that are worth it
-MOST_REMEMBERED = 2**21  # bytes: a list of genes, which the next file is likely to repeat
+FEWEST_STRINGS = 1000  # names that are worth it
+LARGEST_CACHED = 2**21  # bytes: a list of genes, which the next file is likely to repeat
 LARGEST_COLLECTION = 2**17
 _REFERENCE = np.dtype([("length", "<u4"), ("address", "<i8"), ("number", "<u4")])
 _SIGNATURE = int.from_bytes(b"GCOL\x01", "little")
@@ -31,16 +31,16 @@ def _integer(heap: np.ndarray, at: int, n_bytes: int) -> np.int64:
 @kernel
 def _gather(heap: np.ndarray, lengths: np.ndarray, starts: np.ndarray, numbers: np.ndarray, out: np.ndarray) -> bool:
     """Copy each string into `out`, leaving a zero after it. `starts` are those of the collections, within `heap`."""
-    places, current, end, filled, patience = np.zeros(2**16, np.int32), -1, 0, 0, 8 * len(lengths) + 2**17
+    places, current, end, filled, steps_left = np.zeros(2**16, np.int32), -1, 0, 0, 8 * len(lengths) + 2**17
     for name in range(len(lengths)):
         if starts[name] != current:
             current = starts[name]
-            if current + 16 > len(heap) or _integer(heap, current, 5) != _SIGNATURE or patience < 0:
+            if current + 16 > len(heap) or _integer(heap, current, 5) != _SIGNATURE or steps_left < 0:
                 return False
             at, end = current + 16, min(current + _integer(heap, current + 8, 6), len(heap))
             while at + 16 <= end and _integer(heap, at, 2):
                 places[_integer(heap, at, 2)] = at
-                at, patience = at + 16 + (_integer(heap, at + 8, 6) + 7) // 8 * 8, patience - 1
+                at, steps_left = at + 16 + (_integer(heap, at + 8, 6) + 7) // 8 * 8, steps_left - 1
         at, length = places[numbers[name] & 0xFFFF], lengths[name]
         if (
             not current < at <= end - 16 - length
@@ -54,7 +54,7 @@ def _gather(heap: np.ndarray, lengths: np.ndarray, starts: np.ndarray, numbers: 
     return True
 
 
-def _joined(dataset: h5py.Dataset, start: int, count: int) -> bytes | None:
+def _read_from_heap(dataset: h5py.Dataset, start: int, count: int) -> bytes | None:
     offset, file = dataset.id.get_offset(), dataset.file
     plain = offset is not None and file.driver == "sec2" and not file.userblock_size
     if not plain or dataset.id.get_storage_size() != _REFERENCE.itemsize * len(dataset):
@@ -67,10 +67,8 @@ def _joined(dataset: h5py.Dataset, start: int, count: int) -> bytes | None:
     low, high, size = int(addresses.min()), int(addresses.max()), int(lengths.sum()) + count
     if low <= 0 or max(high - low, size) > min(400 * count, 2**30):
         return None
-    heap, out = (
-        np.frombuffer(os.pread(handle, high - low + LARGEST_COLLECTION, low), np.uint8),
-        np.zeros(size, np.uint8),
-    )
+    heap = np.frombuffer(os.pread(handle, high - low + LARGEST_COLLECTION, low), np.uint8)
+    out = np.zeros(size, np.uint8)
     found = _gather(heap, lengths, addresses - low, numbers, out) and np.count_nonzero(out) == size - count
     return out[:-1].tobytes() if found else None
 
@@ -79,14 +77,14 @@ def _split(joined: bytes) -> np.ndarray:
     return np.array(joined.decode().split("\0"), object)
 
 
-_split_once = lru_cache(maxsize=4)(_split)
+_cached_split = lru_cache(maxsize=4)(_split)
 
 
 def read_text(array: h5py.Dataset, rows: slice = slice(None)) -> np.ndarray:
     """A run of a 1-D HDF5 or zarr array, as Python strings."""
     start, stop, step = rows.indices(array.shape[0])
-    if isinstance(array, h5py.Dataset) and step == 1 and stop - start >= FEWEST:
+    if isinstance(array, h5py.Dataset) and step == 1 and stop - start >= FEWEST_STRINGS:
         kind = h5py.check_string_dtype(array.dtype)
-        if kind and kind.length is None and (joined := _joined(array, start, stop - start)):
-            return _split_once(joined).copy() if len(joined) <= MOST_REMEMBERED else _split(joined)
+        if kind and kind.length is None and (joined := _read_from_heap(array, start, stop - start)):
+            return _cached_split(joined).copy() if len(joined) <= LARGEST_CACHED else _split(joined)
     return as_text(array[rows])

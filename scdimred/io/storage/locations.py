@@ -26,27 +26,27 @@ ROOT_FILES = ("zarr.json", ".zgroup")
 REQUESTS_IN_FLIGHT = 8  # for each reader of a URL
 
 
-class Reader(NamedTuple):
+class FileReader(NamedTuple):
     """One thread's access to the files. A part is a slice of bytes; a negative start counts from the end."""
 
     # None where there is no such file, and short where it is. Valid until the next call.
     read: Callable[[str, slice], np.ndarray | None]
     # Starts to fetch what will be read soon.
-    expect: Callable[[str, slice], None] = lambda key, part: None
+    prefetch: Callable[[str, slice], None] = lambda key, part: None
 
 
 class Location(ABC):
     """Holds no open file, so that it can travel to a cluster."""
 
     name: str
-    _opened: float = float("inf")  # in nanoseconds; a file that is newer is refused
+    _opened_at: float = float("inf")  # in nanoseconds; a file that is newer is refused
 
-    def watch(self) -> None:
+    def refuse_later_changes(self) -> None:
         """Refuse from now on to read what has been changed since. It costs nothing for files that are not read."""
         # A file server's clock may be ahead of ours. The root's metadata, which is written last, shows how far.
-        self._opened = max(time.time_ns(), *map(self._written, ROOT_FILES))
+        self._opened_at = max(time.time_ns(), *map(self._change_time, ROOT_FILES))
 
-    def _written(self, key: str) -> float:
+    def _change_time(self, key: str) -> float:
         """When a file was written, by the clock of what holds it; 0 if that is not known."""
         return 0
 
@@ -54,7 +54,7 @@ class Location(ABC):
         return InputError(f"{self.name}: {key} was changed or removed after it was opened. Read it again.")
 
     @abstractmethod
-    def reader(self) -> AbstractContextManager[Reader]: ...
+    def reader(self) -> AbstractContextManager[FileReader]: ...
 
     @abstractmethod
     def children(self, folder: str) -> list[str]: ...
@@ -69,17 +69,17 @@ class Location(ABC):
             return None if found is None else found.tobytes()
 
 
-class Folder(Location):
+class FolderLocation(Location):
     def __init__(self, path: Path) -> None:
         self.name = str(path.absolute())
 
-    def _written(self, key: str) -> float:
+    def _change_time(self, key: str) -> float:
         return path.stat().st_ctime_ns if (path := Path(self.name, key)).exists() else 0
 
-    def _check_age(self, key: str, status: os.stat_result) -> None:
+    def _check_not_newer(self, key: str, status: os.stat_result) -> None:
         """A copy may keep an old date, but not an old ctime. `chmod -R` renews that too, and the store's own."""
-        if status.st_ctime_ns > self._opened and (
-            status.st_mtime_ns > self._opened or self._written("") <= self._opened
+        if status.st_ctime_ns > self._opened_at and (
+            status.st_mtime_ns > self._opened_at or self._change_time("") <= self._opened_at
         ):
             raise self.changed(key)
 
@@ -87,12 +87,12 @@ class Folder(Location):
         """The nearest folder that exists is newer if a file was removed, which would otherwise be read as zeros."""
         while folder:
             try:
-                return self._check_age(folder, os.stat(f"{self.name}/{folder}"))  # noqa: PTH116
+                return self._check_not_newer(folder, os.stat(f"{self.name}/{folder}"))  # noqa: PTH116
             except (FileNotFoundError, NotADirectoryError):
                 folder = folder.rpartition("/")[0]
 
     @contextmanager
-    def reader(self) -> Iterator[Reader]:
+    def reader(self) -> Iterator[FileReader]:
         buffers = Buffers()
         held: dict[str, tuple[int, int]] = {}  # the descriptor and size of the file that was last read
         check_folder = lru_cache(1)(self._check_folder)
@@ -108,7 +108,7 @@ class Folder(Location):
                     check_folder(key.rpartition("/")[0])
                     descriptor = os.open(f"{self.name}/{key}", os.O_RDONLY)
                     held[key] = descriptor, (status := os.fstat(descriptor)).st_size
-                    self._check_age(key, status)
+                    self._check_not_newer(key, status)
                 descriptor, size = held[key]
                 start, stop, _ = part.indices(size)
                 out, filled = buffers.get("bytes", max(stop - start, 0), np.uint8), 0
@@ -121,13 +121,13 @@ class Folder(Location):
             except OSError as error:
                 raise InputError(f"{self.name}: {key} cannot be read: {error.strerror}.") from error
 
-        def expect(key: str, part: slice) -> None:
+        def prefetch(key: str, part: slice) -> None:
             with suppress(OSError, AttributeError), open(f"{self.name}/{key}", "rb", 0) as file:  # noqa: PTH123
                 length = part.stop - part.start if part.stop else 0
                 os.posix_fadvise(file.fileno(), part.start, length, os.POSIX_FADV_WILLNEED)  # not on macOS
 
         try:
-            yield Reader(read, expect)
+            yield FileReader(read, prefetch)
         finally:
             release()
 
@@ -139,7 +139,7 @@ class Folder(Location):
         return InputFile(Path(self.name, key)).stamp
 
 
-class Archive(Location):
+class ZipLocation(Location):
     """A zip file of a store, or of the folder that is one."""
 
     def __init__(self, path: Path) -> None:
@@ -160,7 +160,7 @@ class Archive(Location):
             raise InputError(f"{path} uses a compression method other than deflate. Unpack it first.")
 
     @contextmanager
-    def reader(self) -> Iterator[Reader]:
+    def reader(self) -> Iterator[FileReader]:
         buffers = Buffers()
         inflated: dict[str, np.ndarray] = {}
 
@@ -187,7 +187,7 @@ class Archive(Location):
             raise InputError(f"{self.name} is damaged: {key} fails the archive's checksum. Copy it again.")
 
         with self._file.open() as read_into:
-            yield Reader(read)
+            yield FileReader(read)
 
     def children(self, folder: str) -> list[str]:
         prefix = folder and f"{folder}/"
@@ -218,13 +218,13 @@ def _note_fork() -> None:
 os.register_at_fork(after_in_child=_note_fork)
 
 
-class Remote(Location):
+class UrlLocation(Location):
     """Object storage or a web server. Credentials are never kept here, so they never travel or get written."""
 
     def __init__(self, url: str) -> None:
         self.name = url.rstrip("/")
 
-    def _ask(self, key: str, request: Callable[[Any], Any]) -> Any:
+    def _request(self, key: str, request: Callable[[Any], Any]) -> Any:
         if _forked_after_connecting:
             raise InputError(
                 f"{self.name} cannot be fetched in a process that was forked after its parent had read a URL. "
@@ -243,37 +243,37 @@ class Remote(Location):
                 "endpoint and the credentials; for a public bucket, set AWS_SKIP_SIGNATURE=true."
             ) from error
 
-    def _written(self, key: str) -> float:
-        details = self._ask(key, lambda store: store.head(key))
+    def _change_time(self, key: str) -> float:
+        details = self._request(key, lambda store: store.head(key))
         return details["last_modified"].timestamp() * 1e9 if details else 0
 
     def _fetch(self, key: str, part: slice) -> np.ndarray | None:
         if part.start < 0:  # not every service takes a range from the end
-            if (details := self._ask(key, lambda store: store.head(key))) is None:
+            if (details := self._request(key, lambda store: store.head(key))) is None:
                 return None
             part = slice(max(details["size"] + part.start, 0), details["size"])
         options = {} if part == WHOLE or not part.stop else {"range": (part.start, part.stop)}
 
         def get(store: Any) -> Any:
             answer = store.get(key, options=options)
-            if answer.meta["last_modified"].timestamp() * 1e9 > self._opened:
+            if answer.meta["last_modified"].timestamp() * 1e9 > self._opened_at:
                 raise self.changed(key)
             return answer.bytes()
 
-        found = self._ask(key, get)
+        found = self._request(key, get)
         return None if found is None else np.frombuffer(found, np.uint8)
 
     @contextmanager
-    def reader(self) -> Iterator[Reader]:
-        expected: deque[tuple[str, slice, Future[np.ndarray | None]]] = deque(maxlen=8 * REQUESTS_IN_FLIGHT)
+    def reader(self) -> Iterator[FileReader]:
+        prefetched: deque[tuple[str, slice, Future[np.ndarray | None]]] = deque(maxlen=8 * REQUESTS_IN_FLIGHT)
         pool = ThreadPoolExecutor(REQUESTS_IN_FLIGHT)
 
         def read(key: str, part: slice) -> np.ndarray | None:
-            for position, (its_key, span, future) in enumerate(expected):
+            for position, (fetched_key, span, future) in enumerate(prefetched):
                 inside = part.stop and span.stop and span.start <= part.start and part.stop <= span.stop
-                if its_key == key and (inside or span == part):
+                if fetched_key == key and (inside or span == part):
                     for _ in range(position):
-                        expected.popleft()
+                        prefetched.popleft()
                     found = future.result()
                     if found is None or span == part:
                         return found
@@ -281,23 +281,25 @@ class Remote(Location):
             return self._fetch(key, part)
 
         try:
-            yield Reader(read, lambda key, part: expected.append((key, part, pool.submit(self._fetch, key, part))))
+            yield FileReader(
+                read, lambda key, part: prefetched.append((key, part, pool.submit(self._fetch, key, part)))
+            )
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
     def children(self, folder: str) -> list[str]:
-        found = self._ask(folder, lambda store: store.list_with_delimiter(folder or None)) or {}
+        found = self._request(folder, lambda store: store.list_with_delimiter(folder or None)) or {}
         paths = [*found.get("common_prefixes", ()), *(each["path"] for each in found.get("objects", ()))]
         return sorted(each.rpartition("/")[2] for each in paths)
 
     def stamp(self, key: str) -> object:
         if key.endswith("/"):  # object storage has no folders
             return None
-        details = self._ask(key, lambda store: store.head(key))
+        details = self._request(key, lambda store: store.head(key))
         return details and (details["size"], details["e_tag"], details["last_modified"])
 
     def inventory(self) -> dict[str, tuple[Any, ...]]:
-        listed = self._ask("", lambda store: store.list().collect()) or ()
+        listed = self._request("", lambda store: store.list().collect()) or ()
         return {each["path"]: (each["size"], each["e_tag"]) for each in listed}
 
 
@@ -305,10 +307,10 @@ def is_url(source: object) -> bool:
     return isinstance(source, str) and bool(re.match(r"[A-Za-z][A-Za-z0-9+.-]+://", source))
 
 
-def locate(source: str | os.PathLike[str]) -> Location:
+def store_location(source: str | os.PathLike[str]) -> Location:
     if is_url(source):
-        return Remote(str(source))
+        return UrlLocation(str(source))
     path = Path(source).expanduser()
     if not path.exists():
         raise InputError(f"There is no store at {path}. Check the path.")
-    return Folder(path) if path.is_dir() else Archive(path)
+    return FolderLocation(path) if path.is_dir() else ZipLocation(path)

@@ -1,12 +1,10 @@
 """Turns entries in any order into a cell-major matrix in scratch, in bounded memory.
 
-Entries that arrive in cell order go straight to their final place. Once the order breaks, the rest are dealt into
+Entries that arrive in cell order go straight to their final place. Once the order breaks, the rest are n_bucketed into
 a file for each run of cells, and these are sorted one at a time.
 """
 
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
-from pathlib import Path
+from contextlib import closing
 
 import numpy as np
 import scipy.sparse as sp
@@ -28,7 +26,7 @@ MOST_BUCKETS = 2**13
 SORTING_BYTES = 40  # for each entry of a bucket
 
 
-class _Folder:
+class _ScratchFolder:
     """Scratch files that last as long as anything refers to this."""
 
     def __init__(self, n_bytes: float) -> None:
@@ -36,13 +34,13 @@ class _Folder:
 
 
 class _ScratchVector(PlainVector):
-    def __init__(self, folder: _Folder, name: str, length: int, dtype: DTypeLike) -> None:
+    def __init__(self, folder: _ScratchFolder, name: str, length: int, dtype: DTypeLike) -> None:
         super().__init__(InputFile(folder.path / name), length, np.dtype(dtype), [0], [0])
         self._folder = folder
 
 
 @kernel
-def _count(cells: np.ndarray, last: int, counts: np.ndarray) -> bool:
+def _count_entries(cells: np.ndarray, last: int, counts: np.ndarray) -> bool:
     """Add to the entries of each cell, and tell whether the cells still come in order."""
     ordered = True
     for entry in range(len(cells)):
@@ -54,7 +52,9 @@ def _count(cells: np.ndarray, last: int, counts: np.ndarray) -> bool:
 
 
 @kernel
-def _deal(cells: np.ndarray, genes: np.ndarray, words: np.ndarray, shift: int, ends: np.ndarray) -> np.ndarray:
+def _group_by_bucket(
+    cells: np.ndarray, genes: np.ndarray, words: np.ndarray, shift: int, ends: np.ndarray
+) -> np.ndarray:
     """Records of cell, gene and the words of the value, grouped by bucket. `ends` gets the end of each group."""
     records = np.empty((len(cells), 2 + words.shape[1]), np.uint32)
     for entry in range(len(cells)):
@@ -75,12 +75,10 @@ class Spool:
     """`add` batches of entries, then take the `source`. `most_cells` and `n_entries` may be estimates from above."""
 
     def __init__(self, name: str, most_cells: int, n_entries: float, dtype: DTypeLike) -> None:
-        self._name, self.dtype = (
-            name,
-            np.dtype(dtype).newbyteorder("=") if np.dtype(dtype).itemsize >= 4 else np.dtype("f4"),
-        )
+        self._name = name
+        self.dtype = np.dtype(dtype).newbyteorder("=") if np.dtype(dtype).itemsize >= 4 else np.dtype("f4")
         self._record = np.dtype([("cell", np.int32), ("gene", np.int32), ("value", self.dtype)])
-        self._folder = _Folder(n_entries * self._record.itemsize)
+        self._folder = _ScratchFolder(n_entries * self._record.itemsize)
         self._counts = np.zeros(most_cells, np.int64)
         height = max(BUCKET_ENTRIES * most_cells / max(n_entries, 1), 2 * most_cells / MOST_BUCKETS, 1)
         self._shift = min(int(height).bit_length() - 1, 31)
@@ -88,19 +86,18 @@ class Spool:
         for part in ("indices", "data"):
             self._write(part, np.empty(0))
 
-    @contextmanager
-    def _writing(self) -> Iterator[None]:
+    def _write(self, name: str, values: np.ndarray, start: int | None = None) -> None:
+        """Append to a scratch file, or write into it from element `start`."""
         try:
-            yield
+            with (self._folder.path / name).open("ab" if start is None else "r+b") as file:
+                if start is not None:
+                    file.seek(start * values.itemsize)
+                file.write(values.data)
         except OSError as error:
             raise InputError(
                 f"Cannot convert {self._name} in {self._folder.path.parent}: {error.strerror}. "
                 "Point sd.settings.scratch, or compute.scratch, at another disk."
             ) from error
-
-    def _write(self, name: str, values: np.ndarray) -> None:
-        with self._writing(), (self._folder.path / name).open("ab") as file:
-            file.write(values.data)
 
     def add(self, cells: np.ndarray, genes: np.ndarray, values: np.ndarray) -> None:
         """Entries whose cell and gene numbers have been checked. Repeated entries add up."""
@@ -111,7 +108,7 @@ class Spool:
         if (beyond := int(cells.max()) + 1 - len(self._counts)) > 0:
             self._counts = np.pad(self._counts, (0, max(beyond, len(self._counts))))
         if self._in_order:
-            self._in_order, self._last = _count(cells, self._last, self._counts), int(cells[-1])
+            self._in_order, self._last = _count_entries(cells, self._last, self._counts), int(cells[-1])
             if self._in_order:
                 self._write("indices", genes)
                 self._write("data", values)
@@ -119,7 +116,7 @@ class Spool:
                 return
             self._counts -= np.bincount(cells, minlength=len(self._counts))
         ends = np.zeros((len(self._counts) >> self._shift) + 2, np.int64)
-        records = _deal(cells, genes, values.view(np.uint32).reshape(len(values), -1), self._shift, ends)
+        records = _group_by_bucket(cells, genes, values.view(np.uint32).reshape(len(values), -1), self._shift, ends)
         for bucket, group in enumerate(np.split(records, ends[:-2])):
             if len(group):
                 self._write(f"bucket-{bucket}", group)
@@ -143,14 +140,14 @@ class Spool:
         """Merge each bucket with what came in order, into the final files. Returns their `indptr`."""
         bounds = np.append(np.arange(0, shape[0], 1 << self._shift), shape[0])
         paths = [self._folder.path / f"bucket-{bucket}" for bucket in range(len(bounds) - 1)]
-        dealt = np.array([path.stat().st_size // self._record.itemsize if path.exists() else 0 for path in paths])
-        sizes = dealt + np.diff(indptr[bounds])
+        n_bucketed = np.array([path.stat().st_size // self._record.itemsize if path.exists() else 0 for path in paths])
+        sizes = n_bucketed + np.diff(indptr[bounds])
         starts, merged = np.cumsum(sizes) - sizes, np.zeros(shape[0] + 1, np.int64)
         budget.require(task_bytes := SORTING_BYTES * int(sizes.max()), f"Transposing {self._name}")
 
         def sort(bucket: int) -> None:
             low, high = bounds[bucket : bucket + 2].tolist()
-            records = np.fromfile(paths[bucket], self._record) if dealt[bucket] else np.empty(0, self._record)
+            records = np.fromfile(paths[bucket], self._record) if n_bucketed[bucket] else np.empty(0, self._record)
             paths[bucket].unlink(missing_ok=True)
             with indices.open() as read_indices, data.open() as read_data:
                 span = int(indptr[low]), int(indptr[high])
@@ -162,7 +159,7 @@ class Spool:
             by_cell = sp.csr_matrix((values, cells, np.arange(len(cells) + 1)), (len(cells), high - low)).tocsc()
             merged[low + 1 : high + 1] = starts[bucket] + by_cell.indptr[1:]
             for part, array in (("indices", genes[by_cell.indices]), ("data", by_cell.data)):
-                self._write_at(self._folder.path / f"sorted {part}", int(starts[bucket]), array)
+                self._write(f"sorted {part}", array, int(starts[bucket]))
 
         for part in ("indices", "data"):
             self._write(f"sorted {part}", np.empty(0))
@@ -171,15 +168,10 @@ class Spool:
             (self._folder.path / part).unlink()
         return merged
 
-    def _write_at(self, path: Path, start: int, values: np.ndarray) -> None:
-        with self._writing(), path.open("r+b") as file:
-            file.seek(start * values.itemsize)
-            file.write(values.data)
 
-
-def entry_rows(block: Block, first: int) -> np.ndarray:
+def entry_rows(block: Block | sp.csr_matrix, first: int) -> np.ndarray:
     """The row of each entry of a block that starts at row `first`."""
-    return np.repeat(np.arange(first, first + block.n_rows, dtype=np.uint32), np.diff(block.indptr))
+    return np.repeat(np.arange(first, first + len(block.indptr) - 1, dtype=np.uint32), np.diff(block.indptr))
 
 
 def transposed(source: Source) -> Source:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import product
-from typing import Any
 
 import numpy as np
 import zarr
@@ -14,26 +13,26 @@ from ...engine.threads import spans
 from ...errors import InputError
 from ...matrix.source import CsrSource, DenseSource, Vector
 from .chunks import ChunkedVector, Decode
-from .decode_cache import decoded_once
-from .locations import ROOT_FILES, Remote, locate
-from .zarr_chunks import Chunks, Coordinates
+from .decode_cache import with_decode_cache
+from .locations import ROOT_FILES, UrlLocation, store_location
+from .zarr_chunks import Coordinates, ZarrChunks
 from .zarr_format import damaged
 from .zarr_store import CheckedStore
 
 
-def open_group(source: str | os.PathLike[str]) -> Any:
+def open_group(source: str | os.PathLike[str]) -> zarr.Group:
     """The root of a store in a folder, in a zip file or at a URL, to read from."""
-    location = locate(source)
+    location = store_location(source)
     if all(location.read(name) is None for name in ROOT_FILES):
         raise InputError(
             f"{location.name} is not a whole zarr store: it has no zarr.json or .zgroup. Check the path; if a write "
             "or a copy was interrupted, do it again."
         )
-    location.watch()
+    location.refuse_later_changes()
     store = CheckedStore(location)
     try:
         # Consolidated metadata can be stale, so it is used only where each request is slow.
-        return zarr.open_group(store, mode="r", use_consolidated=None if isinstance(location, Remote) else False)
+        return zarr.open_group(store, mode="r", use_consolidated=None if isinstance(location, UrlLocation) else False)
     except InputError:
         raise
     except (ValueError, TypeError, KeyError) as error:
@@ -41,7 +40,7 @@ def open_group(source: str | os.PathLike[str]) -> Any:
 
 
 class _ZarrVector(ChunkedVector):
-    def __init__(self, chunks: Chunks) -> None:
+    def __init__(self, chunks: ZarrChunks) -> None:
         super().__init__(chunks.shape[0], chunks.dtype, chunks.chunk_shape[0])
         self._chunks = chunks
 
@@ -51,9 +50,9 @@ class _ZarrVector(ChunkedVector):
             yield lambda number, out: decode((number,), out)
 
 
-def vector(array: Any, may_be_absent: Callable[[Coordinates], bool] | None = None) -> Vector:
+def vector(array: zarr.Array, may_be_absent: Callable[[Coordinates], bool] | None = None) -> Vector:
     """The fastest way to read a 1-D array."""
-    return _ZarrVector(Chunks(array, may_be_absent))
+    return _ZarrVector(ZarrChunks(array, may_be_absent))
 
 
 def _pieces(values: Vector, start: int = 0) -> Iterator[np.ndarray]:
@@ -82,7 +81,7 @@ def _never(chunk: Coordinates) -> bool:
     return False
 
 
-def compressed_source(group: Any, shape: tuple[int, int]) -> CsrSource:
+def compressed_source(group: zarr.Group, shape: tuple[int, int]) -> CsrSource:
     """A group with `indptr`, `indices` and `data`, whose compressed axis is the first of `shape`."""
     location = group.store.location
     try:
@@ -96,14 +95,14 @@ def compressed_source(group: Any, shape: tuple[int, int]) -> CsrSource:
         f"{location.name}: {group.path}",
         shape,
         vector(indptr, partial(_only_empty_rows, offsets, indptr.chunks[0], int(shape[1]), n_values)),
-        *(map(decoded_once, entries) if slow else entries),
+        *(map(with_decode_cache, entries) if slow else entries),
     )
 
 
-class _Rectangles:
+class _DenseSlicer:
     """Slices of a 2-D array. The last chunk is kept, as the next slice often starts in it."""
 
-    def __init__(self, chunks: Chunks, decode: Callable[[Coordinates, np.ndarray], None]) -> None:
+    def __init__(self, chunks: ZarrChunks, decode: Callable[[Coordinates, np.ndarray], None]) -> None:
         self._chunks, self._decode = chunks, decode
         self._held, self._values = (-1, -1), np.empty(chunks.chunk_shape, chunks.dtype)
 
@@ -127,11 +126,11 @@ def _overlaps(wanted: range, step: int) -> Iterator[tuple[int, slice, slice]]:
 
 
 @contextmanager
-def _open_rectangles(chunks: Chunks) -> Iterator[_Rectangles]:
+def _open_slicer(chunks: ZarrChunks) -> Iterator[_DenseSlicer]:
     with chunks.decoder() as decode:
-        yield _Rectangles(chunks, decode)
+        yield _DenseSlicer(chunks, decode)
 
 
-def dense_source(array: Any) -> DenseSource:
+def dense_source(array: zarr.Array) -> DenseSource:
     name = f"{array.store.location.name}: {array.path}"
-    return DenseSource(name, array.shape, array.dtype, partial(_open_rectangles, Chunks(array)), array.chunks)
+    return DenseSource(name, array.shape, array.dtype, partial(_open_slicer, ZarrChunks(array)), array.chunks)

@@ -11,15 +11,17 @@ from typing import Any
 
 import numcodecs
 import numpy as np
+import zarr
 from isal import igzip, isal_zlib
 
 from ...errors import InputError
 from .blosc_threads import without_blosc_threads
-from .locations import WHOLE, Reader
-from .zarr_format import ABSENT, MARK, damaged, without_checksum
+from .locations import WHOLE, FileReader
+from .zarr_format import ABSENT, OUR_ATTRIBUTE, damaged, without_checksum
 
 Coordinates = tuple[int, ...]
-Step = Callable[[np.ndarray, np.ndarray | None], Any]  # undoes one codec, into the given array if it can
+Decompress = Callable[[np.ndarray, np.ndarray | None], Any]  # undoes one codec, into the given array if it can
+ShardIndexOf = Callable[[str], np.ndarray | None]
 
 READ_AHEAD_BYTES = 2**23  # decoded size of a batch of chunks; two batches are fetched ahead
 MOST_CHUNKS_AHEAD = 16
@@ -43,27 +45,29 @@ def _zstd(packed: np.ndarray, out: np.ndarray | None) -> Any:
     return _zstd(packed, None) if out[-len(_SENTINEL) :].tobytes() == _SENTINEL.tobytes() else out
 
 
-def _whole(function: Callable[[Any], Any], packed: np.ndarray, out: np.ndarray | None) -> Any:
+def _into_new_buffer(function: Callable[[Any], Any], packed: np.ndarray, out: np.ndarray | None) -> Any:
     return function(packed)
 
 
-_STEPS: dict[str, Step] = {
+_DECOMPRESSORS: dict[str, Decompress] = {
     "blosc": _blosc,
     "zstd": _zstd,
-    "gzip": partial(_whole, igzip.decompress),
-    "zlib": partial(_whole, isal_zlib.decompress),
-    "crc32c": partial(_whole, without_checksum),
+    "gzip": partial(_into_new_buffer, igzip.decompress),
+    "zlib": partial(_into_new_buffer, isal_zlib.decompress),
+    "crc32c": partial(_into_new_buffer, without_checksum),
 }
 
 
-def _steps(codecs: list[dict[str, Any]]) -> list[Step] | None:
+def _steps(codecs: list[dict[str, Any]]) -> list[Decompress] | None:
     """What undoes a list of zarr v3 codecs, or None where one is left to zarr."""
     first, *rest = codecs
-    plain = first["name"] == "bytes" and first.get("configuration", {}).get("endian", "little") == "little"
-    return [_STEPS[each["name"]] for each in rest[::-1]] if plain and all(e["name"] in _STEPS for e in rest) else None
+    if first["name"] != "bytes" or first.get("configuration", {}).get("endian", "little") != "little":
+        return None
+    names = [each["name"] for each in reversed(rest)]
+    return [_DECOMPRESSORS[name] for name in names] if set(names) <= _DECOMPRESSORS.keys() else None
 
 
-def _unpack(steps: list[Step], packed: np.ndarray, out: np.ndarray) -> None:
+def _unpack(steps: list[Decompress], packed: np.ndarray, out: np.ndarray) -> None:
     target = out.reshape(-1).view(np.uint8)
     for number, step in enumerate(steps, 1):
         unpacked = step(packed, target if number == len(steps) else None)
@@ -75,25 +79,25 @@ def _unpack(steps: list[Step], packed: np.ndarray, out: np.ndarray) -> None:
     target[:] = packed
 
 
-class Chunks:
+class ZarrChunks:
     """The chunks of one array from `open_group`. Where it is sharded, these are the inner ones."""
 
-    def __init__(self, array: Any, may_be_absent: Callable[[Coordinates], bool] | None = None) -> None:
+    def __init__(self, array: zarr.Array, may_be_absent: Callable[[Coordinates], bool] | None = None) -> None:
         """`may_be_absent` tells whether another writer could have left that chunk out for being all zeros."""
         self.location, self.path = array.store.location, array.path
         self.shape, self.dtype, self.chunk_shape = array.shape, np.dtype(array.dtype), array.chunks
         self.grid = tuple(-(-length // step) for length, step in zip(self.shape, self.chunk_shape, strict=True))
         self.chunk_bytes = prod(self.chunk_shape) * self.dtype.itemsize
-        self._metadata, self._may_be_absent, self._ours = array.metadata, may_be_absent, MARK in array.attrs
-        self._in_a_file = tuple(a // b for a, b in zip(array.shards or array.chunks, array.chunks, strict=True))
-        self._index_steps: list[Step] | None = None
+        self._metadata, self._may_be_absent, self._ours = array.metadata, may_be_absent, OUR_ATTRIBUTE in array.attrs
+        self._chunks_per_file = tuple(a // b for a, b in zip(array.shards or array.chunks, array.chunks, strict=True))
+        self._index_steps: list[Decompress] | None = None
         self._steps = self._read_codecs(array.metadata.to_dict()) if self.dtype.kind in "biuf" else None
         self._library_array = array if self._steps is None else None
         is_v3 = array.metadata.zarr_format == 3
         self._watched = [f"{self.path}/{name}" for name in (("zarr.json", "c/") if is_v3 else (".zarray", ""))]
         self._stamps = self._stamp()
 
-    def _read_codecs(self, metadata: dict[str, Any]) -> list[Step] | None:
+    def _read_codecs(self, metadata: dict[str, Any]) -> list[Decompress] | None:
         if metadata["zarr_format"] == 2:
             names = [metadata["compressor"]["id"]] if metadata["compressor"] else []
             plain = not metadata["filters"] and (metadata["order"] == "C" or len(self.shape) == 1)
@@ -105,7 +109,7 @@ class Chunks:
         names = [each["name"] for each in shard["index_codecs"]]
         if names != ["bytes", "crc32c"] or (steps := _steps(shard["codecs"])) is None:
             return None
-        self._index_steps, size = _steps(shard["index_codecs"]), 16 * prod(self._in_a_file) + 4
+        self._index_steps, size = _steps(shard["index_codecs"]), 16 * prod(self._chunks_per_file) + 4
         self._index_part = slice(0, size) if shard["index_location"] == "start" else slice(-size, None)
         return self._index_steps and steps
 
@@ -118,7 +122,7 @@ class Chunks:
 
     def key(self, chunk: Coordinates) -> str:
         """The file that holds a chunk."""
-        file = tuple(place // count for place, count in zip(chunk, self._in_a_file, strict=True))
+        file = tuple(place // count for place, count in zip(chunk, self._chunks_per_file, strict=True))
         return f"{self.path}/{self._metadata.encode_chunk_key(file)}"
 
     @contextmanager
@@ -136,7 +140,7 @@ class Chunks:
                 if number != last + 1:
                     asked = number + 1
                 while number == last + 1 and self._steps is not None and asked <= number + batch:
-                    self._expect(reader, index_of, range(asked, min(asked := asked + batch, prod(self.grid))))
+                    self._prefetch(reader, index_of, range(asked, min(asked := asked + batch, prod(self.grid))))
                 last = number
                 try:
                     self._decode(reader, index_of, chunk, out)
@@ -150,39 +154,41 @@ class Chunks:
             yield decode
         self._check_unchanged()
 
-    def _index(self, reader: Reader, key: str) -> np.ndarray | None:
+    def _index(self, reader: FileReader, key: str) -> np.ndarray | None:
         """The offset and size of each chunk of a shard."""
         if (packed := reader.read(key, self._index_part)) is None:
             return None
-        _unpack(self._index_steps or [], packed, index := np.empty((*self._in_a_file, 2), "<u8"))
+        _unpack(self._index_steps or [], packed, index := np.empty((*self._chunks_per_file, 2), "<u8"))
         return index
 
-    def _place(self, index_of: Callable[[str], Any], chunk: Coordinates) -> tuple[str, slice | None]:
+    def _byte_range(self, index_of: ShardIndexOf, chunk: Coordinates) -> tuple[str, slice | None]:
         """The file and the bytes in it; None for those where a shard says that it left the chunk out."""
         key = self.key(chunk)
         if self._index_steps is None or (index := index_of(key)) is None:
             return key, WHOLE
-        start, size = index[tuple(place % count for place, count in zip(chunk, self._in_a_file, strict=True))].tolist()
+        start, size = index[
+            tuple(place % count for place, count in zip(chunk, self._chunks_per_file, strict=True))
+        ].tolist()
         return key, None if size == ABSENT else slice(start, start + size)
 
-    def _expect(self, reader: Reader, index_of: Callable[[str], Any], numbers: range) -> None:
+    def _prefetch(self, reader: FileReader, index_of: ShardIndexOf, numbers: range) -> None:
         spans: dict[str, list[slice]] = {}
         for chunk in zip(*(each.tolist() for each in np.unravel_index(np.array(numbers, int), self.grid)), strict=True):
             try:
-                key, part = self._place(index_of, chunk)
+                key, part = self._byte_range(index_of, chunk)
             except ValueError:  # reported if that chunk is ever needed
                 break
             if part:
                 spans.setdefault(key, []).append(part)
         for key, parts in spans.items():
             if parts[0] == WHOLE:
-                reader.expect(key, WHOLE)
+                reader.prefetch(key, WHOLE)
                 continue
             start, stop = min(part.start for part in parts), max(part.stop for part in parts)
             if stop - start <= 2 * len(parts) * self.chunk_bytes + 4096:  # a shard may hold its chunks in any order
-                reader.expect(key, slice(start, stop))
+                reader.prefetch(key, slice(start, stop))
 
-    def _decode(self, reader: Reader, index_of: Callable[[str], Any], chunk: Coordinates, out: np.ndarray) -> None:
+    def _decode(self, reader: FileReader, index_of: ShardIndexOf, chunk: Coordinates, out: np.ndarray) -> None:
         if self._steps is None:
             if reader.read(self.key(chunk), slice(0, 1)) is None:
                 self._check_absence(chunk)
@@ -190,7 +196,7 @@ class Chunks:
             values = self._library_array[where]  # type: ignore[index]
             out[tuple(map(slice, values.shape))] = values
             return
-        key, part = self._place(index_of, chunk)
+        key, part = self._byte_range(index_of, chunk)
         if part and (packed := reader.read(key, part)) is not None:
             _unpack(self._steps, packed, out)
             return

@@ -11,15 +11,17 @@ from ...errors import InputError
 from .locations import Location
 
 FORMAT_VERSION = 1
-MARK = "scdimred"  # an attribute of the root, and of each array all of whose chunks were written with a checksum
-ABSENT = 2**64 - 1  # in a shard's index
+OUR_ATTRIBUTE = (
+    "scdimred"  # an attribute of the root, and of each array all of whose chunks were written with a checksum
+)
+ABSENT = 2**64 - 1  # a shard's index gives this as the size of a chunk that was left out
 
 
 def damaged(location: Location, problem: str) -> InputError:
     return InputError(f"{location.name} is damaged: {problem}. Copy or write it again.")
 
 
-def checksum(content: Any) -> bytes:
+def checksum(content: bytes | np.ndarray) -> bytes:
     return google_crc32c.value(content).to_bytes(4, "little")
 
 
@@ -34,7 +36,7 @@ def seal(key: str, checksums: list[bytes]) -> bytes:
     return checksum(b"".join([key.rpartition("/c/")[2].encode(), *checksums]))
 
 
-def chunks_in_a_file(node: dict[str, Any]) -> int:
+def chunks_per_shard(node: dict[str, Any]) -> int:
     """Of an array of ours; 0 where it has no shards."""
     inner = node["codecs"][0].get("configuration", {}).get("chunk_shape")
     return prod(node["chunk_grid"]["configuration"]["chunk_shape"]) // prod(inner) if inner else 0
@@ -75,7 +77,7 @@ def parse_json(location: Location, key: str, content: bytes) -> dict[str, Any]:
 def mark_of(node: dict[str, Any] | None) -> Any:
     """From the content of a zarr.json. None where we did not write it."""
     attributes = (node or {}).get("attributes")
-    return attributes.get(MARK) if isinstance(attributes, dict) else None
+    return attributes.get(OUR_ATTRIBUTE) if isinstance(attributes, dict) else None
 
 
 def listed_nodes(location: Location, root: dict[str, Any]) -> dict[str, dict[str, Any]]:

@@ -11,11 +11,12 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
-from zarr.abc.store import OffsetByteRequest, RangeByteRequest, Store, SuffixByteRequest
+from zarr.abc.buffer import Buffer, BufferPrototype
+from zarr.abc.store import ByteRequest, OffsetByteRequest, RangeByteRequest, Store, SuffixByteRequest
 
 from ...errors import InputError
 from . import zarr_format
-from .locations import REQUESTS_IN_FLIGHT, ROOT_FILES, Location, Remote
+from .locations import REQUESTS_IN_FLIGHT, ROOT_FILES, Location, UrlLocation
 from .zarr_format import damaged
 
 METADATA_FILES = ("zarr.json", ".zarray", ".zattrs", ".zgroup", ".zmetadata")
@@ -30,10 +31,10 @@ class CheckedStore(Store):
     def __init__(self, location: Location) -> None:
         super().__init__(read_only=True)
         self.location = location
-        self._remote = isinstance(location, Remote)
+        self._remote = isinstance(location, UrlLocation)
         self._stamps = {key: location.stamp(key) for key in ROOT_FILES}
         self._last: tuple[str, bytes] = "", b""  # zarr asks for a shard piece by piece
-        self._chunks_in_a_file: dict[str, int] = {}  # of each array of ours
+        self._chunks_per_shard: dict[str, int] = {}  # of each array of ours
         root = zarr_format.read_json(location, "zarr.json")
         if root and zarr_format.mark_of(root):
             self._check_nodes(zarr_format.listed_nodes(location, root))
@@ -46,7 +47,7 @@ class CheckedStore(Store):
                     raise damaged(self.location, problem)
         for path, node in nodes.items():
             if zarr_format.mark_of(node) and node["node_type"] == "array":
-                self._chunks_in_a_file[path] = zarr_format.chunks_in_a_file(node)
+                self._chunks_per_shard[path] = zarr_format.chunks_per_shard(node)
 
     def check_unchanged(self) -> None:
         if any(self.location.stamp(key) != stamp for key, stamp in self._stamps.items()):
@@ -73,13 +74,13 @@ class CheckedStore(Store):
             return content
         if not self._remote:
             self.check_unchanged()
-        if (match := _CHUNK_KEY.fullmatch(key)) and match[1] in self._chunks_in_a_file:
+        if (match := _CHUNK_KEY.fullmatch(key)) and match[1] in self._chunks_per_shard:
             file = None if content is None else np.frombuffer(content, np.uint8)
-            if problem := zarr_format.file_problem(key, file, self._chunks_in_a_file[match[1]]):
+            if problem := zarr_format.file_problem(key, file, self._chunks_per_shard[match[1]]):
                 raise damaged(self.location, problem)
         return content
 
-    async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
+    async def get(self, key: str, prototype: BufferPrototype, byte_range: ByteRequest | None = None) -> Buffer | None:
         content = await asyncio.to_thread(self._read, key) if self._remote else self._read(key)
         if content is None:
             return None
@@ -93,7 +94,7 @@ class CheckedStore(Store):
                 content = content[-byte_range.suffix :]
         return prototype.buffer.from_bytes(content)
 
-    async def get_partial_values(self, prototype: Any, key_ranges: Iterable[tuple[str, Any]]) -> list[Any]:
+    async def get_partial_values(self, prototype: BufferPrototype, key_ranges: Iterable[tuple[str, Any]]) -> list[Any]:
         return [await self.get(key, prototype, byte_range) for key, byte_range in key_ranges]
 
     async def exists(self, key: str) -> bool:
@@ -110,7 +111,7 @@ class CheckedStore(Store):
     def list(self) -> AsyncIterator[str]:
         return self.list_prefix("")
 
-    async def set(self, key: str, value: Any) -> None:
+    async def set(self, key: str, value: Buffer) -> None:
         self._check_writable()
 
     async def delete(self, key: str) -> None:

@@ -10,8 +10,6 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-import h5py
-
 from ...engine.budget import format_size
 from ...errors import InputError
 from ..storage.locations import is_url
@@ -24,14 +22,9 @@ def _within(inner: Path, outer: Path) -> bool:
     return outer.exists() and any(each.exists() and each.samefile(outer) for each in (inner, *inner.parents))
 
 
-def _links_in(path: Path) -> list[Path]:
-    """What a store's symbolic links, or an HDF5 file's external links, lead to. Its matrices may lie there."""
-    if path.is_dir():
-        return [each for part in ("", "layers", "raw", "obsm") for each in (path / part).glob("*") if each.is_symlink()]
-    links: list[object] = []
-    with suppress(OSError), h5py.File(path, "r") as file:  # any other kind of file has no links
-        file.visititems_links(lambda name, link: links.append(link))
-    return [path.resolve().parent / link.filename for link in links if isinstance(link, h5py.ExternalLink)]
+def _links_in(store: Path) -> list[Path]:
+    """Return the symbolic links through which a store may hold its matrices."""
+    return [each for part in ("", "layers", "raw", "obsm") for each in (store / part).glob("*") if each.is_symlink()]
 
 
 def check_not_input(path: PathLike, inputs: Iterable[PathLike]) -> None:

@@ -1,6 +1,6 @@
 """The elements of an AnnData, in its on-disk encodings."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from math import prod
 from typing import Any
@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import scipy.sparse as sp
+from numpy.typing import ArrayLike
 
 from ...engine.scratch import ScratchArray
 from ...engine.threads import spans, thread_map
@@ -36,13 +37,18 @@ class Frame:
     """The columns of a data frame, and any element as its index."""
 
     columns: pd.DataFrame
-    index: Any
-    index_name: Any = None
+    index: pd.Index | Streamed
+    index_name: Hashable = None
     streamed: Mapping[str, Streamed] = field(default_factory=dict)  # more columns
 
 
 def write_rows(
-    sink: Sink, key: str, shape: tuple[int, ...], dtype: np.dtype, rows_at: Callable[[slice], Any], kind: str = "array"
+    sink: Sink,
+    key: str,
+    shape: tuple[int, ...],
+    dtype: np.dtype,
+    rows_at: Callable[[slice], ArrayLike],
+    kind: str = "array",
 ) -> None:
     """An array that `rows_at` gives piece by piece."""
     array, step = sink.array(key, shape, dtype, encoding(kind)), max(PIECE_VALUES // max(prod(shape[1:]), 1), 1)
@@ -86,7 +92,7 @@ def _write_numpy(sink: Sink, key: str, values: np.ndarray) -> None:
     write_rows(sink, key, values.shape, values.dtype, np.atleast_1d(values).__getitem__, kind)
 
 
-def _write_column(sink: Sink, key: str, column: Any) -> None:
+def _write_column(sink: Sink, key: str, column: pd.api.extensions.ExtensionArray) -> None:
     """A pandas array."""
     if isinstance(column, pd.Categorical):
         sink.group(key, encoding("categorical", ordered=bool(column.ordered)))
@@ -107,7 +113,7 @@ def _write_column(sink: Sink, key: str, column: Any) -> None:
         _write_numpy(sink, key, values)
 
 
-def _check_name(key: str, name: Any, parts: list[Any]) -> None:
+def _check_name(key: str, name: object, parts: Sequence[object]) -> None:
     if not all(isinstance(part, str) and part not in _RESERVED and not {"/", "\\", "\0"} & set(part) for part in parts):
         raise InputError(f"{key or 'The AnnData'} has an entry named {name!r}, which a file cannot hold. Rename it.")
 

@@ -16,7 +16,7 @@ from .sinks import Append, Attributes, OutputArray, Sink
 PART_VALUES = 2**22
 
 
-class _ShieldedFile(io.FileIO):
+class _ErrorHoldingFile(io.FileIO):
     """Keeps a full disk from HDF5, which crashes the interpreter after a failed write. `check` raises it instead."""
 
     error: OSError | None = None
@@ -43,7 +43,7 @@ class _ShieldedFile(io.FileIO):
 
 
 class _Hdf5Array(OutputArray):
-    def __init__(self, file: _ShieldedFile, dataset: h5py.Dataset) -> None:
+    def __init__(self, file: _ErrorHoldingFile, dataset: h5py.Dataset) -> None:
         self._file, self._dataset, self._dtype, shape = file, dataset, dataset.dtype, dataset.shape
         self._offset, self._row_bytes = dataset.id.get_offset(), prod(shape[1:]) * dataset.dtype.itemsize
         self.length = (shape[0] if shape else 1) if prod(shape) else 0
@@ -81,22 +81,22 @@ def _stored_type(dtype: np.dtype) -> np.dtype:
 class Hdf5Sink(Sink):
     shared = False  # network file systems lose writes that several machines make to one page
 
-    def __init__(self, file: _ShieldedFile, root: h5py.File) -> None:
+    def __init__(self, file: _ErrorHoldingFile, root: h5py.File) -> None:
         self.path, self._file, self._root = Path(file.name), file, root
 
-    def _free(self, key: str) -> None:
+    def _remove(self, key: str) -> None:
         self._file.check()
         if key in self._root:
             del self._root[key]
 
     def group(self, key: str, attributes: Attributes) -> None:
-        self._free(key)
+        self._remove(key)
         self._root.create_group(key).attrs.update(attributes)
 
     def array(
-        self, key: str, shape: tuple[int, ...], dtype: np.dtype, attributes: Attributes, like: Any = None
+        self, key: str, shape: tuple[int, ...], dtype: np.dtype, attributes: Attributes, like: OutputArray | None = None
     ) -> OutputArray:
-        self._free(key)
+        self._remove(key)
         require_room(self.path.parent, prod(shape) * dtype.itemsize, f"Writing {key}", "A zarr store is smaller.")
         dtype, layout = _stored_type(dtype), h5py.h5p.create(h5py.h5p.DATASET_CREATE)
         if not dtype.hasobject:
@@ -111,7 +111,7 @@ class Hdf5Sink(Sink):
 
 @contextmanager
 def hdf5_sink(path: Path, attributes: Attributes) -> Iterator[Hdf5Sink]:
-    with _ShieldedFile(path, "x+") as file:
+    with _ErrorHoldingFile(path, "x+") as file:
         try:
             with h5py.File(file, "w") as root:
                 yield Hdf5Sink(file, root)

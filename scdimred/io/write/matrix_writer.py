@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ...engine import budget
 from ...engine.reduce import Task, active_client, fold
@@ -27,11 +28,11 @@ TASK_BYTES = 16 * BLOCK_ENTRIES
 SPARSE_BELOW = 1 / 3  # share of non-zeros
 
 
-class _MiscountedError(Exception):
+class _RowLengthError(Exception):
     """Rows are not as long as their offsets said, since repeated genes were summed."""
 
 
-class _RoundedError(Exception):
+class _PrecisionError(Exception):
     """An integer is too large for this type of float."""
 
 
@@ -55,8 +56,8 @@ class RowOffsets:
         return first + int(np.searchsorted(self[first : first + MARK_ROWS], entry, side="right")) - 1
 
 
-def _csr_behind(source: Source) -> CsrSource | None:
-    source = source.made() if isinstance(source, DeferredSource) else source
+def _as_csr_source(source: Source) -> CsrSource | None:
+    source = source.converted() if isinstance(source, DeferredSource) else source
     return source if isinstance(source, CsrSource) else None
 
 
@@ -73,7 +74,7 @@ def _row_offsets(matrix: Matrix, count: bool) -> RowOffsets:
     """From the source's own offsets where they hold, and otherwise by a pass."""
     lengths = np.zeros(matrix.shape[0], np.min_scalar_type(matrix.shape[1]))
     if len(lengths):
-        source = None if count or matrix.genes is not None else _csr_behind(matrix.source)
+        source = None if count or matrix.genes is not None else _as_csr_source(matrix.source)
         lengths_of = _counted_lengths if source is None else partial(_stored_lengths, source)
         scan(matrix.before(), lengths_of, into=[lengths], label="Counting")
     return RowOffsets(lengths)
@@ -84,7 +85,7 @@ def _check_exact(matrix: Matrix, values: np.ndarray) -> None:
     if stored.kind not in "iu" or stored.itemsize <= 2 or values.dtype.kind != "f" or matrix.transforms:
         return
     if max(values.max(initial=0), -values.min(initial=0)) >= 2.0 ** (np.finfo(values.dtype).nmant + 1):
-        raise _RoundedError
+        raise _PrecisionError
 
 
 def _blocks_in_order(band: Matrix, n_entries: int) -> Iterator[Block]:
@@ -106,7 +107,7 @@ def _write_entries(
     with indices.open(part) as append_indices, data.open(part) as append_data:
         for block in _blocks_in_order(band, part.stop - at):
             if not np.array_equal(np.diff(block.indptr), lengths[row : (row := row + block.n_rows)]):
-                raise _MiscountedError
+                raise _RowLengthError
             genes, values = block.indices.view(np.int32), block.data
             if not survey_indices(block.indptr, block.indices)[1]:
                 (ordered := block.to_csr(band.shape[1])).sort_indices()
@@ -119,23 +120,25 @@ def _write_entries(
     return None, None
 
 
-def _fault_of(task: Task) -> tuple[list[Exception], None]:
+def _catch_retry_errors(task: Task) -> tuple[list[Exception], None]:
     try:
         task()
-    except (_MiscountedError, _RoundedError) as error:
+    except (_RowLengthError, _PrecisionError) as error:
         return [error], None
     return [], None
 
 
-def _run(sink: Sink, key: str, n_tasks: int, task: Callable[[int], Task], task_bytes: float) -> None:
+def _run_tasks(sink: Sink, key: str, n_tasks: int, task: Callable[[int], Task], task_bytes: float) -> None:
     budget.require(task_bytes, label := f"Writing {key}")
     if not (sink.shared and n_tasks and active_client()):
         thread_map(lambda number: task(number)(), range(n_tasks), label=label, task_bytes=task_bytes)
         return
     # Every task must have ended before a second attempt reuses its file.
     options: dict[str, Any] = {"label": label, "task_bytes": task_bytes}
-    if faults := fold(n_tasks, lambda number: partial(_fault_of, task(number)), add, lambda *_: None, **options):
-        raise faults[0]
+    if errors := fold(
+        n_tasks, lambda number: partial(_catch_retry_errors, task(number)), add, lambda *_: None, **options
+    ):
+        raise errors[0]
 
 
 def _write_sparse(sink: Sink, key: str, matrix: Matrix, dtype: np.dtype, offsets: RowOffsets) -> None:
@@ -151,7 +154,9 @@ def _write_sparse(sink: Sink, key: str, matrix: Matrix, dtype: np.dtype, offsets
         return partial(_write_entries, matrix.partition(rows), offsets.lengths[rows], at, part, indices, data)
 
     reordered = not all(isinstance(each, slice) for each in matrix.partitions())
-    _run(sink, key, len(parts), task, matrix.source.reader_bytes + TASK_BYTES + reordered * 32 * REORDERED_ENTRIES)
+    _run_tasks(
+        sink, key, len(parts), task, matrix.source.reader_bytes + TASK_BYTES + reordered * 32 * REORDERED_ENTRIES
+    )
     write_rows(sink, f"{key}/indptr", (matrix.shape[0] + 1,), offsets.dtype, offsets.__getitem__)
 
 
@@ -174,10 +179,10 @@ def _write_dense(sink: Sink, key: str, matrix: Matrix, dtype: np.dtype) -> None:
     def task(number: int) -> Task:
         return partial(_write_dense_rows, matrix.partition(parts[number]), parts[number], array)
 
-    _run(sink, key, len(parts), task, matrix.source.reader_bytes + TASK_BYTES + 3 * DENSE_VALUES * dtype.itemsize)
+    _run_tasks(sink, key, len(parts), task, matrix.source.reader_bytes + TASK_BYTES + 3 * DENSE_VALUES * dtype.itemsize)
 
 
-def _types(matrix: Matrix, keep_type: bool) -> list[Any]:
+def _output_types(matrix: Matrix, keep_type: bool) -> list[DTypeLike]:
     """To store it in, by preference. Other tools overflow when they square integers, so counts become floats."""
     stored = matrix.source.dtype.newbyteorder("=")
     if matrix.transforms or stored.kind == "f":
@@ -189,7 +194,7 @@ def write_matrix(
     sink: Sink, key: str, matrix: Matrix, *, finite: bool = False, keep_type: bool = False, sparsify: bool = False
 ) -> None:
     """Without loss: as CSR where it is sparse, or where `sparsify` finds mostly zeros. `finite` refuses NaN."""
-    types, offsets = _types(matrix, keep_type), None
+    types, offsets = _output_types(matrix, keep_type), None
     matrix = replace(matrix, finite=finite or bool(matrix.transforms))
     if stays_sparse(matrix) or (sparsify and matrix.keeps_zeros):
         offsets = _row_offsets(matrix, count=False)
@@ -203,9 +208,9 @@ def write_matrix(
             if offsets is None:
                 return _write_dense(sink, key, typed, dtype)
             return _write_sparse(sink, key, typed, dtype, offsets)
-        except _RoundedError:
+        except _PrecisionError:
             del types[0]
-        except (_MiscountedError, InputError) as error:
+        except (_RowLengthError, InputError) as error:
             if isinstance(error, InputError):
                 if isinstance(error.__context__ or error, NotFiniteError):
                     _row_offsets(matrix, count=True)  # fails too, and knows the names of the cell and gene

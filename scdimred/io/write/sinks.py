@@ -39,7 +39,7 @@ class Sink(ABC):
 
     @abstractmethod
     def array(
-        self, key: str, shape: tuple[int, ...], dtype: np.dtype, attributes: Attributes, like: Any = None
+        self, key: str, shape: tuple[int, ...], dtype: np.dtype, attributes: Attributes, like: OutputArray | None = None
     ) -> OutputArray:
         """With `like`, it has the same parts as that array."""
 

@@ -14,8 +14,8 @@ from numcodecs import VLenUTF8, blosc
 
 from ...errors import InputError
 from ..storage.blosc_threads import without_blosc_threads
-from ..storage.locations import Folder
-from ..storage.zarr_format import ABSENT, FORMAT_VERSION, MARK, checksum, mark_of, read_json, seal
+from ..storage.locations import FolderLocation
+from ..storage.zarr_format import ABSENT, FORMAT_VERSION, OUR_ATTRIBUTE, checksum, mark_of, read_json, seal
 from .sinks import Append, Attributes, OutputArray, Sink
 
 CHUNK_BYTES = 2**20  # stays in cache while it is decoded and used
@@ -70,12 +70,12 @@ def _fill_value(dtype: np.dtype) -> Any:
 class _ZarrArray(OutputArray):
     """Chunked along its first axis alone. Each part is one file."""
 
-    def __init__(self, folder: Path, shape: tuple[int, ...], dtype: np.dtype, like: "_ZarrArray | None") -> None:
+    def __init__(self, folder: Path, shape: tuple[int, ...], dtype: np.dtype, like: OutputArray | None) -> None:
         self._folder, self._shape, self._dtype = folder, shape, dtype.newbyteorder("<")
         self._shuffle = _shuffle(dtype, len(shape))
         self.length = (shape[0] if shape else 1) if prod(shape) else 0
         fitting = (TEXT_CHUNK_ROWS if dtype.kind == "O" else CHUNK_BYTES // dtype.itemsize) // max(prod(shape[1:]), 1)
-        self._chunk_rows: int = like._chunk_rows if like else max(min(fitting, self.length), 1)
+        self._chunk_rows: int = like._chunk_rows if isinstance(like, _ZarrArray) else max(min(fitting, self.length), 1)
         # zarr 3.1 cannot read records from a shard.
         self._n_chunks = 1 if dtype.names else chunks_in_a_shard(max(-(-self.length // self._chunk_rows), 1))
         self.part_rows = self._chunk_rows * self._n_chunks
@@ -101,7 +101,7 @@ class _ZarrArray(OutputArray):
             "chunk_key_encoding": {"name": "default", "configuration": {"separator": "/"}},
             "fill_value": _fill_value(self._dtype),
             "codecs": codecs,
-            "attributes": attributes | {MARK: FORMAT_VERSION},
+            "attributes": attributes | {OUR_ATTRIBUTE: FORMAT_VERSION},
             "node_type": "array",
         }
 
@@ -166,7 +166,7 @@ class ZarrSink(Sink):
         self._add(key, {"attributes": attributes, "node_type": "group"})
 
     def array(
-        self, key: str, shape: tuple[int, ...], dtype: np.dtype, attributes: Attributes, like: Any = None
+        self, key: str, shape: tuple[int, ...], dtype: np.dtype, attributes: Attributes, like: OutputArray | None = None
     ) -> OutputArray:
         array = _ZarrArray(self.path / key, tuple(map(int, shape)), dtype, like)
         self._add(key, array.metadata(attributes))
@@ -179,7 +179,7 @@ class ZarrSink(Sink):
         # zarr takes the children of a group to be next to each other in this list.
         nodes = dict(sorted(self._nodes.items(), key=lambda item: (item[0].count("/"), item[0].split("/"))))
         root = {
-            "attributes": attributes | {MARK: {"format": FORMAT_VERSION, "kind": kind}},
+            "attributes": attributes | {OUR_ATTRIBUTE: {"format": FORMAT_VERSION, "kind": kind}},
             "zarr_format": 3,
             "node_type": "group",
             "consolidated_metadata": {"kind": "inline", "must_understand": False, "metadata": nodes},
@@ -197,5 +197,5 @@ def is_our_store(path: Path) -> bool:
     """Whether we wrote this folder, and nobody has put files of their own at its top."""
     with suppress(InputError, OSError):
         names = {each.name for each in path.iterdir()}
-        return bool(mark_of(read_json(Folder(path), "zarr.json"))) and names <= ROOT_ENTRIES
+        return bool(mark_of(read_json(FolderLocation(path), "zarr.json"))) and names <= ROOT_ENTRIES
     return False

@@ -1,0 +1,80 @@
+"""Converts the text columns of a table to numbers, booleans or categories."""
+
+import re
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from ..errors import InputError
+from .dataset import Column
+
+MISSING = ("", "NA", "N/A", "n/a", "#N/A", "#DIV/0!", "#VALUE!", "NaN", "nan", "<NA>")
+
+
+def _number_pattern(mark: str) -> str:
+    return rf"[-+]?(?:(?:0|[1-9]\d{{0,14}})(?:{mark}\d+)?(?:[eE][-+]?\d+)?|[Ii]nf)"
+
+
+def _grouped_pattern(mark: str) -> str:
+    """A whole number, if the mark stands for thousands."""
+    return rf"[-+]?(?:0|[1-9]\d{{0,2}}(?:{mark}\d{{3}})?)"
+
+
+def _numbers(texts: pd.Series, where: str, decimal_commas: bool) -> np.ndarray | None:
+    """None unless all are numbers. Codes such as 0012 are not."""
+    texts = texts.str.replace(r"(?<=\d)\s(?=\d{3}(?!\d))", "", regex=True).str.replace("−", "-")
+    for mark in (r"\.", ","):
+        if not texts.str.fullmatch(_number_pattern(mark)).all():
+            continue
+        marked = texts.str.contains(mark)
+        # Where commas are the decimal mark, a spreadsheet may group one column's 1.251 beside a typed 2000.
+        judged = texts[marked] if decimal_commas and mark != "," else texts
+        grouped = marked.any() and judged.str.fullmatch(_grouped_pattern(mark)).all()
+        # 1.250 beside 800 is no way to write decimals.
+        if grouped and (mark == "," or decimal_commas or (not marked.all() and texts[marked].str.endswith("0").any())):
+            raise InputError(
+                f"{where} holds {texts[marked].iloc[0]!r}, where the mark may stand for thousands or for decimals. "
+                "Save it with decimal points and no thousands separators."
+            )
+        return pd.to_numeric(texts.str.replace(",", ".")).to_numpy()
+    return None
+
+
+def _typed(labels: pd.Categorical, where: str, decimal_commas: bool) -> Column:
+    """Text as numbers, booleans or categories, with NA and its like as missing values."""
+    labels = labels.remove_categories([each for each in MISSING if each in labels.categories])
+    texts, complete = pd.Series(labels.categories.astype(object), dtype=object), not (labels.codes < 0).any()
+    if len(texts) and complete and texts.str.lower().isin(("true", "false")).all():
+        return (texts.str.lower() == "true").to_numpy(bool)[labels.codes]
+    if not len(texts) or (numbers := _numbers(texts, where, decimal_commas)) is None:
+        return labels
+    if len(np.unique(numbers)) < len(numbers) and texts.str.fullmatch(r"\d+\.[1-9]\d?").all():
+        return labels  # subclusters such as 1.1 and 1.10
+    return numbers[labels.codes] if complete else np.append(numbers, np.nan)[labels.codes]
+
+
+def _shows_decimal(column: pd.Categorical, mark: str) -> bool:
+    """Whether a column holds numbers, of which one has this mark where it cannot stand for thousands."""
+    texts, mark = pd.Series(column.categories.astype(object), dtype=object), re.escape(mark)
+    texts = texts[~texts.isin(MISSING)]
+    if not len(texts) or not all(each.str.fullmatch(_number_pattern(mark)).all() for each in (texts[:1], texts)):
+        return False
+    return not texts[texts.str.contains(mark)].str.fullmatch(_grouped_pattern(mark)).all()
+
+
+def typed_columns(
+    columns: Mapping[str, Column | Sequence[str]], path: Path, delimiter: str, marks: Collection[str] = ()
+) -> dict[str, Column]:
+    """The columns of one table as `typed` gives them. One column's decimal mark bears on 1.251 in another.
+
+    `marks` are the decimal marks that the rest of the table is known to use.
+    """
+    labels = {key: pd.Categorical(column) for key, column in columns.items()}
+
+    def uses(mark: str) -> bool:
+        return mark in marks or any(_shows_decimal(column, mark) for column in labels.values())
+
+    commas = uses(",") or (delimiter == ";" and not uses("."))
+    return {key: _typed(column, f"Column {key!r} of {path}", commas) for key, column in labels.items()}
