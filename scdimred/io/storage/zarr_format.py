@@ -11,9 +11,7 @@ from ...errors import InputError
 from .locations import Location
 
 FORMAT_VERSION = 1
-OUR_ATTRIBUTE = (
-    "scdimred"  # an attribute of the root, and of each array all of whose chunks were written with a checksum
-)
+OUR_ATTRIBUTE = "scdimred"  # marks the root, and each array that has every chunk written and checksummed
 ABSENT = 2**64 - 1  # a shard's index gives this as the size of a chunk that was left out
 
 
