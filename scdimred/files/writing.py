@@ -86,7 +86,7 @@ def _aligned(elements: Mapping[str, Any], index: Any = None) -> dict[str, Any]:
 
 
 def elements_of(adata: AnnData, sparsify: bool = False, unwritten: Collection[str] = ()) -> dict[str, Any]:
-    """What `io.elements` writes. The matrices come last, so that a fault in anything else shows at once.
+    """Return the elements for `write_element`. The matrices come last, so that any other fault shows at once.
 
     Each gets a note of what it holds, unless the caller will leave it `unwritten`.
     """

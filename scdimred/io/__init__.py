@@ -1,1 +1,1 @@
-"""Formats in, as sources; stores out."""
+"""Reads every supported format as lazy sources, and writes zarr stores and h5ad files."""

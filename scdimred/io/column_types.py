@@ -18,21 +18,21 @@ def _number_pattern(mark: str) -> str:
 
 
 def _grouped_pattern(mark: str) -> str:
-    """A whole number, if the mark stands for thousands."""
+    """Return a pattern for the numbers in which `mark` could be a thousands separator."""
     return rf"[-+]?(?:0|[1-9]\d{{0,2}}(?:{mark}\d{{3}})?)"
 
 
 def _numbers(texts: pd.Series, where: str, decimal_commas: bool) -> np.ndarray | None:
-    """None unless all are numbers. Codes such as 0012 are not."""
+    """Parse texts as numbers, or return None if any is not one. Codes such as 0012 are not numbers."""
     texts = texts.str.replace(r"(?<=\d)\s(?=\d{3}(?!\d))", "", regex=True).str.replace("−", "-")
     for mark in (r"\.", ","):
         if not texts.str.fullmatch(_number_pattern(mark)).all():
             continue
         marked = texts.str.contains(mark)
-        # Where commas are the decimal mark, a spreadsheet may group one column's 1.251 beside a typed 2000.
+        # With decimal commas, 1.251 may be a grouped integer even if the column also holds an ungrouped 2000.
         judged = texts[marked] if decimal_commas and mark != "," else texts
         grouped = marked.any() and judged.str.fullmatch(_grouped_pattern(mark)).all()
-        # 1.250 beside 800 is no way to write decimals.
+        # 1.250 beside 800 suggests thousands: decimals would be written 1.25, or 800.000.
         if grouped and (mark == "," or decimal_commas or (not marked.all() and texts[marked].str.endswith("0").any())):
             raise InputError(
                 f"{where} holds {texts[marked].iloc[0]!r}, where the mark may stand for thousands or for decimals. "
@@ -43,7 +43,7 @@ def _numbers(texts: pd.Series, where: str, decimal_commas: bool) -> np.ndarray |
 
 
 def _typed(labels: pd.Categorical, where: str, decimal_commas: bool) -> Column:
-    """Text as numbers, booleans or categories, with NA and its like as missing values."""
+    """Convert one column to booleans, numbers or categories. The texts in `MISSING` become missing values."""
     labels = labels.remove_categories([each for each in MISSING if each in labels.categories])
     texts, complete = pd.Series(labels.categories.astype(object), dtype=object), not (labels.codes < 0).any()
     if len(texts) and complete and texts.str.lower().isin(("true", "false")).all():
@@ -56,7 +56,7 @@ def _typed(labels: pd.Categorical, where: str, decimal_commas: bool) -> Column:
 
 
 def _shows_decimal(column: pd.Categorical, mark: str) -> bool:
-    """Whether a column holds numbers, of which one has this mark where it cannot stand for thousands."""
+    """Return whether a column holds numbers, one of which proves that `mark` is its decimal mark."""
     texts, mark = pd.Series(column.categories.astype(object), dtype=object), re.escape(mark)
     texts = texts[~texts.isin(MISSING)]
     if not len(texts) or not all(each.str.fullmatch(_number_pattern(mark)).all() for each in (texts[:1], texts)):
@@ -67,9 +67,10 @@ def _shows_decimal(column: pd.Categorical, mark: str) -> bool:
 def typed_columns(
     columns: Mapping[str, Column | Sequence[str]], path: Path, delimiter: str, marks: Collection[str] = ()
 ) -> dict[str, Column]:
-    """The columns of one table as `typed` gives them. One column's decimal mark bears on 1.251 in another.
+    """Convert the text columns of one table.
 
-    `marks` are the decimal marks that the rest of the table is known to use.
+    They are judged together, since a decimal comma in one column makes 1.251 in another ambiguous. `marks` are the
+    decimal marks that the rest of the table is known to use.
     """
     labels = {key: pd.Categorical(column) for key, column in columns.items()}
 

@@ -1,4 +1,4 @@
-"""What every reader returns, whatever the format."""
+"""The `Dataset` that every reader returns, whatever the format, and helpers for building one."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -19,7 +19,7 @@ NAMES_SHARE = 0.2  # of the budget
 
 
 class Names(Protocol):
-    """The names of cells, in memory or on disk."""
+    """A sequence of names that is read by slices. It may be in memory or on disk."""
 
     def __len__(self) -> int: ...
 
@@ -27,12 +27,13 @@ class Names(Protocol):
 
 
 def names_fit(n_cells: int) -> bool:
+    """Return whether the names of this many cells may be loaded within the memory budget."""
     return n_cells <= 100_000 or budget.fits(BYTES_A_NAME * n_cells, NAMES_SHARE)
 
 
 @dataclass(frozen=True)
 class FormatOptions:
-    """The arguments of `sd.read` that some formats need. A format that has no use for one refuses it."""
+    """The arguments of `sd.read` that apply to some formats only."""
 
     orientation: str | None = None
     annotations: Sequence[str] | None = None
@@ -44,24 +45,25 @@ class FormatOptions:
             check_choice("orientation", self.orientation, ORIENTATIONS)
 
     def refuse_unused(self, used: Collection[str], source: str) -> None:
+        """Raise an error for an option that was given but is not among those `used`."""
         if unused := [key for key, value in vars(self).items() if value is not None and key not in used]:
             raise InputError(f"{unused[0]}= has no meaning for {source}. Leave it out.")
 
 
 @dataclass
 class Dataset:
-    """The parts of an AnnData. `obs` has no names of its own: they may be too many to load."""
+    """The parts of an AnnData. Cell names are in `cells`, not the index of `obs`, as they may be too many to load."""
 
     name: str  # for messages
-    X: Any  # a Matrix, as are the layers, unless it came from an AnnData in memory; or None
+    X: Any  # a Matrix or None; from an AnnData in memory, any array. The layers are alike.
     cells: Names
     obs: pd.DataFrame
     var: pd.DataFrame
     layers: dict[str, Any] = field(default_factory=dict)
     raw: "Dataset | None" = None
-    aligned: dict[str, dict[str, Any]] = field(default_factory=dict)  # obsm, varm, obsp, varp; a large one is a Matrix
+    aligned: dict[str, dict[str, Any]] = field(default_factory=dict)  # obsm, varm, obsp and varp; large ones are lazy
     uns: dict[str, Any] = field(default_factory=dict)
-    text: dict[str, Names] = field(default_factory=dict)  # more columns of obs, which are as large as the names
+    text: dict[str, Names] = field(default_factory=dict)  # text columns of obs that stay on disk
 
     def __post_init__(self) -> None:
         for matrix in (self.X, *self.layers.values()):
@@ -72,7 +74,7 @@ class Dataset:
                 )
 
     def matrices(self) -> dict[str | None, Any]:
-        """By the value of `layer=` that chooses each."""
+        """Return X, raw and the layers, keyed by the value of `layer=` that chooses each."""
         found = [(None, self.X), ("raw", self.raw.X if self.raw else None), *self.layers.items()]
         return {layer: matrix for layer, matrix in found if matrix is not None}
 
@@ -86,7 +88,7 @@ class Dataset:
 
 
 def as_text(values: np.ndarray) -> np.ndarray:
-    """Strings of any kind, or numbers, as an array of Python strings."""
+    """Convert an array of bytes, strings or numbers to an array of Python strings."""
     items = values.tolist()
     if items and isinstance(items[0], bytes):
         items = list(map(bytes.decode, items))
@@ -96,7 +98,7 @@ def as_text(values: np.ndarray) -> np.ndarray:
 
 
 def frame_of(columns: Mapping[str, Column], length: int) -> pd.DataFrame:
-    """Columns without names for the rows. Bytes become text."""
+    """Build a data frame with a default index, decoding any columns of bytes."""
     decoded = {
         key: as_text(values) if isinstance(values, np.ndarray) and values.dtype.kind in "SO" else values
         for key, values in columns.items()
@@ -105,7 +107,7 @@ def frame_of(columns: Mapping[str, Column], length: int) -> pd.DataFrame:
 
 
 def add_columns(obs: pd.DataFrame, columns: Mapping[str, Column]) -> pd.DataFrame:
-    """A column whose name is taken is kept as NAME_original, unless it says the same."""
+    """Return `obs` with new columns. An existing column of the same name and other values becomes NAME_original."""
     obs = obs.copy(deep=False)
     for key, values in columns.items():
         if key in obs and not pd.Index(obs[key].astype(object)).equals(pd.Index(values).astype(object)):
@@ -120,7 +122,7 @@ def add_columns(obs: pd.DataFrame, columns: Mapping[str, Column]) -> pd.DataFram
 
 @dataclass(frozen=True)
 class PackedNames:
-    """Names as bytes of one width, a fifth of the size of Python's strings."""
+    """Names stored as fixed-width bytes, which take a fifth of the memory of Python strings."""
 
     packed: np.ndarray
 

@@ -1,4 +1,4 @@
-"""Tables as people and spreadsheets save them, and CSV that is safe to open in a spreadsheet."""
+"""Reads delimited text as people and spreadsheets save it, and writes CSV that is safe to open in a spreadsheet."""
 
 import bz2
 import io
@@ -30,7 +30,7 @@ FORMULA_STARTS = tuple("=+-@\t\r")
 
 @contextmanager
 def open_bytes(path: Path) -> Iterator[IO[bytes]]:
-    """A file that may be compressed. A failure while it is read names it."""
+    """Open a file, decompressing it if its suffix says so. Errors while reading become an `InputError`."""
     try:
         with DECOMPRESSORS.get(path.suffix.lower(), open)(path, "rb") as file:
             yield file
@@ -51,7 +51,7 @@ def open_text(path: Path, skip_lines: int = 0) -> Iterator[IO[str]]:
 
 
 def split_line(line: str, delimiter: str) -> list[str]:
-    """The fields of one line. The csv module would need its limit on their length raised for the whole process."""
+    """Split a line into stripped fields. The csv module would need its field limit raised for the whole process."""
     if not (line := line.strip() if delimiter == " " else line.rstrip("\r\n")):
         return []
     if '"' not in line and delimiter != " ":
@@ -62,28 +62,28 @@ def split_line(line: str, delimiter: str) -> list[str]:
 
 @dataclass(frozen=True)
 class TableHead:
-    """How a table is laid out, judged from its first lines."""
+    """The delimiter, header and first rows of a table."""
 
     delimiter: str
-    header: list[str]  # as wide as the rows: R leaves out the corner
-    n_lines: int  # up to and including the header
+    header: list[str]  # padded to the width of the rows, as R omits the first heading
+    n_lines: int  # lines up to and including the header
     rows: list[list[str]]  # the first few
 
 
 def _usual_width(rows: list[list[str]]) -> tuple[float, int]:
-    """The share of rows that have the commonest width, and that width."""
+    """Return the share of rows that have the most common number of fields, and that number."""
     widths = Counter(len(row) for row in rows if any(row))
     width = max(widths, key=lambda each: (widths[each], each), default=0)
     return (widths[width] + min(widths[width - 1], 1)) / max(widths.total(), 1), width
 
 
 def read_head(path: Path) -> TableHead:
-    """Finds the delimiter and the header, below any title, comments and empty rows."""
+    """Find the delimiter and the header, skipping any title, comments and empty rows."""
     with open_text(path) as file:
         lines = [*islice(file, 8), *file.readlines(HEAD_CHARACTERS)][:HEAD_LINES]
     splits = {each: [split_line(line, each) for line in lines] for each in DELIMITERS if any(each in x for x in lines)}
     widths = {each: _usual_width(rows) for each, rows in splits.items()}
-    # Of the delimiters that make a table, the one least likely to be part of a value.
+    # Of the delimiters that give a regular table, take the one least likely to occur inside a value.
     delimiter = next((each for each, (share, width) in widths.items() if width > 1 and share > 0.5), None)
     if delimiter is None:
         delimiter = next((each for each, (_, width) in widths.items() if width > 1), ",")
@@ -97,13 +97,13 @@ def read_head(path: Path) -> TableHead:
 
 
 def _is_header(row: list[str], below: list[list[str]], width: int) -> bool:
-    """Not an empty row, a comment or a title."""
+    """Return whether a row is the header, and not an empty row, a comment or a title."""
     filled, most_below = sum(map(bool, row)), max((sum(map(bool, each)) for each in below[:5]), default=0)
     if not filled or len(row) < width - 1 or 2 * filled <= most_below > 2:
         return False
     if len(row) >= width:
         return not (filled == 1 and row[0] and width > 1)
-    # One field short: R's header, unless it is set apart or the real header follows.
+    # A row that is one field short is R's header, unless an empty row or the real header follows it.
     first, second = [*below, [], []][:2]
     numbers = [any(map(_STARTS_AS_NUMBER.match, each[1:])) for each in (first, second)]
     is_title = not first or not first[0] or numbers == [False, True] or (width == 2 and " " in row[0])
@@ -111,18 +111,18 @@ def _is_header(row: list[str], below: list[list[str]], width: int) -> bool:
 
 
 def simplified(name: object) -> str:
-    """A column's name without its letter case, spaces and punctuation."""
+    """Return a column's name in lower case, without spaces or punctuation."""
     return re.sub(r"[\W_]+", "", str(name)).lower()
 
 
 def find_column(columns: Iterable[str], names: Iterable[str]) -> str | None:
-    """The column that goes by the first of `names` to match, however it is typed."""
+    """Return the column that matches the earliest of `names`, ignoring case, spaces and punctuation."""
     by_name = {simplified(column): column for column in reversed(list(columns))}
     return next((by_name[simplified(name)] for name in names if simplified(name) in by_name), None)
 
 
 def table_chunks(path: Path, n_rows: int = 2**18) -> Iterator[pd.DataFrame]:
-    """A table as text, exactly as typed but for surrounding spaces, in frames of `n_rows`. Empty rows are left out."""
+    """Yield a table in frames of `n_rows`. Values stay text and are only stripped. Empty rows are left out."""
     head = read_head(path)
     names = [name or ("" if number == 0 else f"column {number + 1}") for number, name in enumerate(head.header)]
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
@@ -149,12 +149,12 @@ def table_chunks(path: Path, n_rows: int = 2**18) -> Iterator[pd.DataFrame]:
 
 
 def read_table(path: Path) -> pd.DataFrame:
-    """A whole table as text. `typed` finds the numbers in a column."""
+    """Read a whole table as text. `typed_columns` converts the columns that hold numbers."""
     return pd.concat(table_chunks(path), ignore_index=True)
 
 
 def cosmx_names(cells: Iterable[object], fields: Iterable[object]) -> list[str]:
-    """Names for cells that are numbered anew in each field of view, as squidpy gives them."""
+    """Return CELL_FOV names, as squidpy does, for cells that are numbered within each field of view."""
     return [f"{cell}_{field}" for cell, field in zip(cells, fields, strict=True)]
 
 

@@ -1,4 +1,4 @@
-"""Whether an input is what it was: quickly by its dates, and otherwise by its content."""
+"""Fingerprints that tell whether an input has changed: a quick one from file dates, and one from the content."""
 
 import json
 import os
@@ -16,7 +16,7 @@ SHARD_END_BYTES = 2**14  # covers the index of any shard, and the seal before it
 
 
 def _inventory(place: str) -> tuple[Location, dict[str, tuple[Any, ...]]]:
-    """Each file's size, then whatever else changes with it. The time of change cannot be set back."""
+    """List the files of an input, each with its size and then its dates or ETag. The ctime cannot be forged."""
     if is_url(place):
         return (remote := UrlLocation(place)), remote.inventory()
     path = Path(place)
@@ -31,12 +31,12 @@ def _hash(content: Any) -> str:
 
 
 def stamp(place: str) -> str:
-    """Of a file, a store or a URL. It stays the same only while they do."""
+    """Return a hash of the path, sizes and dates of a file, store or URL, without reading the content."""
     return _hash([place, sorted(_inventory(place)[1].items())])
 
 
 def content_digest(place: str) -> str:
-    """The same for a copy. It reads everything, except in our own arrays, whose files end in their checksums."""
+    """Return a hash of the content, which a copy shares. Of our own arrays, only the checksums are read."""
     location, files = _inventory(place)
     single = not is_url(place) and not Path(place).is_dir()
     keys = sorted(key for key in files if not key.endswith(".DS_Store"))
@@ -53,7 +53,7 @@ def content_digest(place: str) -> str:
     tasks = []
     for key in keys:
         size = files[key][0]
-        if key.rpartition("/c/")[0] in ours:  # the last checksum apart: it would cancel what it covers
+        if key.rpartition("/c/")[0] in ours:  # read the final CRC apart: data plus its own CRC sum to a constant
             parts = [slice(max(size - SHARD_END_BYTES, 0), size - 4), slice(size - 4, size)] if size > 4 else []
         else:
             parts = spans(size, PIECE_BYTES)

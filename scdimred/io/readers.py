@@ -72,6 +72,7 @@ def outline_sample(sample: Sample, options: FormatOptions) -> Outline:
 
 
 def read_samples(samples: Sequence[Sample], options: FormatOptions) -> list[Dataset]:
+    """Read each sample, refusing options that none of them uses and folders that hold the same cells twice."""
     genes = GenePool()
 
     def read(sample: Sample) -> tuple[str, Dataset]:
@@ -86,7 +87,7 @@ def read_samples(samples: Sequence[Sample], options: FormatOptions) -> list[Data
 
     if len(samples) > 1 and any(sample.kind in ("mtx", "table") for sample in samples):
         found = thread_map(read, samples, label="Reading", task_bytes=TEXT_READER_BYTES)
-    else:  # h5py runs one call at a time, and a single text file uses the threads itself
+    else:  # h5py runs one call at a time, and a single text file is already read on several threads
         found = list(map(read, samples))
     formats = sorted({name for name, _ in found})
     options.refuse_unused({option for name in formats for option in OPTIONS_OF[name]}, f"{' or '.join(formats)} input")

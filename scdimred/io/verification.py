@@ -1,4 +1,4 @@
-"""Reads a whole store, and names everything in it that is missing, cut or altered."""
+"""Reads a whole store and reports every file that is missing, truncated or altered."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -39,6 +39,7 @@ class Verified:
 
 
 def _files(array: zarr.Array) -> Iterator[tuple[int, ...]]:
+    """Yield the coordinates of each file of an array: its shards, or its chunks if it has none."""
     steps = array.shards or array.chunks
     return product(*(range(-(-length // max(step, 1))) for length, step in zip(array.shape, steps, strict=True)))
 
@@ -74,9 +75,9 @@ def _is_ours(array: zarr.Array) -> bool:
     return OUR_ATTRIBUTE in array.attrs
 
 
-def _checks(container: Container, node: Node, sealed: bool) -> Iterator[Check]:
-    """In a `sealed` store, our arrays need only their checksums. The rest is decoded, and its indices are checked."""
-    if sealed and all(map(_is_ours, arrays := _arrays(node))):
+def _checks(container: Container, node: Node, in_our_store: bool) -> Iterator[Check]:
+    """Yield the checks of a node. Our arrays in our store need only their checksums; the rest are decoded."""
+    if in_our_store and all(map(_is_ours, arrays := _arrays(node))):
         for array in arrays:
             n_chunks = chunks_per_shard(array.metadata.to_dict())
             keys = (f"{array.path}/{array.metadata.encode_chunk_key(file)}" for file in _files(array))
@@ -89,7 +90,7 @@ def _checks(container: Container, node: Node, sealed: bool) -> Iterator[Check]:
         yield from (partial(_check_decoding, node, file) for file in _files(node))
     else:
         for _, member in node.members():
-            yield from _checks(container, member, sealed)
+            yield from _checks(container, member, in_our_store)
 
 
 def verify(path: str | os.PathLike[str]) -> Verified:

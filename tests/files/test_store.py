@@ -198,7 +198,7 @@ def test_offsets_pass_32_bits():
 
 def test_an_atlas_takes_few_files():
     n_chunks = int(1.2e11 * 4 / zarr_sink.CHUNK_BYTES)
-    assert 2 * n_chunks / zarr_sink.chunks_in_a_shard(n_chunks) < 10_000
+    assert 2 * n_chunks / zarr_sink.choose_shard_size(n_chunks) < 10_000
 
 
 def test_scanpy_squares_small_integers_from_a_store_rightly(tmp_path):

@@ -1,4 +1,4 @@
-"""Many data sets as one, with nothing copied."""
+"""Concatenates many data sets into one, without copying their matrices."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -29,7 +29,7 @@ class _JoinedPart:
 
 
 class JoinedSource(Source):
-    """Sources one below another. A task may span many small files, and opens them one at a time."""
+    """Several sources stacked by rows. A task may span many small files, and opens them one at a time."""
 
     def __init__(self, name: str, parts: Sequence[_JoinedPart], n_genes: int) -> None:
         self._starts = np.cumsum([0, *(part.source.shape[0] for part in parts)])
@@ -40,7 +40,7 @@ class JoinedSource(Source):
         self._ready = False
 
     def partition_bounds(self) -> np.ndarray:
-        if not self._ready:  # convert now, on all threads, what the tasks would wait for
+        if not self._ready:  # open the deferred parts in parallel now, or the tasks would wait for each
             deferred = [part.source for part in self.parts if isinstance(part.source, DeferredSource)]
             thread_map(DeferredSource.converted, deferred, label="Opening", task_bytes=4 * Source.reader_bytes)
             self.reader_bytes, self._ready = max(part.source.reader_bytes for part in self.parts), True
@@ -59,6 +59,8 @@ class JoinedSource(Source):
 
 @dataclass(frozen=True)
 class JoinedNames:
+    """The names of several samples, one after another."""
+
     parts: Sequence[Names]
     suffixes: Sequence[str] = ()  # one for each part, added to its names
 
@@ -77,13 +79,13 @@ class JoinedNames:
 
 
 def hashes_of(names: Names) -> np.ndarray:
-    """64 bits a name, so that any number of them can be compared in memory."""
+    """Hash each name to 64 bits, so that any number of names can be compared in memory."""
     pieces = [pd.util.hash_array(names[rows], categorize=False) for rows in spans(len(names), 2**18)]
     return np.concatenate([np.empty(0, np.uint64), *pieces])
 
 
 def _names(datasets: Sequence[Dataset], samples: Sequence[Sample], load: bool) -> JoinedNames:
-    """As they are if all differ, as in the shards of an atlas; otherwise each ends in its sample's name."""
+    """Join the cell names. If any name repeats, every name gets its sample's name as a suffix."""
     names = JoinedNames([dataset.cells[:] if load else dataset.cells for dataset in datasets])
     (hashes := hashes_of(names)).sort()
     repeats = (hashes[1:] == hashes[:-1]).any()
@@ -91,7 +93,7 @@ def _names(datasets: Sequence[Dataset], samples: Sequence[Sample], load: bool) -
 
 
 def _concat_column(pieces: list[pd.Series | None], sizes: list[int]) -> Column:
-    """One column from its pieces, missing where a sample lacks it."""
+    """Concatenate one column of obs, with missing values for the samples that lack it."""
     present = [piece for piece in pieces if piece is not None]
     if all(piece.dtype.kind in "biuf" for piece in present):
         absent = np.float32 if present[0].dtype.kind != "b" else "boolean"
@@ -120,7 +122,7 @@ def _obs(datasets: Sequence[Dataset]) -> pd.DataFrame:
 
 
 def _text_on_disk(datasets: Sequence[Dataset]) -> dict[str, Names]:
-    """The columns that any sample has left on disk. They are empty where a sample lacks them."""
+    """Join the text columns that any sample has left on disk. They are empty for the samples that lack them."""
 
     def part(dataset: Dataset, key: str) -> Names:
         if key in dataset.obs:
@@ -132,6 +134,7 @@ def _text_on_disk(datasets: Sequence[Dataset]) -> dict[str, Names]:
 
 
 def _sample_columns(datasets: Sequence[Dataset], samples: Sequence[Sample]) -> dict[str, Column]:
+    """Return the column "sample" and the columns of the sample sheet, with a value for each cell."""
     numbers = np.repeat(np.arange(len(samples), dtype=np.int32), [len(dataset.cells) for dataset in datasets])
     sheet = pd.DataFrame([sample.columns for sample in samples])
     columns = {
@@ -159,7 +162,7 @@ def _joined_matrix(name: str, matrices: Sequence[Matrix], places: Sequence[np.nd
 
 
 def join(datasets: Sequence[Dataset], samples: Sequence[Sample], how: str, load_names: bool) -> Dataset:
-    """Keeps the layers and embeddings that all have. Graphs, raw and uns describe single files, and are left."""
+    """Join samples, with the layers and embeddings that all have. Graphs, raw and uns are dropped."""
     columns = _sample_columns(datasets, samples)
     if len(datasets) == 1:
         return replace(datasets[0], obs=add_columns(datasets[0].obs, columns))

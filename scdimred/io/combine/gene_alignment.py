@@ -1,4 +1,4 @@
-"""Lines up the genes of several samples: by id where all have real ids, otherwise by symbol."""
+"""Aligns the genes of several samples: by id if all have real ids, and otherwise by symbol."""
 
 import re
 from collections import deque
@@ -23,11 +23,12 @@ def _column(var: pd.DataFrame, names: Sequence[str]) -> pd.Index | None:
 
 
 def _often_match(names: pd.Index, pattern: str) -> bool:
+    """Return whether over 30% of the names match, judging by a hundred of them."""
     return bool(names[:: len(names) // 100 + 1].str.match(pattern).mean() > 0.3)
 
 
 def _are_row_numbers(names: pd.Index) -> bool:
-    """Whether names such as unknown_0, unknown_1, … only count the rows of one file."""
+    """Return whether the names only number the rows, as unknown_0, unknown_1, … do."""
     if not len(names) or _often_match(names, ENSEMBL) or not (last := re.fullmatch(r"(.*?)(\d+)", names[-1])):
         return False
     if (first := int(last[2]) - len(names) + 1) not in (0, 1):
@@ -37,7 +38,7 @@ def _are_row_numbers(names: pd.Index) -> bool:
 
 
 def _ids(var: pd.DataFrame) -> pd.Index | None:
-    """Without the version, which changes between releases of one annotation."""
+    """Return the gene ids, if there are real ones, without the versions that change between Ensembl releases."""
     ids = _column(var, ID_COLUMNS)
     if ids is None or 2 * ids.nunique() <= len(ids) or _are_row_numbers(ids):  # absent, or placeholders
         ids = var.index if _often_match(var.index, ENSEMBL) else None
@@ -53,7 +54,7 @@ def _symbols(var: pd.DataFrame) -> pd.Index:
 
 
 def _ids_agree(ids: Sequence[pd.Index], symbols: Sequence[pd.Index]) -> bool:
-    """Whether two samples' ids are of one scheme. A gene may be renamed, but few take another gene's symbol."""
+    """Return whether two samples use the same ids. Genes may be renamed, but few take another gene's symbol."""
     by_id, by_symbol = ids[1].get_indexer(ids[0]), symbols[1].get_indexer(symbols[0])
     ours, theirs = symbols[0][by_id >= 0], symbols[1][by_id[by_id >= 0]]
     renamed = ours != theirs
@@ -63,14 +64,14 @@ def _ids_agree(ids: Sequence[pd.Index], symbols: Sequence[pd.Index]) -> bool:
 
 
 def _species(ids: pd.Index | None) -> set[str]:
-    """The prefixes of its Ensembl gene ids, such as ENSG and ENSMUSG."""
+    """Return the prefixes of the Ensembl gene ids, such as ENSG and ENSMUSG."""
     return set() if ids is None else set(re.findall(r"ENS[A-Z]*G(?=\d{6})", " ".join(ids[:: len(ids) // 100 + 1])))
 
 
 def _check_comparable(
     samples: Sequence[str], keys: Sequence[pd.Index], ids: Sequence[pd.Index | None], by: str
 ) -> None:
-    """Refuses samples of different species, or whose genes are named in different ways."""
+    """Refuse samples of different species, or whose genes are named in different ways."""
     remedy = "Check that they are of one species and named alike; between species, rename genes to their orthologues."
     known = [(sample, found) for sample, each in zip(samples, ids, strict=True) if (found := _species(each))]
     for sample, species in known[1:]:
@@ -91,7 +92,7 @@ def _check_comparable(
 
 
 def _keys(frames: Sequence[pd.DataFrame], samples: Sequence[str]) -> tuple[list[pd.Index], str]:
-    """What each sample's genes are matched by, and the words for that."""
+    """Return the names by which each sample's genes are matched, and a description of them for messages."""
     ids, symbols = list(map(_ids, frames)), [unique_names(_symbols(frame)) for frame in frames]
     keys, by = [unique_names(each) for each in ids if each is not None], "id"
     if len(keys) < len(frames):
@@ -106,12 +107,12 @@ def _keys(frames: Sequence[pd.DataFrame], samples: Sequence[str]) -> tuple[list[
 
 
 def unique_names(names: Sequence[str] | np.ndarray | pd.Index) -> pd.Index:
-    """Repeats get -1, -2, ..., as anndata gives them."""
+    """Make names unique by adding -1, -2, … to repeats, as anndata does."""
     return make_index_unique(pd.Index(names, dtype=object))
 
 
 class GenePool:
-    """Lets samples share their `var`, or at least its strings: a thousand copies would take gigabytes."""
+    """Shares equal `var` frames, or at least their strings, among samples. A thousand copies would take gigabytes."""
 
     def __init__(self) -> None:
         self._recent: deque[pd.DataFrame] = deque(maxlen=4)
@@ -144,8 +145,8 @@ def _same_genes(left: pd.DataFrame, right: pd.DataFrame) -> bool:
 def align_genes(
     frames: Sequence[pd.DataFrame], samples: Sequence[str], how: str
 ) -> tuple[pd.DataFrame, list[np.ndarray]]:
-    """The joint `var`, and for each sample the new place of each gene, or −1."""
-    firsts: list[int] = []  # a sample for each distinct list of genes; most share one
+    """Return the joint `var`, and for each sample the new position of each gene, or −1 if it is dropped."""
+    firsts: list[int] = []  # the first sample with each distinct list of genes; most samples share one
     kinds = []
     for number, frame in enumerate(frames):
         kind = next((at for at, first in enumerate(firsts) if _same_genes(frames[first], frame)), len(firsts))
@@ -192,7 +193,7 @@ def align_genes(
 def _consistent_columns(
     var: pd.DataFrame, frames: Sequence[pd.DataFrame], places: Sequence[np.ndarray]
 ) -> pd.DataFrame:
-    """Only columns that name the genes, or that all samples have and agree on: the rest describe one sample."""
+    """Keep the columns that name the genes, and those that all samples have and agree on."""
 
     def agrees(key: str) -> bool:
         joint = var[key].to_numpy(object)

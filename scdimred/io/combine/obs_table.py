@@ -1,4 +1,4 @@
-"""Annotations from a table, joined on the names of the cells and never on position."""
+"""Joins a table of annotations to the cells by name, never by position."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -22,25 +22,26 @@ VENDOR_KEYS = ("cell index", "entity id")  # of BD and Vizgen
 
 
 def _frame_chunks(table: pd.DataFrame) -> Iterator[pd.DataFrame]:
-    """Positions are not names, so a default index is no candidate for the join."""
+    """Yield a data frame as one chunk. Its index becomes a column, unless it holds only integers."""
     named = table.index.dtype.kind not in "iu"
     yield table.reset_index(drop=not named, names="" if named else None)
 
 
 def _with_cosmx_names(chunk: pd.DataFrame) -> pd.DataFrame:
-    """CosMx's tables name a cell by two columns. The name goes in the column without a heading, which is no label."""
+    """Combine the two columns by which CosMx identifies a cell into one unnamed column."""
     if COSMX_CELL in chunk and COSMX_FIELD in chunk and "" not in chunk:
         return chunk.assign(**{"": cosmx_names(chunk[COSMX_CELL], chunk[COSMX_FIELD])})
     return chunk
 
 
 def _keys(chunk: pd.DataFrame, key: str, sample: str | None) -> np.ndarray:
+    """Return the cell name that each row gives: its `key`, followed by its `sample` if there is one."""
     names = as_text(chunk[key].to_numpy(object).astype(str))
     return names if sample is None else names + "-" + as_text(chunk[sample].to_numpy(object).astype(str))
 
 
 def _positions(known: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-    """The place of each wanted hash among the sorted known ones, or −1."""
+    """Return the position of each wanted hash among the sorted known ones, or −1."""
     at = np.searchsorted(known, wanted).clip(max=max(len(known) - 1, 0))
     return np.where(known[at] == wanted, at, -1) if len(known) else np.full(len(wanted), -1)
 
@@ -51,9 +52,9 @@ def _suffixes(dataset: Dataset) -> Sequence[str]:
 
 
 def _choose_key(chunk: pd.DataFrame, dataset: Dataset, known: np.ndarray) -> tuple[str, str | None]:
-    """The column, alone or with one of samples, that names most cells."""
+    """Choose the column that names most cells, and the column of samples to pair it with, if any."""
     named = find_column(chunk.columns, (*VENDOR_KEYS, *KEY_COLUMNS[1:]))
-    # Numbers can match by chance, so they only count in the first column or under a sample_columns name.
+    # Numbers can match by chance, so they only count in the first column or under a heading such as cell_id.
     columns = [key for key in chunk if key in (chunk.columns[0], named) or not _keys(chunk[:1], key, None)[0].isdigit()]
     columns.sort(key=lambda key: key != named)
     candidates: list[tuple[str, str | None]] = [(key, None) for key in columns]
@@ -75,6 +76,7 @@ def _first_name_where(dataset: Dataset, mask: np.ndarray) -> str:
 
 
 def with_labels(dataset: Dataset, table: Path | pd.DataFrame) -> Dataset:
+    """Return the data set with the table's columns added to obs."""
     name = "The obs table" if isinstance(table, pd.DataFrame) else str(table)
     chunks = _frame_chunks(table) if isinstance(table, pd.DataFrame) else table_chunks(table)
     chunks = map(_with_cosmx_names, chunks)
@@ -128,7 +130,7 @@ def with_labels(dataset: Dataset, table: Path | pd.DataFrame) -> Dataset:
 
 
 def _values_per_cell(values: Column, rows: np.ndarray) -> Column:
-    """The value of each cell's row, missing where it has none. Whole numbers stay whole."""
+    """Return the value of each cell's row, or a missing value where it has none. Integers stay integers."""
     if (rows < 0).any() and isinstance(values, np.ndarray) and values.dtype.kind in "biu":
         values = pd.array(values)
     return pd.api.extensions.take(values, rows, allow_fill=True)

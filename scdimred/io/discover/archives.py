@@ -1,4 +1,4 @@
-"""Archives, and compressed HDF5 files, unpacked into scratch."""
+"""Unpacks archives and compressed HDF5 files into scratch."""
 
 import shutil
 import tarfile
@@ -15,7 +15,7 @@ from .folders import ARCHIVE_SUFFIXES, suffix_of
 
 
 def unpacked(archive: Path) -> Path:
-    """A folder with the archive's contents. It lasts until the process ends, since matrices are read from it."""
+    """Return a folder with the archive's contents. It is kept until the process ends, as matrices are read from it."""
     return _unpack(archive, InputFile(archive).stamp)
 
 

@@ -1,4 +1,4 @@
-"""Which format a file has, which data sets a folder holds, and what to call them."""
+"""Finds the format of a file, the data sets in a folder, and a name for each."""
 
 import os
 import re
@@ -47,7 +47,7 @@ _ROLES = re.compile(
 
 
 def suffix_of(path: Path) -> str:
-    """The suffix under any compression."""
+    """Return a file's suffix in lower case, ignoring a final .gz, .bz2 or .xz."""
     return (path.with_suffix("") if path.suffix.lower() in DECOMPRESSORS else path).suffix.lower()
 
 
@@ -61,7 +61,7 @@ def is_zarr(path: Path) -> bool:
 
 
 def kind_of(path: Path) -> FileKind:
-    """ "zarr", "hdf5", "mtx", "table" or "archive"."""
+    """Return the kind of a file, from its suffix or else its first bytes."""
     if is_zarr(path):
         return "zarr"
     suffix, compressed = suffix_of(path), path.suffix.lower() in DECOMPRESSORS
@@ -81,21 +81,21 @@ def _stem(name: str) -> str:
 
 
 def sample_name(path: Path) -> str:
-    """The nearest name, going up, that is more than what a pipeline calls all its outputs."""
+    """Name a sample after its file, or after the nearest folder whose name is not a pipeline's generic one."""
     if path.parent.parent.name.endswith("gene_bc_matrices"):
         path = path.parent.parent  # past the genome's folder
     return next((name for part in reversed(path.parts[1:]) if (name := GENERIC.sub("", _stem(part)))), path.name)
 
 
 def _sample_part(name: str) -> str:
-    """What is left of a name without the words for the format and for raw or filtered. BD puts Combined first."""
+    """Remove from a name the words for the format, for raw or filtered, and BD's prefix Combined_."""
     if MATRIX_TABLE.search(name):
         name = name.removeprefix("Combined_")
     return STAGE.sub("", GENERIC.sub("", _stem(name))).strip("-_.")
 
 
 def _one_per_sample(paths: list[Path]) -> list[Path]:
-    """One of each sample: filtered rather than raw, molecules rather than reads, and HDF5 rather than text."""
+    """Keep one file of each sample: filtered over raw, molecules over reads, and HDF5 over text."""
     by_sample: dict[str, list[Path]] = {}
     for path in paths:
         by_sample.setdefault(_sample_part(path.name), []).append(path)
@@ -110,7 +110,7 @@ def _one_per_sample(paths: list[Path]) -> list[Path]:
 
 
 def _without_side_files(entries: list[Path]) -> list[Path]:
-    """Leaves out a run's other outputs, which hold its cells again or no matrix."""
+    """Leave out a run's other outputs, which repeat its cells or hold no matrix."""
 
     def run_of(pattern: re.Pattern[str], path: Path) -> str | None:
         found = pattern.search(path.name)
@@ -130,6 +130,7 @@ def _is_plain_table(path: Path) -> bool:
 
 
 def _search(path: Path, depth: int) -> list[Path]:
+    """Return the data sets at or below a path."""
     if not path.is_dir() or is_zarr(path):
         return [path]
     entries = natsorted((each for each in path.iterdir() if not each.name.startswith((".", "__MACOSX"))), key=str)
@@ -150,7 +151,7 @@ def _search(path: Path, depth: int) -> list[Path]:
         raise InputError(f"{path} holds {', '.join(each.name for each in parts)}. Name the one to read.")
     if len(parts) == 1 and not any(suffix_of(each) == ".mtx" for each in whole):
         whole += parts
-    whole.sort(key=lambda each: suffix_of(each) != ".mtx")  # of equal by_sample, the first is taken
+    whole.sort(key=lambda each: suffix_of(each) != ".mtx")  # on a tie, the first file is kept
     inside = {each: _search(each, depth + 1) if depth < DEEPEST_FOLDER else [] for each in folders}
     holding = [each for each in folders if not all(map(_is_plain_table, inside[each]))]
     chosen = _one_per_sample(whole + holding) or [
@@ -161,15 +162,18 @@ def _search(path: Path, depth: int) -> list[Path]:
 
 
 def datasets_in(path: Path, shown_as: Path | str) -> list[Path]:
-    """A file or store itself, or those in a folder, each sample once. Tables count only where there is nothing else."""
+    """Return the file or store itself, or the data sets in a folder. Errors call the path `shown_as`.
+
+    Each sample is returned once. Tables count only where there is nothing else.
+    """
     if not (found := _search(path, 0)):
         raise InputError(f"{shown_as} holds no matrix: no h5ad, zarr, 10x, Matrix Market, loom or table file.")
-    readings: dict[tuple[str, ...], list[str]] = {}
+    variants: dict[tuple[str, ...], list[str]] = {}
     for each in found if len(found) > 1 else ():
         name = each.relative_to(path).as_posix()
         sample = " ".join(ALTERNATIVE.sub("", _sample_part(part)) for part in name.split("/"))
-        readings.setdefault(tuple(re.findall(r"[^\W_]+", sample)), []).append(name)
-    for names in readings.values():
+        variants.setdefault(tuple(re.findall(r"[^\W_]+", sample)), []).append(name)
+    for names in variants.values():
         if len({tuple(ALTERNATIVE.findall(name)) for name in names}) > 1:
             raise InputError(
                 f"{path} holds one sample in {len(names)} forms, which differ in bin size, segmentation or settings: "
@@ -180,7 +184,7 @@ def datasets_in(path: Path, shown_as: Path | str) -> list[Path]:
 
 @lru_cache(maxsize=2**14)
 def _role(name: str) -> tuple[str, frozenset[str]] | None:
-    """Whether a file lists "cells" or "genes", and the other words of its name."""
+    """Return whether a file lists "cells" or "genes", and the other words of its name. None if it lists neither."""
     matches = list(_ROLES.finditer(stem := _stem(name).lower()))
     if not matches or suffix_of(Path(name)) not in TABLE_SUFFIXES or name.startswith("."):
         return None
@@ -193,7 +197,7 @@ def _words(stem: str) -> frozenset[str]:
 
 
 def name_lists_of(matrix: Path) -> tuple[Path, Path]:
-    """The files that name the cells and the genes of a Matrix Market file: those whose names are most like its own."""
+    """Find the lists of cells and of genes for a Matrix Market file: those named most like it."""
     names, words, found = sorted(os.listdir(matrix.parent)), _words(_stem(matrix.name)), []  # noqa: PTH208
     for wanted, example in (("cells", "barcodes.tsv"), ("genes", "features.tsv")):
         lists = {name: role[1] for name in names if (role := _role(name)) and role[0] == wanted}

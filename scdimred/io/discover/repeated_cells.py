@@ -1,7 +1,7 @@
-"""Refuses a folder that holds the same cells twice under names that do not show it.
+"""Detects a folder that holds the same cells in two files.
 
-Different 10x samples share barcodes, so equal barcodes prove nothing. Equal barcodes with equal values do, and so
-do equal barcodes in a file that is named as made from others.
+Different 10x samples share barcodes, so equal barcodes prove nothing. A repeat needs equal barcodes with equal
+values, or equal barcodes in a file whose name says that it was derived from others.
 """
 
 import os
@@ -17,17 +17,17 @@ from ..dataset import Dataset
 from .samples import Sample
 from .vendor_names import CELLBENDER_MARKS, DERIVED
 
-N_PROBES = 32  # the first cells of each sample, which are sought in the others
+N_PROBES = 32  # this many cells from the start of each sample are looked up in the others
 SEARCHED_NAMES = 2**18  # in all samples together, from the start of each
 FEWEST_SEARCHED = 256
 FEWEST_PLAIN_NAMES = 16  # names such as c1 are shared by chance, so a few matches prove nothing
 
-# A barcode of bases, Parse's wells or Xenium's letters, without what joining samples puts around it.
+# A barcode (bases, Parse's wells or Xenium's letters), without any prefix or suffix that names the sample.
 _BARCODE = re.compile(r"[ACGT]{8,}(?:[-_][ACGT]{6,})*|^\d\d+_\d\d+_\d\d+(?=__s\d|$)|^[a-p]{8}(?=-\d)")
 
 
 def _rows_by_barcode(dataset: Dataset, n_names: int) -> dict[str, int]:
-    """The first row of each barcode, or of each name that holds none."""
+    """Map each barcode to its first row. A name that contains no barcode is used whole."""
     rows: dict[str, int] = {}
     for row, name in enumerate(dataset.cells[:n_names]):
         rows.setdefault(found[0] if (found := _BARCODE.search(name)) else name, row)
@@ -35,7 +35,7 @@ def _rows_by_barcode(dataset: Dataset, n_names: int) -> dict[str, int]:
 
 
 def _values(dataset: Dataset, rows: dict[str, int]) -> dict[str, bytes]:
-    """The values of these cells that are not zero, in the order of the genes, which two files may name differently."""
+    """Return each cell's non-zero values in gene order. Genes are ignored, as two files may name them differently."""
     barcodes, found = sorted(rows, key=rows.__getitem__), list[bytes]()
     for _, block in dataset.X.take(np.array([rows[each] for each in barcodes])).blocks():
         values = block.to_csr(dataset.X.shape[1]).sorted_indices().astype(np.float32)
@@ -44,7 +44,7 @@ def _values(dataset: Dataset, rows: dict[str, int]) -> dict[str, bytes]:
 
 
 def _signs_of_derivation(sample: Sample, top: str) -> frozenset[str]:
-    """The words in its path, and the files of cellranger aggr and CellBender, that show it was made from others."""
+    """Return the signs that a sample was made from others: words in its path, or files of aggr and CellBender."""
     path = Path(sample.location)
     words = set(DERIVED.findall(str(path.relative_to(top)).lower()))
     if any((above / "aggregation.csv").exists() for above in path.parents[:3] if above.is_relative_to(top)):
@@ -55,7 +55,7 @@ def _signs_of_derivation(sample: Sample, top: str) -> frozenset[str]:
 
 
 def _samples_by_key(keys: Iterable[Iterable[Hashable]]) -> dict[Hashable, list[int]]:
-    """For each key, the samples that have it."""
+    """Map each key to the numbers of the samples that have it."""
     found = defaultdict(list)
     for number, its_keys in enumerate(keys):
         for key in its_keys:
@@ -64,14 +64,14 @@ def _samples_by_key(keys: Iterable[Iterable[Hashable]]) -> dict[Hashable, list[i
 
 
 def _find_repeat(samples: Sequence[Sample], datasets: Sequence[Dataset]) -> tuple[int, int] | None:
-    """Two samples of which the second holds most of the first cells of the first."""
+    """Return two samples of which the second holds most of the first cells of the first, or None."""
     rows = [_rows_by_barcode(each, max(SEARCHED_NAMES // len(datasets), FEWEST_SEARCHED)) for each in datasets]
     probes = [list(each)[:N_PROBES] for each in rows]
     sought = {barcode for each in probes for barcode in each}
     rows = [{barcode: each[barcode] for barcode in sought & each.keys()} for each in rows]
     by_barcode = _samples_by_key(rows)
 
-    # Different samples of called cells share few barcodes, and then no matrix is read.
+    # Filtered matrices of different samples share few barcodes, so usually no values need to be read.
     suspects = {
         one: barcodes
         for one, barcodes in enumerate(probes)
@@ -97,7 +97,7 @@ def _find_repeat(samples: Sequence[Sample], datasets: Sequence[Dataset]) -> tupl
 
 
 def refuse_repeated_cells(samples: Sequence[Sample], datasets: Sequence[Dataset]) -> None:
-    """Compares the samples that were found in one folder or archive. Those that the user listed are left alone."""
+    """Raise an error if two samples found in one folder or archive hold the same cells."""
     folders = defaultdict(list)
     for sample, dataset in zip(samples, datasets, strict=True):
         if sample.found_in is not None and dataset.X is not None:

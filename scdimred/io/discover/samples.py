@@ -1,4 +1,4 @@
-"""From what the user named (a file, folder, glob, list or sample sheet) to the samples in it."""
+"""Resolves what the user named (a file, folder, glob, list or sample sheet) to samples."""
 
 import glob
 import os
@@ -30,6 +30,8 @@ Inputs = Place | Sequence[Place] | Mapping[str, Place]
 
 @dataclass(frozen=True)
 class Sample:
+    """One data set on disk or at a URL."""
+
     name: str
     location: Path | str  # a string is a URL
     kind: FileKind
@@ -40,18 +42,21 @@ class Sample:
 
 @dataclass(frozen=True)
 class Samples:
-    source: str | list[str] | dict[str, str]  # what finds them again, from any working directory
+    """The samples of one call of `sd.read`."""
+
+    source: str | list[str] | dict[str, str]  # the input, with absolute paths
     samples: list[Sample]
-    named: bool  # whether cells get their sample's name
+    named: bool  # whether obs gets a column "sample"
 
     def inputs(self) -> list[str]:
+        """Return every file that is read, which no output may replace."""
         found = [self.source] if isinstance(self.source, str) and not Path(self.source).is_dir() else []
         for sample in self.samples:
             found += map(str, files_of(sample))
         return list(dict.fromkeys(found))
 
     def unpacked(self) -> "Samples":
-        """With the contents of archives in place of the archives."""
+        """Return the samples with each archive replaced by its contents."""
         samples = self.samples
         for _ in range(DEEPEST_ARCHIVE):
             samples = [inner for sample in samples for inner in _contents(sample)]
@@ -59,7 +64,7 @@ class Samples:
 
 
 def files_of(sample: Sample) -> list[Path | str]:
-    """Its own file, then its lists of names or the files that it links to."""
+    """Return a sample's own file, followed by its lists of names or the files that it links to."""
     path = Path(sample.location)
     if sample.kind == "hdf5":
         return [sample.location, *(file.path for file in Hdf5File(path).linked)]
@@ -123,7 +128,7 @@ def _one_sample(name: str | None, pattern: str, columns: dict[str, object]) -> S
 
 
 def _read_sample_sheet(path: Path) -> list[Sample] | None:
-    """The samples of a table that has a column of paths. None for any other file."""
+    """Return the samples of a table that has a column of paths, or None for any other file."""
     if path.is_dir() or kind_of(path) != "table":
         return None
     head = read_head(path)
@@ -148,7 +153,7 @@ def _read_sample_sheet(path: Path) -> list[Sample] | None:
 
 
 def _with_unique_names(samples: list[Sample]) -> list[Sample]:
-    """No file twice, and samples that share a name told apart by their folders."""
+    """Rename samples that share a name after their folders, and refuse a file that is listed twice."""
     places = [Path(sample.location).resolve() for sample in samples]
     if twice := [place for place, count in Counter(places).items() if count > 1]:
         raise InputError(f"{twice[0]} is named twice, which would count its cells twice.")
@@ -166,7 +171,7 @@ def _with_unique_names(samples: list[Sample]) -> list[Sample]:
 
 
 def locate(source: Inputs) -> Samples:
-    """Opens no matrix and unpacks no archive."""
+    """Find the samples in an input, without opening a matrix or unpacking an archive."""
     if isinstance(source, Mapping | list | tuple) and not source:
         raise InputError("The list of inputs is empty.")
     if isinstance(source, Mapping):
@@ -177,7 +182,7 @@ def locate(source: Inputs) -> Samples:
     if len(locations) == 1 and not is_url(locations[0]) and (sheet := _read_sample_sheet(Path(locations[0]))):
         return Samples(locations[0], sheet, True)
     samples = [sample for location in locations for sample in _samples_at(location)]
-    # A glob also matches barcodes and features.
+    # A glob also matches the lists of barcodes and features, which are not samples.
     lists = {each for sample in samples if sample.kind == "mtx" for each in files_of(sample)[1:]}
     samples = [sample for sample in samples if sample.location not in lists]
     if isinstance(source, list | tuple) or locations != patterns:

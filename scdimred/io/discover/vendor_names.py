@@ -1,8 +1,8 @@
-"""What the pipelines call their files: which one holds the matrix, and which hold the same cells again or none."""
+"""The file names that pipelines use: which file holds the matrix, and which to ignore."""
 
 import re
 
-# Where a pipeline's output folder keeps its matrix, the one of called cells first. The rest of the folder is not read.
+# Where pipelines keep their matrix, filtered ones first. If a folder has one of these, the rest of it is ignored.
 PREFERRED = (
     # Cell Ranger, Space Ranger and Xenium
     *("outs", "per_sample_outs", "count", "Solo.out"),
@@ -20,7 +20,7 @@ PREFERRED = (
     *("cell_by_gene.csv", "cell_by_gene.csv.gz"),
 )
 
-# The end of a name that says nothing of the sample.
+# Endings that a pipeline gives to every sample's output.
 GENERIC = re.compile(
     r"(?:^|[-_.])(?:(?:sample_)?(?:filtered|raw)_(?:feature|gene)_(?:bc|cell)_matri(?:x|ces)(?:_h5)?"
     r"|(?:cell_feature_|count_)?matrix|cells_x_genes(?:\.total)?|counts_(?:un)?filtered|solo\.out|quants_mat"
@@ -50,10 +50,10 @@ SIDE_FILES = [
         (r"[RD][SB]EC_MolsPerCell", r"SampleTag\d|Multiplet_and_Undetermined|ATAC_Cell_by|\.h5ad"),
     )
 ]
-CELLBENDER_MARKS = ("_cell_barcodes.csv", "_posterior.h5")  # the ends of files beside its output
+CELLBENDER_MARKS = ("_cell_barcodes.csv", "_posterior.h5")  # suffixes of the files beside its output
 
-# Words that tell apart several readings of one sample, none of which is the right one: bin sizes, ways of
-# segmenting, and CellBender's false positive rates.
+# Words that distinguish variants of one sample, among which the user must choose: bin sizes, segmentation
+# methods, and CellBender's false positive rates.
 ALTERNATIVE = re.compile(
     r"(?<![^-_./])(?:(?:square_)?0*(?:2|8|16)um|square_\d+um|bin_?\d+|(?:binned|segmented)(?:_outputs)?|cellpose|watershed"
     r"|FPR_\d+(?:\.\d+)?)(?![^-_./])"

@@ -1,4 +1,4 @@
-"""AnnData's layout on disk, from before 0.7 to today, in HDF5 or zarr. anndata itself decodes the small elements."""
+"""Reads AnnData from HDF5 or zarr, in every layout from before 0.7 on. anndata itself decodes the small elements."""
 
 import re
 import warnings
@@ -31,7 +31,7 @@ _NEEDED_IN_UNS = r"^log1p$|^scdimred|_categories$"
 
 
 def layout_of(node: Node) -> tuple[str, tuple[int, int]] | None:
-    """ "csr", "csc" or "dense", and the shape, of a matrix of numbers. None for any other element."""
+    """Return the layout ("csr", "csc" or "dense") and shape of a numeric matrix, or None for any other element."""
     if is_array(node):
         return ("dense", node.shape) if len(node.shape) == 2 and node.dtype.kind in "biuf" else None
     attrs = dict(node.attrs)
@@ -48,6 +48,7 @@ def _raw_part(root: Node, part: str) -> Node:
 
 
 def _matrix(container: Container, node: Node, now: bool = False) -> Matrix | None:
+    """Return a stored matrix as a lazy one. Unless `now`, its arrays are not opened until first use."""
     if node is None or not (found := layout_of(node)):
         return None
     layout, shape = found
@@ -57,13 +58,13 @@ def _matrix(container: Container, node: Node, now: bool = False) -> Matrix | Non
 
 
 def _records(node: Node) -> dict[str, np.ndarray]:
-    """The fields of a structured array, which held frames and embeddings before 0.7."""
+    """Read the fields of a structured array, which held frames and embeddings before anndata 0.7."""
     records = node[...]
     return {name: records[name] for name in records.dtype.names}
 
 
 def _element(node: Node) -> Any:
-    """Any element, loaded. Mappings and frames that are stored by number open with every version of anndata."""
+    """Load any element. Mappings and frames stored by number are read here, since older anndata cannot."""
     if is_array(node) or not is_numbered(node):
         return read_elem(node)
     if encoding_of(node)[0] == "dict":
@@ -74,7 +75,7 @@ def _element(node: Node) -> Any:
 
 
 def _column(node: Node) -> Column:
-    """The two usual kinds of text are read here, in a fraction of the time; with many files, that adds up."""
+    """Load a column. Text and categories bypass anndata, whose overhead adds up over many files."""
     kind = text_of(node.attrs.get("encoding-type"))
     if kind == "categorical" and is_array(categories := node["categories"]) and categories.dtype.kind in "OT":
         return pd.Categorical.from_codes(node["codes"][:], read_text(categories), bool(node.attrs["ordered"]))
@@ -82,7 +83,7 @@ def _column(node: Node) -> Column:
 
 
 def _large_text(container: Container, node: Node) -> StoredNames | pd.Categorical:
-    """Text that repeats, or has gaps, as categories. Any other stays on disk."""
+    """Load a large text column as categories if it repeats or has missing values. Otherwise leave it on disk."""
     values, mask = (node, None) if is_array(node) else (node["values"], node["mask"][:])
     n, first = values.shape[0], read_text(values, slice(TEXT_ROWS))
     if 16 * len(pd.unique(first)) > len(first) and not np.any(mask):
@@ -99,7 +100,7 @@ def _large_text(container: Container, node: Node) -> StoredNames | pd.Categorica
 def _frame(
     container: Container, node: Node, uns: dict[str, Any], n_samples: int = 0
 ) -> tuple[Names, pd.DataFrame, dict[str, Names]]:
-    """The names of the rows, unread where the layout allows; the columns; and the text that is left on disk."""
+    """Read obs or var. Return the row names (unread if possible), the columns, and the text left on disk."""
     text: dict[str, Names] = {}
     if is_array(node):
         columns = _records(node)
@@ -141,7 +142,7 @@ def _bytes_in(node: Node) -> int:
 
 
 def _aligned(container: Container, group: Node, allowance: float) -> tuple[dict[str, Any], float]:
-    """The elements of obsm or the like, and what is left of the allowance. Beyond it, matrices stay on disk."""
+    """Load obsm or the like, leaving on disk the matrices beyond `allowance` bytes. Also return what remains of it."""
     if group is None or is_array(group):
         return {} if group is None else _records(group), allowance
     elements = {}
@@ -159,7 +160,7 @@ def _aligned(container: Container, group: Node, allowance: float) -> tuple[dict[
 
 
 def _uns(name: str, group: Node, everything: bool) -> dict[str, Any]:
-    """An entry in an encoding that is newer than the installed libraries should not keep the data shut."""
+    """Load uns, or only the entries that we need. Others are skipped if the installed libraries cannot decode them."""
     uns = {}
     for key, stored in keys_of(group).items():
         try:
@@ -173,8 +174,8 @@ def _uns(name: str, group: Node, everything: bool) -> dict[str, Any]:
 
 
 def read_anndata(container: Container, root: Node, n_samples: int) -> Dataset:
-    """As one of several samples, it has a share of the memory, and reads only what a join keeps."""
-    with warnings.catch_warnings(action="ignore", category=OldFormatWarning):  # old files are welcome
+    """Read an AnnData. One of several samples gets a share of the memory, and loads only what a join keeps."""
+    with warnings.catch_warnings(action="ignore", category=OldFormatWarning):
         return _dataset(container, root, n_samples)
 
 

@@ -1,4 +1,4 @@
-"""The members of AnnData's mappings and data frames by name. Since anndata 0.14 they may be stored by number."""
+"""Finds the members of AnnData's mappings and data frames by name. Since anndata 0.14 they may be stored by number."""
 
 import numpy as np
 
@@ -25,14 +25,14 @@ def is_numbered(node: Node) -> bool:
 
 
 def _numbered(group: Node) -> list[tuple[str, str]]:
-    """The name of each member, and the key that it is stored under."""
+    """Return the name of each member, with the key that it is stored under."""
     attribute, array, prefix = _NUMBERED[encoding_of(group)]
     names = group.attrs[attribute] if attribute in group.attrs else read_text(group[array])
     return [(text_of(name), f"{prefix}_{number}") for number, name in enumerate(names)]
 
 
 def keys_of(group: Node | None) -> dict[str, str]:
-    """For each name in a mapping, which may be absent, the key that it is stored under."""
+    """Map each name in a stored mapping to the key that it is stored under."""
     if group is None:
         return {}
     return dict(_numbered(group)) if is_numbered(group) else {key: key for key in group}
@@ -43,7 +43,7 @@ def members_of(group: Node | None) -> dict[str, Node]:
 
 
 def frame_keys(group: Node) -> tuple[str | None, str | None, dict[str, str]]:
-    """Of a data frame: its index's name, its index's key, and the key of each column. Either may be None."""
+    """Return a stored data frame's index name and index key (either may be None), and the key of each column."""
     if not is_numbered(group):
         key, order = text_of(group.attrs["_index"]), np.atleast_1d(group.attrs.get("column-order", []))
         return key, key, {name: name for name in map(text_of, order)}

@@ -1,4 +1,4 @@
-"""CSV and TSV tables of expression: wide either way round, or long with a row for each gene and cell."""
+"""Reads CSV and TSV tables of expression: wide in either orientation, or long with a row for each gene and cell."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -39,7 +39,10 @@ _LONG_COLUMNS = (
 
 
 def _long_columns(head: TableHead) -> list[str] | None:
-    """The columns of cells, genes and values, in a table that has no others or in BD's Expression_Data.st."""
+    """Return the columns of cells, genes and values if the table is long, and otherwise None.
+
+    A long table has just these three columns, or is BD's Expression_Data.st.
+    """
     found = [key for names in _LONG_COLUMNS if (key := find_column(head.header[:5], names))]
     if len(found) == 2 and (molecules := find_column(head.header[:9], ["RSEC_Adjusted_Molecules"])):
         return [*found, molecules]
@@ -55,7 +58,7 @@ def _dataset(
     obs: dict[str, Column],
     var: dict[str, Column],
 ) -> Dataset:
-    """Without the control probes, blanks and antibodies, unless they were asked for."""
+    """Build the Dataset, leaving out control probes, blanks and antibodies unless they were asked for."""
     columns = var | types_by_name(genes)
     kept = chosen_features(str(path), columns, len(genes), options)
     matrix, frame = with_features(source, np.array(genes, object), columns, kept)
@@ -79,7 +82,7 @@ def _read_long(path: Path, head: TableHead, keys: list[str], options: FormatOpti
 
 
 def _axes(orientation: str | None, declared: Sequence[str]) -> tuple[Axis, Axis]:
-    """The rows and the columns. Until the orientation is known, whatever may be an annotation is taken for one."""
+    """Return what the rows and the columns hold. With no orientation, both get the rules for genes, which are wider."""
     rows = "cells" if orientation == "cells_by_genes" else "genes"
     return Axis(rows, declared), Axis("cells" if orientation == "genes_by_cells" else "genes", declared)
 
@@ -94,7 +97,7 @@ def _require_values(path: Path, fields: Fields) -> Fields:
 
 
 def _initial_fields(path: Path, head: TableHead, options: FormatOptions) -> Fields:
-    """The fields before the rows are read. If all look like annotations, they may yet be samples."""
+    """Classify the columns before the rows are read. If all look like annotations, try them as samples."""
     declared = _declared(options)
     fields = fields_of(path, head, _axes(options.orientation, declared)[1])
     if not fields.numbers and options.orientation is None:
@@ -109,7 +112,7 @@ def _declared(options: FormatOptions) -> Sequence[str]:
 
 
 def _side(names: Sequence[str], annotations: dict[str, list[str]], corner: Sequence[str] = ()) -> Side:
-    """Numbers headed Tumor may be a sample's counts, so they hint at nothing unless they are two classes."""
+    """Collect the evidence of orientation on one side. Numbers headed Tumor count only if they form two classes."""
     texts = [key for key, values in annotations.items() if holds_text(values[:100])]
     hints = [
         key
@@ -120,7 +123,7 @@ def _side(names: Sequence[str], annotations: dict[str, list[str]], corner: Seque
 
 
 def _row_names(table: WideTable, n_rows: int) -> tuple[list[str], dict[str, list[str]]]:
-    """The name of each row, and the other columns that are not expression."""
+    """Return the name of each row, and the other columns that are not expression."""
     header, at = table.head.header, table.fields.names
     columns = {header[each]: values for each, values in table.texts.items()}
     names = as_text(np.arange(n_rows)).tolist() if at is None else table.texts[at]
@@ -145,7 +148,7 @@ def _orientation(table: WideTable, n_rows: int) -> str:
 
 
 def _read_oriented(path: Path, head: TableHead, options: FormatOptions) -> tuple[WideTable, Source, str]:
-    """Which rows and columns are annotations depends on the orientation, so a few tables are read a second time."""
+    """Read a wide table and find its orientation. It is read again if that changes which fields are annotations."""
     declared = _declared(options)
     table = WideTable(path, head, _initial_fields(path, head, options), _axes(options.orientation, declared)[0])
     source = table.read()

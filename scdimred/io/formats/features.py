@@ -1,4 +1,4 @@
-"""The features of 10x data: which are genes, and what they are called."""
+"""Chooses features by type and genome, and builds their `var`."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -15,7 +15,7 @@ from ..dataset import FormatOptions
 
 GENE_EXPRESSION = "Gene Expression"
 FEATURE_TYPES = (GENE_EXPRESSION, "Peaks", "Antibody Capture", "CRISPR Guide Capture", "Multiplexing Capture", "Custom")
-# How BD, NanoString, Vizgen and 10x name what is no gene, in files that give no feature types.
+# How BD, NanoString, Vizgen and 10x name features other than genes, in files that give no feature types.
 _TYPES_BY_NAME = {
     "Antibody Capture": re.compile(r"\|pAbO$", re.MULTILINE),
     "Negative Control": re.compile(
@@ -27,7 +27,7 @@ _TYPES_BY_NAME = {
 
 
 def types_by_name(names: Sequence[str] | np.ndarray) -> dict[str, np.ndarray]:
-    """The column `feature_types`, if some names are those of control probes, blanks or antibodies."""
+    """Return the column `feature_types` if some names are those of control probes, blanks or antibodies."""
     types, joined = np.full(len(names), GENE_EXPRESSION, object), "\n".join(names)
     for kind, pattern in _TYPES_BY_NAME.items():
         if pattern.search(joined):
@@ -38,7 +38,7 @@ def types_by_name(names: Sequence[str] | np.ndarray) -> dict[str, np.ndarray]:
 def chosen_features(
     name: str, columns: Mapping[str, np.ndarray], n_features: int, options: FormatOptions
 ) -> np.ndarray:
-    """A mask of the features of the types and genome asked for."""
+    """Return a mask of the features of the types and genome asked for."""
     kept, wanted = np.ones(n_features, bool), options.feature_types or GENE_EXPRESSION
     if wanted != "all":
         types = pd.Series(columns.get("feature_types", np.full(n_features, GENE_EXPRESSION)))
@@ -63,7 +63,7 @@ def chosen_features(
 def with_features(
     source: Source, symbols: np.ndarray, columns: Mapping[str, np.ndarray], kept: np.ndarray
 ) -> tuple[Matrix, pd.DataFrame]:
-    """The matrix and `var` of the chosen features, indexed by symbol."""
+    """Return the matrix and `var` of the chosen features, indexed by symbol."""
     if len(symbols) != source.shape[1]:
         raise InputError(f"{source.name} has {source.shape[1]} features, but names for {len(symbols)}. Copy it again.")
     var = pd.DataFrame({key: values[kept] for key, values in columns.items()}, index=unique_names(symbols[kept]))

@@ -1,4 +1,4 @@
-"""What the heading of a table's row or column says about it: expression, a name, or an annotation."""
+"""Patterns that tell from its heading whether a row or column holds expression, names or an annotation."""
 
 import re
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ _CELL_NAMES = (
 )
 _ROW_NAMES = rf"id|index|idx|names?|row(?:names?|{_NUMBERING})|unnamed\d+|level0"  # IDS is a gene
 _CLUSTERS = r"(?:assigned|seurat)?clusters?|leiden|louvain"
-# Only long words, as XIN, yin and row are genes.
+# An axis counts only next to one of these words, since XIN, yin and row are genes.
 _PLACE = r"(?:cent(?:er|re|roid)|global|local|spatial|slide|fov|pos(?:ition)?|coord(?:inate)?s?|location|pixels?|pxl"
 _PLACE += r"|min|max|cell|array|image|microns?)"
 _AXIS = r"(?:[xyz]|row|col(?:umn)?)"
@@ -34,26 +34,26 @@ _MEASUREMENTS = (
     r"|ngenesbycounts|(?:total|transcript|nucleus|\w*(?:control|codeword|probe))counts?|percentm(?:t|ito)|pctcountsmt"
 )
 
-NAMES = re.compile(f"{_GENE_NAMES}|{_CELL_NAMES}|{_ROW_NAMES}|x|")  # R heads a column without a name X
-NUMBERED = re.compile(rf"{_NUMBERING}$|^unnamed")  # of those, the ones that say so
+NAMES = re.compile(f"{_GENE_NAMES}|{_CELL_NAMES}|{_ROW_NAMES}|x|")  # R calls an unnamed column X
+NUMBERED = re.compile(rf"{_NUMBERING}$|^unnamed")  # headings of NAMES that denote an index
 OF_GENES = re.compile(rf"(?:{_GENE_NAMES})(?:type|biotype|length)?|chr(?:om(?:osome)?)?|strand|biotype")
 OF_CELLS = re.compile(
     rf"(?:{_CELL_NAMES})(?:types?)?|{_CLUSTERS}|{_POSITIONS}|{_MEASUREMENTS}|labels?|class|batch|condition|diagnosis"
     r"|disease|cancer|tumou?r|tissue|treatment|sex|gender|age|status|outcome|origident"
 )
-# These head an annotation in one table, and name a sample in another.
+# Words that may be the heading of an annotation or the name of a sample.
 LIKE_A_SAMPLE = re.compile(r"cell|sample|patient|subject|donor|condition|disease|cancer|tumou?r|tissue|treatment")
 _OF_EITHER = re.compile(rf"{_ROW_NAMES}|{_CLUSTERS}|length|width")
-_SUMMARIES = re.compile(r"__\w+|N_(?:unmapped|multimapping|noFeature|ambiguous)")  # of HTSeq and STAR, as typed
-# As typed, words that end in an index or a position, such as bin_x. A genome's prefix has digits, as in dm6_y.
+_SUMMARIES = re.compile(r"__\w+|N_(?:unmapped|multimapping|noFeature|ambiguous)")  # of HTSeq and STAR; not simplified
+# Unsimplified headings that end in an index or a position, such as bin_x. Digits rule out genes such as dm6_y.
 _NUMBERED_THING = re.compile(r"(?:[a-z]{2,}[_ ])+(?:id|idx|index|number|tag|position|pos|row|col|[xyz])", re.IGNORECASE)
 TOTALS = ("total", "totals", "sum", "grandtotal")
 
 
 def is_annotation(heading: str, among: str) -> bool:
-    """Whether numbers under this heading are an annotation, where they stand among "genes" or among "cells".
+    """Return whether the numbers under a heading are an annotation, among "genes" or among "cells".
 
-    No gene is called Tumor, but a sample may be.
+    The two differ: no gene is called Tumor, but a sample may be.
     """
     word = simplified(heading)
     if OF_GENES.fullmatch(word) or _OF_EITHER.fullmatch(word) or _SUMMARIES.fullmatch(heading):
@@ -64,7 +64,7 @@ def is_annotation(heading: str, among: str) -> bool:
 
 
 def coordinates_in(headings: Sequence[str], among: str) -> list[str]:
-    """The headings that are positions only by their company: x beside y, row beside col, start with a chromosome."""
+    """Return the headings that are positions only in context: x with y, row with col, start with a chromosome."""
     words = [heading.lower() for heading in headings]
     if among == "cells":
         placed = not {"chr", "chrom", "chromosome", "strand"}.isdisjoint(words)

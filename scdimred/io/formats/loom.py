@@ -1,4 +1,4 @@
-"""Loom files: dense genes × cells matrices, transposed into scratch when they are first used."""
+"""Reads loom files. Their dense genes × cells matrices are transposed into scratch on first use."""
 
 import html
 import re
@@ -20,7 +20,7 @@ _ENTITY = re.compile(r"&(?:#\d+|#x[\da-fA-F]+|amp|lt|gt|quot|apos);")
 
 
 def _unescaped(values: np.ndarray) -> np.ndarray:
-    """Text as it was given to loompy, which stores what is not ASCII as XML entities. Numbers are left alone."""
+    """Decode the XML entities that loompy writes for text outside ASCII. Numbers are returned as they are."""
     if values.dtype.kind not in "SO" or values.ndim > 1:
         return values
     texts = as_text(values)
@@ -40,9 +40,9 @@ class _LoomNames:
         return _unescaped(self.stored[rows])
 
 
-def _attributes(group: Node, length: int, but: str | None) -> tuple[pd.DataFrame, dict[str, np.ndarray]]:
-    """Columns, and the attributes that have several numbers for each row."""
-    arrays = {key: _unescaped(group[key][:]) for key in group if key != but}
+def _attributes(group: Node, length: int, skipped: str | None) -> tuple[pd.DataFrame, dict[str, np.ndarray]]:
+    """Read a group of attributes except `skipped`. Return the 1-D ones as a frame, and the numeric 2-D ones."""
+    arrays = {key: _unescaped(group[key][:]) for key in group if key != skipped}
     wide = {key: each for key, each in arrays.items() if each.ndim > 1 and each.dtype.kind in "biuf"}
     return frame_of({key: each for key, each in arrays.items() if each.ndim == 1}, length), wide
 

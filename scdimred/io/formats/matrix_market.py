@@ -1,4 +1,4 @@
-"""Matrix Market files of 10x, STARsolo, kallisto, alevin-fry, BD and Parse, converted into scratch as they are read."""
+"""Reads the Matrix Market files of 10x, STARsolo, kallisto, alevin-fry, BD and Parse, streaming them into scratch."""
 
 from copy import copy
 from dataclasses import dataclass
@@ -40,7 +40,7 @@ class _Header:
 
 
 def _read_header(path: Path, file: IO[bytes]) -> _Header:
-    """Leaves `file` at the first entry."""
+    """Read the banner and the sizes, leaving `file` at the first entry."""
     banner = file.readline(LONGEST_LINE).decode("utf-8-sig").lower().split()
     lines = iter(partial(file.readline, 2**24), b"")
     sizes = next((line.split() for line in lines if line.strip()[:1] not in (b"", b"%")), [])
@@ -52,7 +52,7 @@ def _read_header(path: Path, file: IO[bytes]) -> _Header:
 
 
 def _next_lines(file: IO[bytes]) -> list[np.ndarray]:
-    """The next whole lines, in two parts so that the long one is not copied. Empty at the end."""
+    """Read the next whole lines, as two arrays so that the long one need not be copied. Empty at the end."""
     text = file.read(PIECE_BYTES)
     cut = text.rfind(b"\n") + 1
     last = (text[cut:] + file.readline(LONGEST_LINE)).removesuffix(b"\n") + b"\n"
@@ -105,7 +105,7 @@ def _stream_to_scratch(path: Path, file: IO[bytes], header: _Header, by_genes: b
 
 
 def _read_with_scipy(path: Path, header: _Header, by_genes: bool) -> Source:
-    """The forms that no pipeline writes (dense, symmetric, pattern) are left to scipy."""
+    """Load into memory the forms that no pipeline writes: dense, symmetric and pattern."""
     import scipy.io
     import scipy.sparse as sp
 
@@ -119,7 +119,7 @@ def _read_with_scipy(path: Path, header: _Header, by_genes: bool) -> Source:
 
 
 def _is_by_genes(path: Path, shape: tuple[int, int], named: tuple[int, int], orientation: str | None) -> bool:
-    """Whether the rows are genes. The lengths of the lists of names tell, unless they are equal."""
+    """Return whether the rows are genes, from the lengths of the name lists or else from their file names."""
     cells, genes = name_lists_of(path)
     fitting = [by_genes for by_genes in (False, True) if named == (shape[::-1] if by_genes else shape)]
     if not fitting:
@@ -141,14 +141,14 @@ def _is_by_genes(path: Path, shape: tuple[int, int], named: tuple[int, int], ori
 
 
 def _n_usa_genes(ids: np.ndarray) -> int:
-    """alevin-fry's USA mode lists every gene three times: spliced, then with -U, then with -A. 0 for other lists."""
+    """Return the number of genes if alevin-fry's USA mode lists each thrice (plain, -U, -A), and otherwise 0."""
     n = len(ids) // 3
     thrice = n and len(ids) == 3 * n and ids[-1] == f"{ids[n - 1]}-A"
     return n if thrice and (ids[n:] == np.r_[ids[:n] + "-U", ids[:n] + "-A"]).all() else 0
 
 
 def _sum_usa_parts(source: Source, n_genes: int) -> Source:
-    """The sum of the three parts of a matrix in USA mode."""
+    """Add up the spliced, unspliced and ambiguous parts of a matrix in USA mode."""
     n_cells = source.shape[0]
     spool = Spool(source.name, n_cells, source.data.length, source.dtype)  # type: ignore[attr-defined]
     for first, block in source.blocks(np.arange(n_cells), spool.dtype) if n_cells else ():
@@ -166,7 +166,7 @@ def read_mtx(path: Path, options: FormatOptions) -> Dataset:
     with open_bytes(path) as file:
         header = _read_header(path, file)
         by_genes = _is_by_genes(path, header.shape, (len(cells), len(symbols)), options.orientation)
-        kept = chosen_features(str(path), columns, len(symbols), options)  # before the long part, as it may refuse
+        kept = chosen_features(str(path), columns, len(symbols), options)  # may raise, so before the slow part
         if (header.form, header.symmetry) == ("coordinate", "general") and header.field in STREAMED_FIELDS:
             source = _stream_to_scratch(path, file, header, by_genes)
         else:
@@ -175,7 +175,7 @@ def read_mtx(path: Path, options: FormatOptions) -> Dataset:
     if n := _n_usa_genes(columns.get("gene_ids", symbols)):
         log.info(f"{path}: X is the sum of the spliced, unspliced and ambiguous counts, which are also layers.")
         symbols, kept, columns = symbols[:n], kept[:n], {key: values[:n] for key, values in columns.items()}
-        for part, name in enumerate(("spliced", "unspliced", "ambiguous")):  # a result knows a layer by its source
+        for part, name in enumerate(("spliced", "unspliced", "ambiguous")):  # results need a distinct source for each
             layers[name] = Matrix.of(copy(source)).take(genes=part * n + np.flatnonzero(kept))
         source = _sum_usa_parts(source, n)
     matrix, var = with_features(source, symbols, columns, kept)

@@ -1,4 +1,4 @@
-"""The files beside a Matrix Market file that name its cells and its genes."""
+"""Reads the files beside a Matrix Market file that name its cells and its genes."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,7 +21,7 @@ _HEADINGS = (*KEY_COLUMNS[1:], *ID_COLUMNS, *SYMBOL_COLUMNS, *_UNNAMED, "id", "c
 
 
 def _chunks(path: Path) -> Iterator[pd.DataFrame]:
-    """Most lists have no header; their columns are then numbered."""
+    """Yield a list in frames of text. Most lists have no header, and their columns are then numbered."""
     with open_text(path) as file:
         line = file.readline()
         delimiter = "," if suffix_of(path) == ".csv" else "\t"
@@ -42,7 +42,7 @@ def _chunks(path: Path) -> Iterator[pd.DataFrame]:
 
 
 def read_cells(path: Path) -> tuple[PackedNames, pd.DataFrame]:
-    """The names are the first column; any others that have a heading are annotations."""
+    """Read the cell names from the first column, and annotations from any others that have a heading."""
     names, columns = [], dict[str, list[pd.Series]]()
     for chunk in _chunks(path):
         names.append(PackedNames.pack(chunk.iloc[:, 0]))
@@ -56,7 +56,7 @@ def read_cells(path: Path) -> tuple[PackedNames, pd.DataFrame]:
 
 
 def _alevin_symbols(path: Path) -> dict[str, str]:
-    """The symbol of each id, which simpleaf leaves beside alevin-fry's matrix or in the folder above."""
+    """Map ids to symbols, from the table that simpleaf leaves beside alevin-fry's matrix or one folder up."""
     for folder in path.parents[:2]:
         if (table := folder / "gene_id_to_name.tsv").exists():
             symbols, columns = read_genes(table)
@@ -65,7 +65,7 @@ def _alevin_symbols(path: Path) -> dict[str, str]:
 
 
 def read_genes(path: Path) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-    """The symbols, and the other columns under scanpy's names."""
+    """Read the gene symbols, and the other columns under scanpy's names for them."""
     table = pd.concat([*_chunks(path)] or [pd.DataFrame({0: []})])
     columns = {key: table[key].to_numpy(object) for key in table}
     if 0 not in columns:

@@ -1,4 +1,4 @@
-"""Whether the rows of a table are cells or genes, from what its names say."""
+"""Decides from its names and headings whether the rows of a table are cells or genes."""
 
 import re
 from collections.abc import Sequence
@@ -24,11 +24,11 @@ GENE_NAME = re.compile(
 
 
 class Side(NamedTuple):
-    """The rows or the columns of a table."""
+    """The names and headings along the rows, or along the columns, of a table."""
 
     names: Sequence[str]
-    headings: Sequence[str]  # of its names, and of its annotations that hold text
-    hints: Sequence[str] = ()  # of those that hold numbers, which may yet be genes or cells of the other side
+    headings: Sequence[str]  # of the names, and of the annotations that hold text
+    hints: Sequence[str] = ()  # headings of numeric annotations: weaker evidence, as they may be expression
 
 
 def _share(pattern: re.Pattern[str], names: Sequence[str]) -> float:
@@ -37,12 +37,12 @@ def _share(pattern: re.Pattern[str], names: Sequence[str]) -> float:
 
 
 def _evidence(side: Side) -> dict[str, str]:
-    """For "cells" and for "genes", a reason to think that this side is that."""
+    """Return the reason, if any, to think that this side holds "cells", and that it holds "genes"."""
     found = {}
     for kind, pattern in (("cells", OF_CELLS), ("genes", OF_GENES)):
         if heading := next((each for each in side.headings if pattern.fullmatch(simplified(each))), None):
             found[kind] = f"the heading {heading!r}"
-    # A few known symbols tell, but one may be a sample's name: the gene that was knocked out in it.
+    # One known symbol is not enough, since a sample may be named after the gene that was knocked out in it.
     genes = _share(GENE_NAME, side.names)
     for kind, pattern, enough in (
         ("cells", _CELL_NAME, _share(_CELL_NAME, side.names) > 0.5),
@@ -54,7 +54,7 @@ def _evidence(side: Side) -> dict[str, str]:
 
 
 def orientation_of(name: str, rows: Side, columns: Side) -> tuple[str, str]:
-    """The orientation, and the evidence for it. With none, or with evidence both ways, it asks."""
+    """Return the orientation and the evidence for it. No evidence, or evidence both ways, is an error."""
     of_rows, of_columns = _evidence(rows), _evidence(columns)
     if not of_rows and not of_columns:
         of_rows, of_columns = (_evidence(Side((), side.hints)) for side in (rows, columns))

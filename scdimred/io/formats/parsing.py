@@ -1,4 +1,4 @@
-"""Kernels that read numbers from text. The text must end in a newline, which stops every loop."""
+"""Kernels that parse numbers from text. The text must end in a newline, since that is what stops every loop."""
 
 import numpy as np
 
@@ -8,19 +8,19 @@ NEWLINE, RETURN, SPACE, TAB, QUOTE, PLUS, MINUS, POINT, COMMA, ZERO = b'\n\r \t"
 ONE = np.uint64(1)  # positions are unsigned, which spares a test for negative indices
 _POWERS = 10.0 ** np.arange(309)
 
-# What `parse_rows` notes of decimal marks: where the first lies, and whether any cannot be a thousands separator.
+# The columns of `marks`: where a decimal mark first occurs, and whether any use of it rules out thousands.
 FIRST, CERTAIN = 0, 1
 
 
 @kernel(inline=True)
 def _digit(text: np.ndarray, at: np.uint64) -> np.uint8:
-    """Above 9 for any other character."""
+    """Return the value of a digit, or a number above 9 for any other character."""
     return np.uint8(text[at] - ZERO)
 
 
 @kernel
 def _number(text: np.ndarray, at: np.uint64, mark: int) -> tuple[float, np.uint64, np.uint64]:
-    """The value, where it ends, and where its decimal mark is (or 0). It ends at `at` if there is no number."""
+    """Parse a decimal number. Return its value, its end (`at` if there is none), and its mark's end (or 0)."""
     start, sign, n_digits, mark_at = at, 1.0, 0, np.uint64(0)
     digits, exponent = np.int64(0), np.int64(0)
     if text[at] == MINUS or text[at] == PLUS:
@@ -54,7 +54,7 @@ def _number(text: np.ndarray, at: np.uint64, mark: int) -> tuple[float, np.uint6
 
 @kernel(inline=True)
 def _integer(text: np.ndarray, at: np.uint64) -> tuple[np.uint64, np.uint64]:
-    """It stops after 15 digits, so it never overflows."""
+    """Parse up to 15 digits, which cannot overflow. Return the value and the position after it."""
     value, limit = np.uint64(0), at + np.uint64(15)
     while _digit(text, at) < 10 and at < limit:
         value, at = value * np.uint64(10) + np.uint64(_digit(text, at)), at + ONE
@@ -72,7 +72,7 @@ def _skip_blanks(text: np.ndarray, at: np.uint64) -> np.uint64:
 def parse_entries(
     text: np.ndarray, n_rows: int, n_columns: int, rows: np.ndarray, columns: np.ndarray, values: np.ndarray
 ) -> tuple[np.int64, np.int64]:
-    """Lines of a row, a column (both from 1) and a value. Returns their count, and where a bad line starts or −1."""
+    """Parse Matrix Market lines of row, column and value. Return their count, and a bad line's start or −1."""
     at, end, filled = np.uint64(0), np.uint64(len(text)), np.uint64(0)
     while at < end:
         start = at
@@ -117,7 +117,7 @@ def _skip_text(text: np.ndarray, at: np.uint64, delimiter: int) -> np.uint64:
 
 @kernel
 def _padded_number(text: np.ndarray, at: np.uint64, delimiter: int, marks: np.ndarray) -> tuple[float, np.uint64]:
-    """A number that may be quoted, or have a decimal comma; NaN if there is none."""
+    """Parse a number that may be padded, quoted or have a decimal comma, and note its mark. NaN if there is none."""
     quoted = text[at] == QUOTE
     first = at + np.uint64(quoted)
     while text[first] == SPACE:
@@ -148,10 +148,11 @@ def parse_rows(
     values: np.ndarray,
     marks: np.ndarray,
 ) -> np.ndarray:
-    """Lines of fields: a field is column `places[i]` of the matrix, or text number `-1 - places[i]`.
+    """Parse the lines of a wide table into a sparse block, and return whether each line was regular.
 
-    Fills in the values that are not zero, the count of them at the end of each line, and the bounds of each text.
-    Returns whether each line was regular; one that is not has no values.
+    Field `i` is column `places[i]` of the matrix or, if that is negative, text column `-1 - places[i]`. The non-zero
+    values go to `columns` and `values`, their running count to `ends`, and the bounds of each text to `spans`.
+    An irregular line gets no values.
     """
     regular = np.ones(len(ends), np.bool_)
     at, filled, last = np.uint64(0), np.uint64(0), len(places) - 1

@@ -1,4 +1,4 @@
-"""Which columns of a wide table hold expression, which names the rows, and which are annotations."""
+"""Classifies the columns of a wide table as expression, row names or annotations."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -18,11 +18,11 @@ from .orientation import GENE_NAME
 MOST_SUSPECTS = 4  # columns at either end that may number or place the rows
 COMPARED_COLUMNS = 200
 
-_NUMBER = re.compile(r"[-+−(]?[\d.,'\s]*\d[.,]?(?:e[-+]?\d+)?[-)%]?|[-+]?inf", re.IGNORECASE)  # or meant as one
+_NUMBER = re.compile(r"[-+−(]?[\d.,'\s]*\d[.,]?(?:e[-+]?\d+)?[-)%]?|[-+]?inf", re.IGNORECASE)  # malformed too
 
 
 class UnclearColumnsError(InputError):
-    """Arguments: the question for the user, and the columns that it is about."""
+    """Raised for columns that may not be expression. Its arguments are the message and their names."""
 
     def __str__(self) -> str:
         return str(self.args[0])
@@ -30,7 +30,7 @@ class UnclearColumnsError(InputError):
 
 @lru_cache(maxsize=2**16)
 def is_text(value: str) -> bool | None:
-    """None for a missing value."""
+    """Return whether a value is text rather than a number, or None if it is missing."""
     return None if value in MISSING else not _NUMBER.fullmatch(value)
 
 
@@ -41,7 +41,7 @@ def holds_text(values: Collection[str]) -> bool:
 
 @dataclass(frozen=True)
 class Axis:
-    """The rows or the columns of a table, which are "genes" or "cells" but for the annotations among them."""
+    """The rows or the columns of a table: whether they are "genes" or "cells", and the annotations the user named."""
 
     holds: str
     declared: Collection[str]
@@ -54,11 +54,11 @@ class Axis:
 
 @dataclass(frozen=True)
 class Fields:
-    """What each field of a row is, judged from the first rows."""
+    """The role of each column, by position, as judged from the first rows."""
 
-    numbers: list[int]
-    texts: list[int]  # the others
-    names: int | None  # the one of those that names the row
+    numbers: list[int]  # expression
+    texts: list[int]  # every other column
+    names: int | None  # the one of `texts` that names the rows
 
 
 def _columns(head: TableHead) -> list[tuple[str, ...]]:
@@ -67,13 +67,13 @@ def _columns(head: TableHead) -> list[tuple[str, ...]]:
 
 
 def _as_numbers(columns: Sequence[Sequence[str]]) -> np.ndarray:
-    """Columns × rows, with NaN for what is no number."""
+    """Parse columns of text into a columns × rows array, with NaN for what is not a number."""
     texts = pd.Series([value.replace(",", ".") for column in columns for value in column], dtype=object)
     return pd.to_numeric(texts, errors="coerce").to_numpy(float).reshape(len(columns), -1)
 
 
 def _coordinates(headings: list[str], columns: Sequence[Sequence[str]], among: str) -> list[str]:
-    """Start and End may be two time points. Without a chromosome they are positions only if they span something."""
+    """Return the headings of positions. Start and End may be time points, so they count only if they form ranges."""
     words = [heading.lower() for heading in headings]
     if "start" in words and words[(at := words.index("start")) + 1 : at + 2] == ["end"] and len(columns[at]):
         start, end = _as_numbers(columns[at : at + 2])
@@ -83,13 +83,14 @@ def _coordinates(headings: list[str], columns: Sequence[Sequence[str]], among: s
 
 
 def fields_of(path: Path, head: TableHead, axis: Axis) -> Fields:
+    """Classify the columns of a table, given what they hold in the main."""
     if not head.rows:
         raise InputError(f"{path} holds no matrix: there are no rows below its header.")
     header, columns = head.header, _columns(head)
     is_text_column = [holds_text(values) for values in columns]
     numeric = [at for at, heading in enumerate(header) if heading and not is_text_column[at]]
     coordinates = _coordinates(header, columns, axis.holds)
-    if axis.holds == "genes" and len(coordinates) == len(numeric):  # then they are all that there is to read
+    if axis.holds == "genes" and len(coordinates) == len(numeric):  # otherwise no expression would be left
         coordinates = []
     for at, heading in enumerate(header):
         if not heading and not is_text_column[at] and False in map(is_text, columns[at]) and any(header[:at]):
@@ -110,7 +111,7 @@ def fields_of(path: Path, head: TableHead, axis: Axis) -> Fields:
     named = first not in numbers and (is_name_column(first) or axis.is_annotation(corner))
     if numbers and not any(map(is_text, headings)) and not named and not _are_serial(headings):
         raise InputError(f"The first row of {path} holds numbers. Add a first row that names the columns.")
-    # Names differ from row to row, and a diagnosis does not. Text is better than a running number.
+    # The column of names must vary from row to row, unlike a diagnosis. Text is preferred to a running number.
     texts = sorted(set(range(len(header))).difference(numbers))
     varied = [at for at in texts if at in used and header[at] not in axis.declared and _are_varied(columns[at])]
     headed = [at for at in varied if is_name_column(at) and is_text_column[at]]
@@ -133,25 +134,25 @@ def _are_whole(values: Collection[str]) -> bool:
 
 
 def _have_leading_zeros(values: Collection[str]) -> bool:
-    """Codes with leading zeros."""
+    """Return whether the values are codes such as 007."""
     return _are_whole(values) and any(len(value) > 1 and value[0] == "0" for value in values)
 
 
 def _are_serial(values: Collection[str]) -> bool:
-    """Running numbers, or codes with leading zeros."""
+    """Return whether the values are running numbers, or codes with leading zeros."""
     running = len(values) >= 5 and _are_whole(values) and (np.diff(np.array(list(values), float)) == 1).all()
     return bool(running) or _have_leading_zeros(values)
 
 
 def _could_be_index(values: np.ndarray) -> np.ndarray:
-    """For each column, whether it could number the rows, some of which may have been removed."""
+    """Return for each column whether it could number the rows, some of which may have been removed."""
     steps, n_rows = np.diff(values), values.shape[1]
-    rising = (steps > 0) if n_rows >= 8 else (steps == 1) & (n_rows >= 5)  # fewer rows rise by chance
+    rising = (steps > 0) if n_rows >= 8 else (steps == 1) & (n_rows >= 5)  # a few rows may rise by chance
     return (values % 1 == 0).all(axis=1) & rising.all(axis=1)
 
 
 def _is_unlike_expression(outer: np.ndarray, inner: np.ndarray, of_cells: bool) -> bool:
-    """Whether the values of one column are of another kind than those of the inner ones."""
+    """Return whether the values of an outer column are of another kind than those of the inner ones."""
     if _could_be_index(outer[None])[0] and _could_be_index(inner).mean() <= 0.5:
         return True
     if not of_cells or len(set(outer.tolist())) < len(outer):
@@ -162,7 +163,7 @@ def _is_unlike_expression(outer: np.ndarray, inner: np.ndarray, of_cells: bool) 
 
 
 def refuse_coordinate_list(path: Path, head: TableHead, fields: Fields, rows_are_cells: bool) -> None:
-    """Refuses a table that places cells or transcripts, whose coordinates would be read as genes or as samples."""
+    """Refuse a table of positions of cells or transcripts, which would be read as genes or samples."""
     words = [simplified(head.header[at]) for at in fields.numbers]
     if rows_are_cells:
         is_list = words == ["x", "y"]
@@ -178,7 +179,7 @@ def refuse_coordinate_list(path: Path, head: TableHead, fields: Fields, rows_are
 
 
 def refuse_unclear_columns(path: Path, head: TableHead, fields: Fields, rows_are_cells: bool) -> None:
-    """Asks about a column at either end whose values, but not its heading, look like an index or a position."""
+    """Refuse a column at either end whose values, but not its heading, look like an index or a position."""
     columns = _columns(head)
     if len(columns[0]) < 3:
         return

@@ -1,4 +1,4 @@
-"""Cell Ranger's HDF5 files, and CellBender's. They are cell-major, so they are read in place."""
+"""Reads the HDF5 files of Cell Ranger and CellBender. They are stored cell by cell, so they are read in place."""
 
 from functools import partial
 
@@ -19,7 +19,7 @@ _RENAMED = {"id": "gene_ids", "feature_type": "feature_types"}
 
 
 def matrix_groups(root: Node) -> dict[str, Node]:
-    """One group since Cell Ranger 3, and before that one for each genome."""
+    """Return the groups that hold a matrix: one since Cell Ranger 3, and before that one for each genome."""
     groups = {name: root[name] for name in sorted(root)}
     return {name: each for name, each in groups.items() if not is_array(each) and {"barcodes", "indptr"} <= set(each)}
 

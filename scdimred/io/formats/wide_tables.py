@@ -1,4 +1,4 @@
-"""A table with a row for each cell or gene and a column for each of the other, converted into scratch."""
+"""Streams a table of cells × genes, or of genes × cells, into scratch."""
 
 import re
 from dataclasses import dataclass, field
@@ -27,7 +27,7 @@ def _unquoted(value: bytes) -> str:
 
 @dataclass
 class WideTable:
-    """Reads the rows as they come; `source` then has them as its rows."""
+    """A reader of a wide table. `read` returns the numbers as a source, and fills in the text and annotations."""
 
     path: Path
     head: TableHead
@@ -35,10 +35,10 @@ class WideTable:
     rows: Axis
     texts: dict[int, list[str]] = field(default_factory=dict)  # by field, for each row of the matrix
     annotation_rows: dict[str, list[str]] = field(default_factory=dict)
-    n_background: int = 0  # rows that were left out for holding no cell
+    n_background: int = 0  # CosMx rows of transcripts outside any cell, which are left out
     _n_rows: int = 0
-    _first_marked: dict[str, str] = field(default_factory=dict)  # words for the first value with each decimal mark
-    _certain: set[str] = field(default_factory=set)
+    _first_marked: dict[str, str] = field(default_factory=dict)  # for messages: the first use of each decimal mark
+    _certain: set[str] = field(default_factory=set)  # marks that were shown not to separate thousands
 
     def read(self) -> Source:
         self.texts = {at: [] for at in self.fields.texts}
@@ -80,7 +80,7 @@ class WideTable:
         return rows if kept.all() else take(rows, np.flatnonzero(kept), ALL_GENES, buffers)
 
     def _read_irregular_row(self, row: list[str], line: int) -> None:
-        """An empty row, a comment, or a row of annotations; anything else is an error."""
+        """Skip an empty row or a comment, keep a row of annotations, and refuse anything else."""
         header, where = self.head.header, f"Line {line} of {self.path}"
         if not any(row) or (row[0].startswith("#") and not any(row[1:])) or row[1:] == header[1:] or row == header[1:]:
             return
@@ -119,7 +119,7 @@ class WideTable:
         return set(self._first_marked)
 
     def _check_marks(self) -> None:
-        """A point is a decimal point, except among semicolons, where 1.234 may be a thousand and more."""
+        """Refuse a mark that may separate thousands: a comma, or a point in a table with semicolons."""
         doubtful = [
             mark
             for mark in self._first_marked

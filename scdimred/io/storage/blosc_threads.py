@@ -1,4 +1,4 @@
-"""Blosc's thread setting, which is one for the whole process and belongs to the program that uses us."""
+"""Turns blosc's threads off for our calls, and restores the setting, which is global to the process."""
 
 import os
 import sys
@@ -9,7 +9,7 @@ from importlib import import_module
 
 
 def import_zarr_keeping_blosc_setting() -> None:
-    """Importing zarr, as anndata does, turns blosc's threads off. Where the program uses blosc, undo that."""
+    """Import zarr, which turns blosc's threads off, and restore the setting if the program uses blosc."""
     if (blosc := sys.modules.get("numcodecs.blosc")) and "zarr" not in sys.modules:
         original = blosc.use_threads
         import_module("zarr")
@@ -17,7 +17,7 @@ def import_zarr_keeping_blosc_setting() -> None:
 
 
 class _SavedSetting:
-    """The setting as we found it, and how many of our calls are running without it."""
+    """The program's own setting, and the number of our calls that are running with threads off."""
 
     lock = threading.Lock()
     n_calls = 0
@@ -26,7 +26,7 @@ class _SavedSetting:
 
 @contextmanager
 def without_blosc_threads() -> Iterator[None]:
-    """For one call of blosc. Its threads would make ours queue, and would order the blocks of a chunk by chance."""
+    """Turn blosc's threads off. They would make ours queue, and order a chunk's blocks unpredictably."""
     from numcodecs import blosc
 
     with _SavedSetting.lock:
@@ -43,7 +43,7 @@ def without_blosc_threads() -> Iterator[None]:
 
 
 def _after_fork() -> None:
-    """The child has none of the threads that were in a call."""
+    """Restore the setting in a forked child, which has none of the threads that were in a call."""
     if _SavedSetting.n_calls:
         vars(sys.modules["numcodecs.blosc"])["use_threads"] = _SavedSetting.original
     _SavedSetting.lock, _SavedSetting.n_calls = threading.Lock(), 0

@@ -1,4 +1,4 @@
-"""Reading ranges of a 1-D array that is stored as separately encoded chunks."""
+"""Reads ranges of a 1-D array that is stored as separately compressed chunks."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
@@ -12,7 +12,7 @@ Decode = Callable[[int, np.ndarray], None]
 
 
 class ChunkedVector(Vector):
-    """Decodes each chunk once, straight into a reused buffer."""
+    """A vector that decodes each chunk once, straight into a reused buffer."""
 
     def __init__(self, length: int, dtype: np.dtype, chunk_length: int) -> None:
         self.length, self.dtype, self.chunk_length = length, np.dtype(dtype), chunk_length
@@ -20,7 +20,7 @@ class ChunkedVector(Vector):
 
     @abstractmethod
     def decoder(self) -> AbstractContextManager[Decode]:
-        """`decode(number, out)`, which fills `out`, one whole chunk long."""
+        """Yield `decode(number, out)`, which decodes that chunk into `out`, one whole chunk long."""
 
     @contextmanager
     def open(self) -> Iterator[Read]:

@@ -1,4 +1,4 @@
-"""HDF5 files and zarr stores behind one interface, so that each layout is read by one piece of code."""
+"""One interface to HDF5 files and zarr stores, so that each layout is read by one piece of code."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,16 +22,16 @@ Node: TypeAlias = h5py.Group | h5py.Dataset | zarr.Group | zarr.Array
 
 
 class Container:
-    """Holds no open handle, so there can be thousands, and they pickle."""
+    """An HDF5 file or a zarr store. It holds no open handle, so there can be thousands, and it can be pickled."""
 
     def __init__(self, location: Path | str, kind: str) -> None:
         self.location, self.kind = location, kind
         self._file = Hdf5File(Path(location)) if kind == "hdf5" else None
-        self._root: zarr.Group | None = None  # of a store, which remembers what it was when first opened
+        self._root: zarr.Group | None = None  # opened once, so that later changes to the store are noticed
 
     @contextmanager
     def open(self) -> Iterator[Node]:
-        """The root group. Whatever a library finds amiss inside comes out as an error that names the file."""
+        """Yield the root group. An error that a library raises inside the block becomes an `InputError`."""
         try:
             if self._file:
                 self._file.check_unchanged()
@@ -52,7 +52,7 @@ class Container:
             ) from error
 
     def _place_of(self, node: Node) -> tuple["Container", str]:
-        """The container and the key that find a node again. Behind an external link, that is another file."""
+        """Return the container and key of a node. Behind an external link, the container is another file."""
         if self._file and self._file.linked:
             return Container(Path(node.file.filename), "hdf5"), name_in_its_file(node)
         return self, node.name
@@ -61,12 +61,12 @@ class Container:
         return StoredNames(*self._place_of(node), node.shape[0])
 
     def stored_source(self, node: Node, shape: tuple[int, int]) -> Source:
-        """A dense array, or a group of arrays whose compressed axis is the first of `shape`."""
+        """Open a dense array, or a sparse group whose compressed axis is the first of `shape`."""
         backend = hdf5 if self._file else zarr_arrays
         return backend.dense_source(node) if is_array(node) else backend.compressed_source(node, shape)
 
     def deferred_source(self, node: Node, shape: tuple[int, int], by_genes: bool) -> Source:
-        """A matrix of `shape`, cells × genes, at no cost until it is used."""
+        """Return a cells × genes source that is opened, and transposed if `by_genes`, on first use."""
         key, dtype = node.name.lstrip("/"), (node if is_array(node) else node["data"]).dtype
         holder, place = self._place_of(node)
         stored = partial(holder._reopened, place.lstrip("/"), shape[::-1] if by_genes else shape)
@@ -83,6 +83,8 @@ def is_array(node: Node) -> bool:
 
 @dataclass(frozen=True)
 class StoredNames:
+    """Names that stay in their file, and are read by slices."""
+
     container: Container
     key: str
     length: int

@@ -1,4 +1,4 @@
-"""Keeps what was slow to decompress in scratch, so that only the first pass pays for it.
+"""Caches decompressed values in scratch, so that only the first pass pays for a slow codec.
 
 Counts and gene numbers nearly always fit in 16 bits, which halves what is written and read again.
 """
@@ -32,7 +32,7 @@ _cache_files: "weakref.WeakSet[_CacheFile]" = weakref.WeakSet()
 
 @kernel
 def _to_uint16(values: np.ndarray, out: np.ndarray) -> bool:
-    """Whether every value is exactly a uint16."""
+    """Copy the values into `out` as uint16, and return whether that was exact."""
     exact = True
     for entry in range(len(values)):
         value = values[entry]
@@ -43,14 +43,14 @@ def _to_uint16(values: np.ndarray, out: np.ndarray) -> bool:
 
 
 class _CacheFile:
-    """A file with a place for every value, and the ranges of it that are filled."""
+    """A scratch file with room for a whole vector, and a record of the ranges that have been filled."""
 
     def __init__(self, length: int, dtype: np.dtype) -> None:
         self.dtype, self.n_bytes = dtype, length * dtype.itemsize
         self._path: Path = scratch_folder(0, self) / "values"
         self._path.touch()
         os.truncate(self._path, self.n_bytes)
-        self._filled: list[int] = []  # starts and stops, by turns
+        self._filled: list[int] = []  # the filled ranges, as start, stop, start, stop, …
 
     def _has_full_size(self, file: IO[bytes]) -> bool:
         return os.fstat(file.fileno()).st_size == self.n_bytes
@@ -91,7 +91,7 @@ class _CachedVector(Vector):
         return _CachedVector, (self._packed, 0)  # a cluster worker keeps nothing
 
     def _file_for(self, dtype: np.dtype) -> _CacheFile | None:
-        """Made on first need, where it and all the others fit."""
+        """Return the cache file of a dtype, created on first use. None if it does not fit beside the others."""
         with _lock.lock:
             if dtype not in self._files:
                 self._files[dtype] = None
@@ -125,6 +125,7 @@ class _CachedVector(Vector):
 
 
 def with_decode_cache(packed: Vector) -> Vector:
+    """Wrap a compressed vector in a cache, unless it is too short to be worth one."""
     if packed.length < SHORTEST or not packed.dtype.isnative:
         return packed
     return _CachedVector(packed, MEMORY_SHARE * settings.memory)

@@ -1,4 +1,4 @@
-"""A source that is only opened, or converted, when a pass first needs it."""
+"""A source that is opened, or converted, only when a pass first needs it."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,7 +13,7 @@ from .spool import transposed
 
 
 class DeferredSource(Source):
-    """`stored()` opens the matrix as it lies, which is genes × cells if `by_genes`."""
+    """A source that calls `stored()` on first use, and transposes the result if that is `by_genes`."""
 
     def __init__(
         self,
@@ -30,6 +30,7 @@ class DeferredSource(Source):
         self._converted: Source | None = None
 
     def converted(self) -> Source:
+        """Return the cells × genes source, making it on the first call."""
         with self._lock.lock:
             if self._converted is None:
                 self._converted = transposed(self.stored()) if self._by_genes else self.stored()

@@ -1,6 +1,6 @@
-"""HDF5 datasets as vectors and sources.
+"""Opens HDF5 datasets as vectors and sources.
 
-h5py holds one lock over all its calls, so it only tells us where the bytes lie; our threads read and inflate them.
+h5py holds one lock over all its calls, so it is asked only for file offsets. Our threads read and inflate the bytes.
 """
 
 from collections.abc import Iterator
@@ -61,7 +61,7 @@ class _DeflatedVector(ChunkedVector):
 
 
 class _H5pyVector(ChunkedVector):
-    """Any other layout or filter, left to h5py."""
+    """A vector that h5py reads, for the layouts and filters that we do not read directly."""
 
     def __init__(self, file: InputFile, dataset: h5py.Dataset) -> None:
         chunk = (dataset.chunks or (1,))[0]
@@ -79,7 +79,7 @@ class _H5pyVector(ChunkedVector):
 
 
 def vector(dataset: h5py.Dataset) -> Vector:
-    """The fastest way to read a 1-D dataset."""
+    """Return the fastest reader of a 1-D dataset."""
     opened, form = dataset.file, (len(dataset), dataset.dtype)
     file, shifted = Hdf5File(Path(opened.filename)), opened.userblock_size > 0
     if dataset.chunks is None:
@@ -102,7 +102,7 @@ def vector(dataset: h5py.Dataset) -> Vector:
 
 
 def compressed_source(group: h5py.Group, shape: tuple[int, int]) -> CsrSource:
-    """A group with `indptr`, `indices` and `data`, whose compressed axis is the first of `shape`."""
+    """Open a group of `indptr`, `indices` and `data`, whose compressed axis is the first of `shape`."""
     name = f"{group.file.filename}: {group.name.lstrip('/')}"
     indptr, *entries = (vector(group[part]) for part in ("indptr", "indices", "data"))
     return CsrSource(

@@ -1,6 +1,6 @@
-"""The other files that an HDF5 file draws on, through external links, virtual datasets or external storage.
+"""Finds and checks the files that an HDF5 file refers to by external links, virtual datasets or external storage.
 
-HDF5 reads a virtual dataset whose source is gone, or external storage that is cut short, as zeros.
+HDF5 itself silently reads zeros from a virtual dataset whose source is gone, or from truncated external storage.
 """
 
 from functools import lru_cache
@@ -24,13 +24,13 @@ def open_hdf5(path: Path) -> h5py.File:
 
 
 def name_in_its_file(node: h5py.HLObject) -> str:
-    """The path of a node in the file that holds it. Its `name` is that of a soft link, if one led to another file."""
+    """Return a node's path in the file that holds it. `node.name` may be a soft link in another file."""
     file = node.file
     return str(node.name if file.get(node.name) == node else file[node.ref].name)
 
 
 class _Links:
-    """Follows every link of a file, and refuses those that lead nowhere."""
+    """The files that an HDF5 file refers to. A link that leads nowhere is an error."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -62,7 +62,7 @@ class _Links:
             return
         links: list[tuple[bytes, int]] = []
         node.id.links.visit(lambda name, info: links.append((name, info.type)), info=True)
-        for name, kind in sorted(links, key=lambda link: link[1] == h5py.h5l.TYPE_SOFT):  # a broken one's cause first
+        for name, kind in sorted(links, key=lambda link: link[1] == h5py.h5l.TYPE_SOFT):  # soft links last
             if kind != h5py.h5l.TYPE_HARD:
                 if (target := node.get(name)) is None:
                     link = node.get(name, getlink=True)
@@ -101,7 +101,7 @@ def _links(path: Path, stamp: object) -> _Links:
 
 
 class Hdf5File(InputFile):
-    """An HDF5 file together with the files that it draws on."""
+    """An HDF5 input file, together with the files that it refers to."""
 
     def __init__(self, path: Path) -> None:
         super().__init__(path)

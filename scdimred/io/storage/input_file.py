@@ -1,4 +1,4 @@
-"""A local input file that is read in place, long after it was first opened."""
+"""Reads a local input file in place, and notices if it has changed since it was opened."""
 
 import os
 from bisect import bisect_right
@@ -16,7 +16,7 @@ ReadInto = Callable[[int, np.ndarray], None]
 
 
 class InputFile:
-    """Remembers the file's size and date, since offsets into a rewritten file would give wrong values."""
+    """A file with the size and date that it had at first. Old offsets into a rewritten file would give wrong values."""
 
     def __init__(self, path: Path) -> None:
         self.path = path.absolute()
@@ -35,7 +35,7 @@ class InputFile:
 
     @contextmanager
     def open(self) -> Iterator[ReadInto]:
-        """`read_into(offset, out)`, which fills the array `out` without the GIL."""
+        """Yield `read_into(offset, out)`, which fills the array `out` without holding the GIL."""
 
         def read_into(offset: int, out: np.ndarray) -> None:
             rest = out.view(np.uint8)
@@ -51,7 +51,7 @@ class InputFile:
 
 
 class PlainVector(Vector):
-    """Stored as it is, in extents that begin at given elements and file offsets."""
+    """An uncompressed vector. Its contiguous extents begin at elements `starts` and at file `offsets`."""
 
     def __init__(self, file: InputFile, length: int, dtype: np.dtype, starts: list[int], offsets: list[int]) -> None:
         self.file, self.length, self.dtype = file, length, dtype

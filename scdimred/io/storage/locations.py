@@ -1,4 +1,4 @@
-"""The files of a zarr store, wherever it lies: in a folder, in a zip archive or behind a URL."""
+"""Access to the files of a zarr store in a folder, in a zip archive or at a URL."""
 
 import os
 import re
@@ -27,27 +27,27 @@ REQUESTS_IN_FLIGHT = 8  # for each reader of a URL
 
 
 class FileReader(NamedTuple):
-    """One thread's access to the files. A part is a slice of bytes; a negative start counts from the end."""
+    """One thread's access to the files. Both take a key and a slice of bytes, which may start from the end."""
 
-    # None where there is no such file, and short where it is. Valid until the next call.
+    # Returns None for a missing file, and fewer bytes for a short one. The result is valid until the next call.
     read: Callable[[str, slice], np.ndarray | None]
     # Starts to fetch what will be read soon.
     prefetch: Callable[[str, slice], None] = lambda key, part: None
 
 
 class Location(ABC):
-    """Holds no open file, so that it can travel to a cluster."""
+    """The place where a store's files are. It holds no open file, so it can be sent to a cluster's workers."""
 
     name: str
     _opened_at: float = float("inf")  # in nanoseconds; a file that is newer is refused
 
     def refuse_later_changes(self) -> None:
-        """Refuse from now on to read what has been changed since. It costs nothing for files that are not read."""
+        """From now on, refuse to read a file that is newer than this moment."""
         # A file server's clock may be ahead of ours. The root's metadata, which is written last, shows how far.
         self._opened_at = max(time.time_ns(), *map(self._change_time, ROOT_FILES))
 
     def _change_time(self, key: str) -> float:
-        """When a file was written, by the clock of what holds it; 0 if that is not known."""
+        """Return when a file last changed, in nanoseconds by its server's clock, or 0 if that is unknown."""
         return 0
 
     def changed(self, key: str) -> InputError:
@@ -61,7 +61,7 @@ class Location(ABC):
 
     @abstractmethod
     def stamp(self, key: str) -> object:
-        """Changes when that file does; or, for a key that ends in a slash, the list of files in that folder."""
+        """Return a value that changes when the file does. For a key that ends in a slash, when its listing does."""
 
     def read(self, key: str) -> bytes | None:
         with self.reader() as reader:
@@ -70,6 +70,8 @@ class Location(ABC):
 
 
 class FolderLocation(Location):
+    """A store in a folder."""
+
     def __init__(self, path: Path) -> None:
         self.name = str(path.absolute())
 
@@ -77,14 +79,18 @@ class FolderLocation(Location):
         return path.stat().st_ctime_ns if (path := Path(self.name, key)).exists() else 0
 
     def _check_not_newer(self, key: str, status: os.stat_result) -> None:
-        """A copy may keep an old date, but not an old ctime. `chmod -R` renews that too, and the store's own."""
+        """Refuse a file that changed after the store was opened.
+
+        The ctime decides, since a copy can keep an old mtime. `chmod -R` is let through: it renews the ctime of the
+        store's own folder too, and no mtime.
+        """
         if status.st_ctime_ns > self._opened_at and (
             status.st_mtime_ns > self._opened_at or self._change_time("") <= self._opened_at
         ):
             raise self.changed(key)
 
     def _check_folder(self, folder: str) -> None:
-        """The nearest folder that exists is newer if a file was removed, which would otherwise be read as zeros."""
+        """Refuse if the nearest existing folder has changed. A removed chunk would otherwise read as zeros."""
         while folder:
             try:
                 return self._check_not_newer(folder, os.stat(f"{self.name}/{folder}"))  # noqa: PTH116
@@ -140,7 +146,10 @@ class FolderLocation(Location):
 
 
 class ZipLocation(Location):
-    """A zip file of a store, or of the folder that is one."""
+    """A store in a zip file, at its top or in a folder.
+
+    Members are read by offset. zipfile would parse the whole directory again for every reader.
+    """
 
     def __init__(self, path: Path) -> None:
         self.name, self._file = str(path.absolute()), InputFile(path)
@@ -180,7 +189,7 @@ class ZipLocation(Location):
                 whole = np.frombuffer(isal_zlib.decompress(out.data, wbits=-15), np.uint8) if method else out
                 if isal_zlib.crc32(whole.data) == checksum:
                     if method:
-                        for old in list(inflated)[:-1]:  # two, since reading ahead looks into the next shard
+                        for old in list(inflated)[:-1]:  # keep two, as prefetching reads the next shard
                             del inflated[old]
                         inflated[key] = whole
                     return whole[part]
@@ -199,10 +208,10 @@ class ZipLocation(Location):
 
 @lru_cache(16)
 def _connect(url: str, settings: tuple[tuple[str, str], ...]) -> Any:
-    """obstore takes endpoints and credentials from the environment, so a change of `settings` connects anew."""
+    """Return an obstore client. It reads the environment itself; `settings` makes a change there miss the cache."""
     stores = import_extra("obstore.store", "cloud")
     addresses = [url, *(value for name, value in settings if "ENDPOINT" in name)]
-    plain = any(each.startswith("http://") for each in addresses)  # only where the user wrote it so
+    plain = any(each.startswith("http://") for each in addresses)  # allow HTTP only if the user asked for it
     return stores.from_url(url, client_options={"allow_http": plain})
 
 
@@ -210,7 +219,7 @@ _forked_after_connecting = False
 
 
 def _note_fork() -> None:
-    """obstore's threads are not in a forked child and cannot be started again, so a request would wait for ever."""
+    """Note a fork after a connection. The child lacks obstore's threads, so a request there would hang."""
     global _forked_after_connecting
     _forked_after_connecting = _connect.cache_info().currsize > 0
 
@@ -219,12 +228,13 @@ os.register_at_fork(after_in_child=_note_fork)
 
 
 class UrlLocation(Location):
-    """Object storage or a web server. Credentials are never kept here, so they never travel or get written."""
+    """A store in object storage or on a web server. It holds no credentials, so they are never sent or saved."""
 
     def __init__(self, url: str) -> None:
         self.name = url.rstrip("/")
 
     def _request(self, key: str, request: Callable[[Any], Any]) -> Any:
+        """Return `request(client)`, or None if the file does not exist."""
         if _forked_after_connecting:
             raise InputError(
                 f"{self.name} cannot be fetched in a process that was forked after its parent had read a URL. "
@@ -299,6 +309,7 @@ class UrlLocation(Location):
         return details and (details["size"], details["e_tag"], details["last_modified"])
 
     def inventory(self) -> dict[str, tuple[Any, ...]]:
+        """Return the size and ETag of every file."""
         listed = self._request("", lambda store: store.list().collect()) or ()
         return {each["path"]: (each["size"], each["e_tag"]) for each in listed}
 
@@ -308,6 +319,7 @@ def is_url(source: object) -> bool:
 
 
 def store_location(source: str | os.PathLike[str]) -> Location:
+    """Return the Location of the store at a path or URL."""
     if is_url(source):
         return UrlLocation(str(source))
     path = Path(source).expanduser()

@@ -1,7 +1,7 @@
-"""Turns entries in any order into a cell-major matrix in scratch, in bounded memory.
+"""Sorts matrix entries that come in any order into a CSR matrix in scratch, in bounded memory.
 
-Entries that arrive in cell order go straight to their final place. Once the order breaks, the rest are n_bucketed into
-a file for each run of cells, and these are sorted one at a time.
+Entries that arrive in cell order go straight to their final file. Once the order breaks, the rest go to one bucket
+file for each range of cells, and the buckets are then sorted one at a time.
 """
 
 from contextlib import closing
@@ -27,7 +27,7 @@ SORTING_BYTES = 40  # for each entry of a bucket
 
 
 class _ScratchFolder:
-    """Scratch files that last as long as anything refers to this."""
+    """A scratch folder that is removed when nothing refers to this object any more."""
 
     def __init__(self, n_bytes: float) -> None:
         self.path = scratch_folder(n_bytes, self)
@@ -41,7 +41,7 @@ class _ScratchVector(PlainVector):
 
 @kernel
 def _count_entries(cells: np.ndarray, last: int, counts: np.ndarray) -> bool:
-    """Add to the entries of each cell, and tell whether the cells still come in order."""
+    """Add each cell's number of entries to `counts`, and return whether the cells are still in order."""
     ordered = True
     for entry in range(len(cells)):
         cell = cells[entry]
@@ -55,7 +55,7 @@ def _count_entries(cells: np.ndarray, last: int, counts: np.ndarray) -> bool:
 def _group_by_bucket(
     cells: np.ndarray, genes: np.ndarray, words: np.ndarray, shift: int, ends: np.ndarray
 ) -> np.ndarray:
-    """Records of cell, gene and the words of the value, grouped by bucket. `ends` gets the end of each group."""
+    """Return records of cell, gene and value (as 32-bit words) grouped by bucket, and fill `ends` with the bounds."""
     records = np.empty((len(cells), 2 + words.shape[1]), np.uint32)
     for entry in range(len(cells)):
         ends[(cells[entry] >> shift) + 1] += 1
@@ -72,7 +72,10 @@ def _group_by_bucket(
 
 
 class Spool:
-    """`add` batches of entries, then take the `source`. `most_cells` and `n_entries` may be estimates from above."""
+    """A builder of a CSR matrix in scratch: `add` batches of entries, then call `source`.
+
+    `most_cells` and `n_entries` may be estimates. They set the size of the buckets.
+    """
 
     def __init__(self, name: str, most_cells: int, n_entries: float, dtype: DTypeLike) -> None:
         self._name = name
@@ -100,7 +103,7 @@ class Spool:
             ) from error
 
     def add(self, cells: np.ndarray, genes: np.ndarray, values: np.ndarray) -> None:
-        """Entries whose cell and gene numbers have been checked. Repeated entries add up."""
+        """Add entries whose cell and gene numbers have been checked. Repeated entries are summed on reading."""
         if not len(cells):
             return
         cells, genes = np.ascontiguousarray(cells, np.uint32), np.ascontiguousarray(genes, np.uint32)
@@ -137,7 +140,7 @@ class Spool:
         return indices, _ScratchVector(self._folder, f"{prefix}data", length, self.dtype)
 
     def _sort_buckets(self, shape: tuple[int, int], indptr: np.ndarray, indices: Vector, data: Vector) -> np.ndarray:
-        """Merge each bucket with what came in order, into the final files. Returns their `indptr`."""
+        """Merge each bucket with the entries that came in order into the final files, and return their `indptr`."""
         bounds = np.append(np.arange(0, shape[0], 1 << self._shift), shape[0])
         paths = [self._folder.path / f"bucket-{bucket}" for bucket in range(len(bounds) - 1)]
         n_bucketed = np.array([path.stat().st_size // self._record.itemsize if path.exists() else 0 for path in paths])
@@ -170,12 +173,12 @@ class Spool:
 
 
 def entry_rows(block: Block | sp.csr_matrix, first: int) -> np.ndarray:
-    """The row of each entry of a block that starts at row `first`."""
+    """Return the row of each entry of a block that starts at row `first`."""
     return np.repeat(np.arange(first, first + len(block.indptr) - 1, dtype=np.uint32), np.diff(block.indptr))
 
 
 def transposed(source: Source) -> Source:
-    """A genes × cells source as a cells × genes one."""
+    """Transpose a genes × cells source into scratch."""
     n_genes, n_cells = source.shape
     n_entries = source.data.length if isinstance(source, CsrSource) else n_genes * n_cells / 4
     spool, batch, held = Spool(source.name, n_cells, n_entries, source.dtype), [], 0

@@ -1,4 +1,4 @@
-"""Zarr arrays as vectors and sources."""
+"""Opens zarr arrays as vectors and sources."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -21,7 +21,7 @@ from .zarr_store import CheckedStore
 
 
 def open_group(source: str | os.PathLike[str]) -> zarr.Group:
-    """The root of a store in a folder, in a zip file or at a URL, to read from."""
+    """Open the root of a store in a folder, in a zip file or at a URL, for reading."""
     location = store_location(source)
     if all(location.read(name) is None for name in ROOT_FILES):
         raise InputError(
@@ -51,7 +51,7 @@ class _ZarrVector(ChunkedVector):
 
 
 def vector(array: zarr.Array, may_be_absent: Callable[[Coordinates], bool] | None = None) -> Vector:
-    """The fastest way to read a 1-D array."""
+    """Return a reader of a 1-D array."""
     return _ZarrVector(ZarrChunks(array, may_be_absent))
 
 
@@ -61,17 +61,17 @@ def _pieces(values: Vector, start: int = 0) -> Iterator[np.ndarray]:
             yield read(start + span.start, start + span.stop)
 
 
-# Other writers leave out a chunk that is all zeros. In a sparse matrix, the rest shows whether it can have been.
+# Other writers omit a chunk that is all zeros. In a sparse matrix, these tests tell such a chunk from a lost one.
 
 
 def _only_empty_rows(indptr: Vector, step: int, n_columns: int, n_values: int, chunk: Coordinates) -> bool:
-    """Zeros in `indptr` are followed by the length of a single row."""
+    """Return whether a chunk of `indptr` can be all zeros: the next offset must be at most one row's length."""
     later = (piece[piece > 0] for piece in _pieces(indptr, min((chunk[0] + 1) * step, indptr.length)))
     return next((bool(piece[0] <= n_columns) for piece in later if len(piece)), n_values == 0)
 
 
 def _only_first_column(indptr: Vector, step: int, n_values: int, chunk: Coordinates) -> bool:
-    """Each zero in `indices` starts a row."""
+    """Return whether a chunk of `indices` can be all zeros: each of its entries must start a row."""
     low, high = chunk[0] * step, min((chunk[0] + 1) * step, n_values)
     starts = [piece[(low <= piece) & (piece < high)] for piece in _pieces(indptr)]
     return len(np.unique(np.concatenate(starts))) == high - low
@@ -82,7 +82,7 @@ def _never(chunk: Coordinates) -> bool:
 
 
 def compressed_source(group: zarr.Group, shape: tuple[int, int]) -> CsrSource:
-    """A group with `indptr`, `indices` and `data`, whose compressed axis is the first of `shape`."""
+    """Open a group of `indptr`, `indices` and `data`, whose compressed axis is the first of `shape`."""
     location = group.store.location
     try:
         indptr, indices, data = (group[part] for part in ("indptr", "indices", "data"))
@@ -100,7 +100,7 @@ def compressed_source(group: zarr.Group, shape: tuple[int, int]) -> CsrSource:
 
 
 class _DenseSlicer:
-    """Slices of a 2-D array. The last chunk is kept, as the next slice often starts in it."""
+    """A reader of slices of a 2-D array. It keeps the last chunk, as the next slice often starts in it."""
 
     def __init__(self, chunks: ZarrChunks, decode: Callable[[Coordinates, np.ndarray], None]) -> None:
         self._chunks, self._decode = chunks, decode
@@ -119,7 +119,7 @@ class _DenseSlicer:
 
 
 def _overlaps(wanted: range, step: int) -> Iterator[tuple[int, slice, slice]]:
-    """Along one axis: each chunk's number, the part of it that is wanted, and where that goes."""
+    """Yield, along one axis, each chunk's number, the wanted part of it, and that part's place in the output."""
     for number in range(wanted.start // step, -(-wanted.stop // step)):
         low, high = max(wanted.start, number * step), min(wanted.stop, (number + 1) * step)
         yield number, slice(low - number * step, high - number * step), slice(low - wanted.start, high - wanted.start)

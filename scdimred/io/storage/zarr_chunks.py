@@ -1,6 +1,6 @@
 """Decodes the chunks of a zarr array into the caller's buffer.
 
-zarr runs all its reads through one event loop, so it only parses the metadata; our threads read and decode.
+zarr runs all its reads through one event loop, so it only parses the metadata. Our threads read and decode.
 """
 
 from collections.abc import Callable, Iterator
@@ -59,7 +59,7 @@ _DECOMPRESSORS: dict[str, Decompress] = {
 
 
 def _steps(codecs: list[dict[str, Any]]) -> list[Decompress] | None:
-    """What undoes a list of zarr v3 codecs, or None where one is left to zarr."""
+    """Return the functions that undo a list of zarr v3 codecs, or None if zarr itself must decode them."""
     first, *rest = codecs
     if first["name"] != "bytes" or first.get("configuration", {}).get("endian", "little") != "little":
         return None
@@ -80,7 +80,7 @@ def _unpack(steps: list[Decompress], packed: np.ndarray, out: np.ndarray) -> Non
 
 
 class ZarrChunks:
-    """The chunks of one array from `open_group`. Where it is sharded, these are the inner ones."""
+    """A decoder of the chunks of one array from `open_group`. In a sharded array, these are the inner chunks."""
 
     def __init__(self, array: zarr.Array, may_be_absent: Callable[[Coordinates], bool] | None = None) -> None:
         """`may_be_absent` tells whether another writer could have left that chunk out for being all zeros."""
@@ -121,18 +121,18 @@ class ZarrChunks:
             raise self.location.changed(self.path)
 
     def key(self, chunk: Coordinates) -> str:
-        """The file that holds a chunk."""
+        """Return the key of the file that holds a chunk."""
         file = tuple(place // count for place, count in zip(chunk, self._chunks_per_file, strict=True))
         return f"{self.path}/{self._metadata.encode_chunk_key(file)}"
 
     @contextmanager
     def decoder(self) -> Iterator[Callable[[Coordinates, np.ndarray], None]]:
-        """`decode(chunk, out)`, which fills the contiguous `out`, one whole chunk in size."""
+        """Yield `decode(chunk, out)`, which fills the contiguous `out`. Reading in order prefetches what follows."""
         self._check_unchanged()
         with self.location.reader() as reader:
             index_of = lru_cache(8)(partial(self._index, reader))
             batch = int(np.clip(READ_AHEAD_BYTES // self.chunk_bytes, 1, MOST_CHUNKS_AHEAD))
-            last, asked = -2, 0  # the chunk before this one, and the first that was not yet asked for
+            last, asked = -2, 0  # the chunk last decoded, and the first that has not been prefetched
 
             def decode(chunk: Coordinates, out: np.ndarray) -> None:
                 nonlocal last, asked
@@ -155,14 +155,14 @@ class ZarrChunks:
         self._check_unchanged()
 
     def _index(self, reader: FileReader, key: str) -> np.ndarray | None:
-        """The offset and size of each chunk of a shard."""
+        """Read the offset and size of each chunk of a shard."""
         if (packed := reader.read(key, self._index_part)) is None:
             return None
         _unpack(self._index_steps or [], packed, index := np.empty((*self._chunks_per_file, 2), "<u8"))
         return index
 
     def _byte_range(self, index_of: ShardIndexOf, chunk: Coordinates) -> tuple[str, slice | None]:
-        """The file and the bytes in it; None for those where a shard says that it left the chunk out."""
+        """Return a chunk's file and its bytes there. The bytes are None if the shard has left the chunk out."""
         key = self.key(chunk)
         if self._index_steps is None or (index := index_of(key)) is None:
             return key, WHOLE

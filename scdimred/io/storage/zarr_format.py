@@ -1,4 +1,4 @@
-"""What sets our stores apart from other AnnData zarr stores: marks, checksums and two copies of the metadata."""
+"""What our stores add to AnnData's zarr layout: an attribute that marks them, checksums, and copied metadata."""
 
 import json
 from math import prod
@@ -24,24 +24,25 @@ def checksum(content: bytes | np.ndarray) -> bytes:
 
 
 def without_checksum(content: np.ndarray) -> np.ndarray:
+    """Check and remove the CRC32C at the end of `content`."""
     if len(content) <= 4 or checksum(content[:-4]) != content[-4:].tobytes():
         raise ValueError("its checksum does not match")
     return content[:-4]
 
 
 def seal(key: str, checksums: list[bytes]) -> bytes:
-    """Lies before a shard's index, where zarr skips it. It stands for the shard's place and all its content."""
+    """Return the checksum of a shard's coordinates and its chunks' checksums, which is stored before its index."""
     return checksum(b"".join([key.rpartition("/c/")[2].encode(), *checksums]))
 
 
 def chunks_per_shard(node: dict[str, Any]) -> int:
-    """Of an array of ours; 0 where it has no shards."""
+    """Return the number of chunks in each shard of one of our arrays, or 0 if it has no shards."""
     inner = node["codecs"][0].get("configuration", {}).get("chunk_shape")
     return prod(node["chunk_grid"]["configuration"]["chunk_shape"]) // prod(inner) if inner else 0
 
 
 def file_problem(key: str, content: np.ndarray | None, n_chunks: int) -> str | None:
-    """What is wrong with a whole file of an array of ours."""
+    """Check a whole file of one of our arrays. Return what is wrong with it, or None."""
     if content is None:
         return f"{key} is missing"
     try:
@@ -54,7 +55,7 @@ def file_problem(key: str, content: np.ndarray | None, n_chunks: int) -> str | N
             without_checksum(chunk)
     except ValueError as error:
         return f"{key} is cut or altered: {error}"
-    found = content[sum(map(len, chunks)) : end].tobytes()  # nothing, once zarr has rewritten the shard
+    found = content[sum(map(len, chunks)) : end].tobytes()  # empty if zarr has rewritten the shard
     intact = found in (b"", seal(key, [chunk[-4:].tobytes() for chunk in chunks]))
     return None if intact else f"{key} is altered, or is another shard under its name"
 
@@ -73,13 +74,13 @@ def parse_json(location: Location, key: str, content: bytes) -> dict[str, Any]:
 
 
 def mark_of(node: dict[str, Any] | None) -> Any:
-    """From the content of a zarr.json. None where we did not write it."""
+    """Return our attribute from a parsed zarr.json, or None if we did not write it."""
     attributes = (node or {}).get("attributes")
     return attributes.get(OUR_ATTRIBUTE) if isinstance(attributes, dict) else None
 
 
 def listed_nodes(location: Location, root: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    """The metadata of each array and group of a store of ours, as its root lists them."""
+    """Return the metadata of each array and group of one of our stores, from the copies in its root."""
     try:
         version, nodes = int(mark_of(root)["format"]), root["consolidated_metadata"]["metadata"]
     except (KeyError, TypeError, ValueError) as error:
@@ -92,7 +93,7 @@ def listed_nodes(location: Location, root: dict[str, Any]) -> dict[str, dict[str
 
 
 def node_problem(location: Location, path: str, listed: dict[str, Any]) -> str | None:
-    """How a node's own metadata departs from the root's copy of it."""
+    """Compare a node's metadata with the root's copy of it. Return what is wrong, or None."""
     key = f"{path}/zarr.json"
     try:
         own = read_json(location, key)
@@ -107,7 +108,7 @@ def node_problem(location: Location, path: str, listed: dict[str, Any]) -> str |
 
 
 def _agree(*nodes: dict[str, Any]) -> bool:
-    """Whether they mean the same to zarr, which respells some fields when it consolidates."""
+    """Return whether metadata mean the same to zarr, which respells some fields when it consolidates them."""
     from zarr.core.group import GroupMetadata
     from zarr.core.metadata import ArrayV3Metadata
 

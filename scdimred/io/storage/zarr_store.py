@@ -1,6 +1,6 @@
-"""A Location as a read-only store for the zarr library, which reads the small elements.
+"""A read-only store over a Location, through which the zarr library reads the small elements.
 
-Left to itself, zarr reads a lost chunk as zeros. Here the files of our own arrays must exist and pass their checksums.
+zarr alone would read a lost chunk as zeros. Here the files of our own arrays must exist and pass their checksums.
 """
 
 import asyncio

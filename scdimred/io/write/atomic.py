@@ -1,4 +1,4 @@
-"""Outputs appear whole or not at all, and never in the place of an input or of somebody else's folder."""
+"""Writes outputs that appear whole or not at all, and never replace an input or somebody else's folder."""
 
 import ctypes
 import fcntl
@@ -18,7 +18,7 @@ PathLike = str | os.PathLike[str]
 
 
 def _within(inner: Path, outer: Path) -> bool:
-    """By identity on disk, which sees through links, bind mounts and letter case."""
+    """Return whether `inner` is `outer` or lies in it, seeing through links, bind mounts and letter case."""
     return outer.exists() and any(each.exists() and each.samefile(outer) for each in (inner, *inner.parents))
 
 
@@ -44,7 +44,7 @@ def check_output(
     inputs: Iterable[PathLike] = (),
     is_ours: Callable[[Path], bool] = Path.is_file,
 ) -> Path:
-    """Where `path` leads, after refusing a place that must not be written. `is_ours` judges what is there now."""
+    """Return the resolved `path`, or refuse to write there. `is_ours` says whether what is there may be replaced."""
     if is_url(path):
         raise InputError(f"{path} is a URL, and outputs go to a file system. Write to a folder, then copy it there.")
     check_not_input(path, inputs)
@@ -70,7 +70,10 @@ def require_room(folder: Path, n_bytes: float, purpose: str, remedy: str = "") -
 
 @contextmanager
 def locked(target: Path) -> Iterator[bool]:
-    """Keeps other runs off an output, until this one ends or dies. False where the file system has no locks."""
+    """Lock an output against other runs. Yields False, and goes on, where the file system has no locks.
+
+    filelock would leave its lock file beside every output, and fails where flock gives ENOLCK, as on some NFS mounts.
+    """
     lock = target.with_name(f".{target.name}.lock")
     while True:
         with lock.open("a") as file:
@@ -100,7 +103,7 @@ def _sync(path: Path) -> None:
 
 
 def _exchange(first: Path, second: Path) -> bool:
-    """Swap two names in one step, where the system and the file system can."""
+    """Swap two paths atomically. Return False where the system or the file system cannot."""
     at_cwd, exchange = -100, 2
     rename = getattr(ctypes.CDLL(None), "renameat2", None)
     return rename is not None and rename(at_cwd, bytes(first), at_cwd, bytes(second), exchange) == 0
@@ -131,7 +134,7 @@ def atomic_output(
     inputs: Iterable[PathLike] = (),
     is_ours: Callable[[Path], bool] = Path.is_file,
 ) -> Iterator[Path]:
-    """A path at which to create a file or folder. It becomes `path` if the block ends without an error."""
+    """Yield a temporary path for a file or folder, which becomes `path` if the block ends without an error."""
     inputs = list(inputs)
     target = check_output(path, overwrite=overwrite, inputs=inputs, is_ours=is_ours)
     prefix = f".{target.name}.partial-"

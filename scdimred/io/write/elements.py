@@ -1,4 +1,7 @@
-"""The elements of an AnnData, in its on-disk encodings."""
+"""Writes the elements of an AnnData in its on-disk encodings.
+
+anndata's `write_elem` goes through the zarr library, which makes saving a result ten times slower.
+"""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -22,19 +25,20 @@ _RESERVED = {"", ".", "..", "zarr.json"}
 
 
 def encoding(kind: str, **more: Any) -> Attributes:
+    """Return the attributes that name an element's encoding."""
     return {"encoding-type": kind, "encoding-version": _VERSIONS.get(kind, "0.1.0"), **more}
 
 
 @dataclass(frozen=True)
 class Streamed:
-    """An element that writes itself, by `write(sink, key)`."""
+    """An element that is too large to load, and is written by calling `write(sink, key)`."""
 
     write: Callable[[Sink, str], None]
 
 
 @dataclass(frozen=True)
 class Frame:
-    """The columns of a data frame, and any element as its index."""
+    """A data frame whose index, and some of whose columns, may be streamed."""
 
     columns: pd.DataFrame
     index: pd.Index | Streamed
@@ -50,7 +54,7 @@ def write_rows(
     rows_at: Callable[[slice], ArrayLike],
     kind: str = "array",
 ) -> None:
-    """An array that `rows_at` gives piece by piece."""
+    """Write an array piece by piece. `rows_at` returns the rows of a slice."""
     array, step = sink.array(key, shape, dtype, encoding(kind)), max(PIECE_VALUES // max(prod(shape[1:]), 1), 1)
 
     def write(part: slice) -> None:
@@ -93,7 +97,7 @@ def _write_numpy(sink: Sink, key: str, values: np.ndarray) -> None:
 
 
 def _write_column(sink: Sink, key: str, column: pd.api.extensions.ExtensionArray) -> None:
-    """A pandas array."""
+    """Write a pandas array."""
     if isinstance(column, pd.Categorical):
         sink.group(key, encoding("categorical", ordered=bool(column.ordered)))
         _write_members(sink, key, {"codes": column.codes, "categories": column.categories})
@@ -142,6 +146,7 @@ def _write_members(sink: Sink, key: str, members: Mapping[Any, Any]) -> None:
 
 
 def write_element(sink: Sink, key: str, value: Any) -> None:
+    """Write any element under `key`, or raise an error that names what an AnnData file cannot hold."""
     if isinstance(value, Streamed):
         value.write(sink, key)
     elif value is None:

@@ -17,7 +17,7 @@ PART_VALUES = 2**22
 
 
 class _ErrorHoldingFile(io.FileIO):
-    """Keeps a full disk from HDF5, which crashes the interpreter after a failed write. `check` raises it instead."""
+    """A file that hides write errors from HDF5, which would crash the interpreter. `check` raises them."""
 
     error: OSError | None = None
 

@@ -29,15 +29,15 @@ SPARSE_BELOW = 1 / 3  # share of non-zeros
 
 
 class _RowLengthError(Exception):
-    """Rows are not as long as their offsets said, since repeated genes were summed."""
+    """Rows are shorter than the source's offsets said, because repeated entries were summed."""
 
 
 class _PrecisionError(Exception):
-    """An integer is too large for this type of float."""
+    """An integer is too large to be exact in the chosen type of float."""
 
 
 class RowOffsets:
-    """`indptr`, in a few bytes a row: the lengths of the rows, and the offset of every `MARK_ROWS`th."""
+    """A compact `indptr`: the length of each row, and the offset of every `MARK_ROWS`th row."""
 
     def __init__(self, lengths: np.ndarray) -> None:
         self.lengths = lengths
@@ -71,7 +71,7 @@ def _counted_lengths(part: Matrix) -> tuple[None, np.ndarray]:
 
 
 def _row_offsets(matrix: Matrix, count: bool) -> RowOffsets:
-    """From the source's own offsets where they hold, and otherwise by a pass."""
+    """Return the output's offsets, from the source's own where they apply, or by a pass if not or if `count`."""
     lengths = np.zeros(matrix.shape[0], np.min_scalar_type(matrix.shape[1]))
     if len(lengths):
         source = None if count or matrix.genes is not None else _as_csr_source(matrix.source)
@@ -102,7 +102,7 @@ def _blocks_in_order(band: Matrix, n_entries: int) -> Iterator[Block]:
 def _write_entries(
     band: Matrix, lengths: np.ndarray, at: int, part: slice, indices: OutputArray, data: OutputArray
 ) -> tuple[None, None]:
-    """The entries `part` of the output. They lie in `band`, whose first is entry `at`."""
+    """Write the entries `part` of the output. They lie in the rows `band`, which start at entry `at`."""
     row = 0
     with indices.open(part) as append_indices, data.open(part) as append_data:
         for block in _blocks_in_order(band, part.stop - at):
@@ -183,7 +183,7 @@ def _write_dense(sink: Sink, key: str, matrix: Matrix, dtype: np.dtype) -> None:
 
 
 def _output_types(matrix: Matrix, keep_type: bool) -> list[DTypeLike]:
-    """To store it in, by preference. Other tools overflow when they square integers, so counts become floats."""
+    """Return the dtypes to try, in order. Counts become floats, as other tools overflow when they square integers."""
     stored = matrix.source.dtype.newbyteorder("=")
     if matrix.transforms or stored.kind == "f":
         return [matrix.dtype]
@@ -193,7 +193,10 @@ def _output_types(matrix: Matrix, keep_type: bool) -> list[DTypeLike]:
 def write_matrix(
     sink: Sink, key: str, matrix: Matrix, *, finite: bool = False, keep_type: bool = False, sparsify: bool = False
 ) -> None:
-    """Without loss: as CSR where it is sparse, or where `sparsify` finds mostly zeros. `finite` refuses NaN."""
+    """Write a matrix without loss: as CSR if it is sparse, or if `sparsify` finds mostly zeros.
+
+    `finite` refuses NaN and infinity. `keep_type` keeps integers as integers.
+    """
     types, offsets = _output_types(matrix, keep_type), None
     matrix = replace(matrix, finite=finite or bool(matrix.transforms))
     if stays_sparse(matrix) or (sparsify and matrix.keeps_zeros):
@@ -213,7 +216,7 @@ def write_matrix(
         except (_RowLengthError, InputError) as error:
             if isinstance(error, InputError):
                 if isinstance(error.__context__ or error, NotFiniteError):
-                    _row_offsets(matrix, count=True)  # fails too, and knows the names of the cell and gene
+                    _row_offsets(matrix, count=True)  # raises the same error, with the names of the cell and gene
                 raise
             if recounted:
                 raise InputError(f"{matrix.source.name} gives other values each time it is read.") from error

@@ -1,4 +1,4 @@
-"""Where an AnnData is written: groups and arrays, in a zarr store or an HDF5 file."""
+"""The interface through which an AnnData is written: groups and arrays, in a zarr store or an HDF5 file."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -25,11 +25,11 @@ class OutputArray(ABC):
 
     @abstractmethod
     def open(self, part: slice) -> AbstractContextManager[Append]:
-        """`append(rows)`, to be called until the part is full. Values are cast to the array's type."""
+        """Yield `append(rows)`, to be called until the part is full. Values are cast to the array's type."""
 
 
 class Sink(ABC):
-    """Keys are paths such as "obs/batch". Text is of dtype object. Making an array again replaces it."""
+    """An output file or store. Keys are paths such as "obs/batch", and text has dtype object."""
 
     path: Path
     shared: bool  # whether processes on several machines may write its parts
@@ -41,8 +41,8 @@ class Sink(ABC):
     def array(
         self, key: str, shape: tuple[int, ...], dtype: np.dtype, attributes: Attributes, like: OutputArray | None = None
     ) -> OutputArray:
-        """With `like`, it has the same parts as that array."""
+        """Create or replace an array. With `like`, it gets the same parts as that array."""
 
     @abstractmethod
     def size_of(self, values: np.ndarray) -> int:
-        """The bytes that these numbers would take."""
+        """Return the bytes that these numbers would take on disk."""

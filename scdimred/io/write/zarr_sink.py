@@ -1,4 +1,4 @@
-"""Writes zarr v3 itself: the library has one event loop, and costs milliseconds for each small array."""
+"""Writes zarr v3 directly. The zarr library has one event loop, and takes milliseconds for each small array."""
 
 import base64
 import json
@@ -26,8 +26,8 @@ _LEVEL = 5
 _BYTES, _CRC32C = {"name": "bytes", "configuration": {"endian": "little"}}, {"name": "crc32c"}
 
 
-def chunks_in_a_shard(n_chunks: int) -> int:
-    """Small shards share a small array among workers; large ones keep an atlas to a few thousand files."""
+def choose_shard_size(n_chunks: int) -> int:
+    """Choose the shard size: small enough to share among workers, large enough to keep files few."""
     count = 16
     while n_chunks > count * (32 if count < 64 else 4096):
         count *= 2
@@ -39,7 +39,7 @@ def _typesize(dtype: np.dtype) -> int:
 
 
 def _shuffle(dtype: np.dtype, ndim: int) -> str:
-    """Counts stored as floats differ in a few bits of two bytes: by bits they are smaller, and faster both ways."""
+    """Choose blosc's shuffle. Counts stored as floats vary in few bits, so a bit shuffle is smaller and faster."""
     return "bitshuffle" if dtype.kind == "f" and ndim == 1 else "shuffle"
 
 
@@ -68,7 +68,7 @@ def _fill_value(dtype: np.dtype) -> Any:
 
 
 class _ZarrArray(OutputArray):
-    """Chunked along its first axis alone. Each part is one file."""
+    """An output array that is chunked along its first axis only. Each part is one file."""
 
     def __init__(self, folder: Path, shape: tuple[int, ...], dtype: np.dtype, like: OutputArray | None) -> None:
         self._folder, self._shape, self._dtype = folder, shape, dtype.newbyteorder("<")
@@ -77,7 +77,7 @@ class _ZarrArray(OutputArray):
         fitting = (TEXT_CHUNK_ROWS if dtype.kind == "O" else CHUNK_BYTES // dtype.itemsize) // max(prod(shape[1:]), 1)
         self._chunk_rows: int = like._chunk_rows if isinstance(like, _ZarrArray) else max(min(fitting, self.length), 1)
         # zarr 3.1 cannot read records from a shard.
-        self._n_chunks = 1 if dtype.names else chunks_in_a_shard(max(-(-self.length // self._chunk_rows), 1))
+        self._n_chunks = 1 if dtype.names else choose_shard_size(max(-(-self.length // self._chunk_rows), 1))
         self.part_rows = self._chunk_rows * self._n_chunks
 
     def metadata(self, attributes: Attributes) -> dict[str, Any]:
@@ -109,7 +109,7 @@ class _ZarrArray(OutputArray):
     def open(self, part: slice) -> Iterator[Append]:
         coordinates = [part.start // self.part_rows, *[0] * len(self._shape)][: len(self._shape)]
         path = self._folder.joinpath("c", *map(str, coordinates))
-        for folder in reversed(path.parents[: len(coordinates)]):  # not the array's own, were the write abandoned
+        for folder in reversed(path.parents[: len(coordinates)]):  # never recreate an abandoned array's folder
             folder.mkdir(exist_ok=True)
         chunk, filled = np.empty((self._chunk_rows, *self._shape[1:]), self._dtype), 0
         index, checksums = np.full((self._n_chunks, 2), ABSENT, "<u8"), list[bytes]()
@@ -142,7 +142,7 @@ class _ZarrArray(OutputArray):
 
 
 class ZarrSink(Sink):
-    """It is no store until `finish`."""
+    """A writer of a zarr store. The store cannot be opened until `finish` has written the root's metadata."""
 
     shared = True
 
@@ -176,7 +176,7 @@ class ZarrSink(Sink):
         return len(_compress(np.ascontiguousarray(values), _shuffle(values.dtype, values.ndim)))
 
     def finish(self, attributes: Attributes, kind: str) -> None:
-        # zarr takes the children of a group to be next to each other in this list.
+        # zarr expects the children of a group to be adjacent in this list.
         nodes = dict(sorted(self._nodes.items(), key=lambda item: (item[0].count("/"), item[0].split("/"))))
         root = {
             "attributes": attributes | {OUR_ATTRIBUTE: {"format": FORMAT_VERSION, "kind": kind}},
@@ -194,7 +194,7 @@ def zarr_sink(path: Path, attributes: Attributes, kind: str) -> Iterator[ZarrSin
 
 
 def is_our_store(path: Path) -> bool:
-    """Whether we wrote this folder, and nobody has put files of their own at its top."""
+    """Return whether we wrote this folder, and nobody has added files of their own at its top."""
     with suppress(InputError, OSError):
         names = {each.name for each in path.iterdir()}
         return bool(mark_of(read_json(FolderLocation(path), "zarr.json"))) and names <= ROOT_ENTRIES
