@@ -17,7 +17,7 @@ from ..engine.progress import log, progress_log
 from ..errors import InputError, check_choice
 from ..io.combine.concat import JOINS, join
 from ..io.combine.obs_table import with_labels
-from ..io.dataset import Dataset, Options, names_fit
+from ..io.dataset import Dataset, FormatOptions, names_fit
 from ..io.discover.samples import locate
 from ..io.readers import read_samples
 from ..io.write.atomic import PathLike
@@ -75,7 +75,7 @@ def read(
     An AnnData whose X, layers and raw are dask arrays over the files.
     """
     return _read(
-        source, False, layer, obs, values, join, input, Options(orientation, annotations, feature_types, genome)
+        source, False, layer, obs, values, join, input, FormatOptions(orientation, annotations, feature_types, genome)
     )
 
 
@@ -84,14 +84,21 @@ def read_counts(
 ) -> AnnData:
     """Like `read`, but use whichever matrix holds counts as X. If none does, the user must give `values`."""
     moved = options.pop("input", None)
-    adata = _read(source, values is None, layer, obs, values, join, moved, Options(**options))
+    adata = _read(source, values is None, layer, obs, values, join, moved, FormatOptions(**options))
     if values is not None and (held := held_in(element_of(adata))).kind != values:
         raise InputError(f"values: {values} cannot be, since X holds {held}. Correct it, or leave it out.")
     return adata
 
 
 def _read(
-    source: Any, seek_counts: bool, layer: Layer, obs: Any, values: str | None, how: str, moved: Any, options: Options
+    source: Any,
+    seek_counts: bool,
+    layer: Layer,
+    obs: Any,
+    values: str | None,
+    how: str,
+    moved: Any,
+    options: FormatOptions,
 ) -> AnnData:
     check_choice("join", how, JOINS)
     if values is not None:

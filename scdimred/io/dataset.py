@@ -1,8 +1,8 @@
-"""What every reader returns, whatever the format."""
+"""The `Dataset` that every reader returns, whatever the format, and helpers for building one."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -11,14 +11,15 @@ from ..engine import budget
 from ..engine.progress import log
 from ..errors import InputError, check_choice, suggest
 
+Column: TypeAlias = np.ndarray | pd.api.extensions.ExtensionArray  # the values of one column of obs or var
+
 ORIENTATIONS = ("cells_by_genes", "genes_by_cells")
-WHOLE, FRACTIONAL, NEGATIVE = "whole numbers", "fractional values", "negative values"
 BYTES_A_NAME = 120
 NAMES_SHARE = 0.2  # of the budget
 
 
 class Names(Protocol):
-    """The names of cells, in memory or on disk."""
+    """A sequence of names that is read by slices. It may be in memory or on disk."""
 
     def __len__(self) -> int: ...
 
@@ -26,12 +27,13 @@ class Names(Protocol):
 
 
 def names_fit(n_cells: int) -> bool:
+    """Return whether the names of this many cells may be loaded within the memory budget."""
     return n_cells <= 100_000 or budget.fits(BYTES_A_NAME * n_cells, NAMES_SHARE)
 
 
 @dataclass(frozen=True)
-class Options:
-    """The arguments of `sd.read` that some formats need. A format that has no use for one refuses it."""
+class FormatOptions:
+    """The arguments of `sd.read` that apply to some formats only."""
 
     orientation: str | None = None
     annotations: Sequence[str] | None = None
@@ -43,24 +45,25 @@ class Options:
             check_choice("orientation", self.orientation, ORIENTATIONS)
 
     def refuse_unused(self, used: Collection[str], source: str) -> None:
+        """Raise an error for an option that was given but is not among those `used`."""
         if unused := [key for key, value in vars(self).items() if value is not None and key not in used]:
             raise InputError(f"{unused[0]}= has no meaning for {source}. Leave it out.")
 
 
 @dataclass
 class Dataset:
-    """The parts of an AnnData. `obs` has no names of its own: they may be too many to load."""
+    """The parts of an AnnData. Cell names are in `cells`, not the index of `obs`, as they may be too many to load."""
 
     name: str  # for messages
-    X: Any  # a Matrix, as are the layers, unless it came from an AnnData in memory; or None
+    X: Any  # a Matrix or None; from an AnnData in memory, any array. The layers are alike.
     cells: Names
     obs: pd.DataFrame
     var: pd.DataFrame
     layers: dict[str, Any] = field(default_factory=dict)
     raw: "Dataset | None" = None
-    aligned: dict[str, dict[str, Any]] = field(default_factory=dict)  # obsm, varm, obsp, varp; a large one is a Matrix
+    aligned: dict[str, dict[str, Any]] = field(default_factory=dict)  # obsm, varm, obsp and varp; large ones are lazy
     uns: dict[str, Any] = field(default_factory=dict)
-    text: dict[str, Names] = field(default_factory=dict)  # more columns of obs, which are as large as the names
+    text: dict[str, Names] = field(default_factory=dict)  # text columns of obs that stay on disk
 
     def __post_init__(self) -> None:
         for matrix in (self.X, *self.layers.values()):
@@ -71,7 +74,7 @@ class Dataset:
                 )
 
     def matrices(self) -> dict[str | None, Any]:
-        """By the value of `layer=` that chooses each."""
+        """Return X, raw and the layers, keyed by the value of `layer=` that chooses each."""
         found = [(None, self.X), ("raw", self.raw.X if self.raw else None), *self.layers.items()]
         return {layer: matrix for layer, matrix in found if matrix is not None}
 
@@ -85,18 +88,17 @@ class Dataset:
 
 
 def as_text(values: np.ndarray) -> np.ndarray:
-    """Strings of any kind, or numbers, as an array of Python strings."""
+    """Convert an array of bytes, strings or numbers to an array of Python strings."""
     items = values.tolist()
     if items and isinstance(items[0], bytes):
-        texts = b"\0".join(items).decode().split("\0")  # one call is several times faster than one for each
-        items = texts if len(texts) == len(items) else [item.decode() for item in items]
+        items = list(map(bytes.decode, items))
     elif values.dtype.kind not in "OUT":
         items = list(map(str, items))
     return np.array(items, object)
 
 
-def frame_of(columns: dict[str, Any], length: int) -> pd.DataFrame:
-    """Columns without names for the rows. Bytes become text."""
+def frame_of(columns: Mapping[str, Column], length: int) -> pd.DataFrame:
+    """Build a data frame with a default index, decoding any columns of bytes."""
     decoded = {
         key: as_text(values) if isinstance(values, np.ndarray) and values.dtype.kind in "SO" else values
         for key, values in columns.items()
@@ -104,8 +106,8 @@ def frame_of(columns: dict[str, Any], length: int) -> pd.DataFrame:
     return pd.DataFrame(decoded, index=pd.RangeIndex(length), copy=False)
 
 
-def add_columns(obs: pd.DataFrame, columns: dict[str, Any]) -> pd.DataFrame:
-    """A column whose name is taken is kept as NAME_original, unless it says the same."""
+def add_columns(obs: pd.DataFrame, columns: Mapping[str, Column]) -> pd.DataFrame:
+    """Return `obs` with new columns. An existing column of the same name and other values becomes NAME_original."""
     obs = obs.copy(deep=False)
     for key, values in columns.items():
         if key in obs and not pd.Index(obs[key].astype(object)).equals(pd.Index(values).astype(object)):
@@ -120,7 +122,7 @@ def add_columns(obs: pd.DataFrame, columns: dict[str, Any]) -> pd.DataFrame:
 
 @dataclass(frozen=True)
 class PackedNames:
-    """Names as bytes of one width, a fifth of the size of Python's strings."""
+    """Names stored as fixed-width bytes, which take a fifth of the memory of Python strings."""
 
     packed: np.ndarray
 
@@ -133,7 +135,3 @@ class PackedNames:
 
     def __getitem__(self, rows: slice) -> np.ndarray:
         return as_text(self.packed[rows])
-
-
-def sort_of(values: np.ndarray) -> str:
-    return NEGATIVE if (values < 0).any() else FRACTIONAL if (values % 1 > 0).any() else WHOLE

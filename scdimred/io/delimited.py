@@ -1,4 +1,4 @@
-"""Tables as people and spreadsheets save them, and CSV that is safe to open in a spreadsheet."""
+"""Reads delimited text as people and spreadsheets save it, and writes CSV that is safe to open in a spreadsheet."""
 
 import bz2
 import io
@@ -6,14 +6,13 @@ import lzma
 import os
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
-import numpy as np
 import pandas as pd
 from isal import igzip, isal_zlib
 
@@ -21,7 +20,6 @@ from ..errors import InputError
 
 DECOMPRESSORS: dict[str, Any] = {".gz": igzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 DELIMITERS = "\t;,| "
-MISSING = ("", "NA", "N/A", "n/a", "#N/A", "#DIV/0!", "#VALUE!", "NaN", "nan", "<NA>")
 HEAD_LINES = 60
 HEAD_CHARACTERS = 2**21
 _STARTS_AS_NUMBER = re.compile(r"[-+]?\d[\d.,]*$")
@@ -32,7 +30,7 @@ FORMULA_STARTS = tuple("=+-@\t\r")
 
 @contextmanager
 def open_bytes(path: Path) -> Iterator[IO[bytes]]:
-    """A file that may be compressed. A failure while it is read names it."""
+    """Open a file, decompressing it if its suffix says so. Errors while reading become an `InputError`."""
     try:
         with DECOMPRESSORS.get(path.suffix.lower(), open)(path, "rb") as file:
             yield file
@@ -45,13 +43,15 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
 
 
 @contextmanager
-def open_text(path: Path) -> Iterator[IO[str]]:
+def open_text(path: Path, skip_lines: int = 0) -> Iterator[IO[str]]:
     with open_bytes(path) as file, io.TextIOWrapper(file, encoding="utf-8-sig") as text:
+        for _ in range(skip_lines):
+            text.readline()
         yield text
 
 
 def split_line(line: str, delimiter: str) -> list[str]:
-    """The fields of one line. The csv module would need its limit on their length raised for the whole process."""
+    """Split a line into stripped fields. The csv module would need its field limit raised for the whole process."""
     if not (line := line.strip() if delimiter == " " else line.rstrip("\r\n")):
         return []
     if '"' not in line and delimiter != " ":
@@ -61,29 +61,29 @@ def split_line(line: str, delimiter: str) -> list[str]:
 
 
 @dataclass(frozen=True)
-class Head:
-    """How a table is laid out, judged from its first lines."""
+class TableHead:
+    """The delimiter, header and first rows of a table."""
 
     delimiter: str
-    header: list[str]  # as wide as the rows: R leaves out the corner
-    n_lines: int  # up to and including the header
+    header: list[str]  # padded to the width of the rows, as R omits the first heading
+    n_lines: int  # lines up to and including the header
     rows: list[list[str]]  # the first few
 
 
 def _usual_width(rows: list[list[str]]) -> tuple[float, int]:
-    """The share of rows that have the commonest width, and that width."""
+    """Return the share of rows that have the most common number of fields, and that number."""
     widths = Counter(len(row) for row in rows if any(row))
     width = max(widths, key=lambda each: (widths[each], each), default=0)
     return (widths[width] + min(widths[width - 1], 1)) / max(widths.total(), 1), width
 
 
-def read_head(path: Path) -> Head:
-    """Finds the delimiter and the header, below any title, comments and empty rows."""
+def read_head(path: Path) -> TableHead:
+    """Find the delimiter and the header, skipping any title, comments and empty rows."""
     with open_text(path) as file:
         lines = [*islice(file, 8), *file.readlines(HEAD_CHARACTERS)][:HEAD_LINES]
     splits = {each: [split_line(line, each) for line in lines] for each in DELIMITERS if any(each in x for x in lines)}
     widths = {each: _usual_width(rows) for each, rows in splits.items()}
-    # Of the delimiters that make a table, the one least likely to be part of a value.
+    # Of the delimiters that give a regular table, take the one least likely to occur inside a value.
     delimiter = next((each for each, (share, width) in widths.items() if width > 1 and share > 0.5), None)
     if delimiter is None:
         delimiter = next((each for each, (_, width) in widths.items() if width > 1), ",")
@@ -92,37 +92,37 @@ def read_head(path: Path) -> Head:
     for number, row in enumerate(rows):
         if _is_header(row, rows[number + 1 :], width):
             header = [""] * (width - len(row)) + row
-            return Head(delimiter, header, number + 1, [each for each in rows[number + 1 :] if any(each)])
+            return TableHead(delimiter, header, number + 1, [each for each in rows[number + 1 :] if any(each)])
     raise InputError(f"{path} holds no table: there is no row of column names in its first {HEAD_LINES} lines.")
 
 
 def _is_header(row: list[str], below: list[list[str]], width: int) -> bool:
-    """Not an empty row, a comment or a title."""
+    """Return whether a row is the header, and not an empty row, a comment or a title."""
     filled, most_below = sum(map(bool, row)), max((sum(map(bool, each)) for each in below[:5]), default=0)
     if not filled or len(row) < width - 1 or 2 * filled <= most_below > 2:
         return False
     if len(row) >= width:
         return not (filled == 1 and row[0] and width > 1)
-    # One field short: R's header, unless it is set apart or the real header follows.
+    # A row that is one field short is R's header, unless an empty row or the real header follows it.
     first, second = [*below, [], []][:2]
     numbers = [any(map(_STARTS_AS_NUMBER.match, each[1:])) for each in (first, second)]
     is_title = not first or not first[0] or numbers == [False, True] or (width == 2 and " " in row[0])
     return not is_title and not row[0].startswith(("#", "sep="))
 
 
-def plain(name: object) -> str:
-    """A column's name without its letter case, spaces and punctuation."""
+def simplified(name: object) -> str:
+    """Return a column's name in lower case, without spaces or punctuation."""
     return re.sub(r"[\W_]+", "", str(name)).lower()
 
 
 def find_column(columns: Iterable[str], names: Iterable[str]) -> str | None:
-    """The column that goes by the first of `names` to match, however it is typed."""
-    by_name = {plain(column): column for column in reversed(list(columns))}
-    return next((by_name[plain(name)] for name in names if plain(name) in by_name), None)
+    """Return the column that matches the earliest of `names`, ignoring case, spaces and punctuation."""
+    by_name = {simplified(column): column for column in reversed(list(columns))}
+    return next((by_name[simplified(name)] for name in names if simplified(name) in by_name), None)
 
 
 def table_chunks(path: Path, n_rows: int = 2**18) -> Iterator[pd.DataFrame]:
-    """A table as text, exactly as typed but for surrounding spaces, in frames of `n_rows`. Empty rows are left out."""
+    """Yield a table in frames of `n_rows`. Values stay text and are only stripped. Empty rows are left out."""
     head = read_head(path)
     names = [name or ("" if number == 0 else f"column {number + 1}") for number, name in enumerate(head.header)]
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
@@ -132,9 +132,7 @@ def table_chunks(path: Path, n_rows: int = 2**18) -> Iterator[pd.DataFrame]:
         for number, name in enumerate(names)
         if not head.header[number] and not any(row[number : number + 1] not in ([], [""]) for row in head.rows)
     ]
-    with open_text(path) as file:
-        for _ in range(head.n_lines):
-            file.readline()
+    with open_text(path, skip_lines=head.n_lines) as file:
         try:
             separator = r"\s+" if head.delimiter == " " else head.delimiter
             options = {"dtype": object, "na_filter": False, "skipinitialspace": True, "chunksize": n_rows}
@@ -150,85 +148,17 @@ def table_chunks(path: Path, n_rows: int = 2**18) -> Iterator[pd.DataFrame]:
             ) from error
 
 
-def read_table(path: str | os.PathLike[str]) -> pd.DataFrame:
-    """A whole table as text. `typed` finds the numbers in a column."""
-    return pd.concat(table_chunks(Path(path)), ignore_index=True)
-
-
-def _number_pattern(mark: str) -> str:
-    return rf"[-+]?(?:(?:0|[1-9]\d{{0,14}})(?:{mark}\d+)?(?:[eE][-+]?\d+)?|[Ii]nf)"
-
-
-def _grouped_pattern(mark: str) -> str:
-    """A whole number, if the mark stands for thousands."""
-    return rf"[-+]?(?:0|[1-9]\d{{0,2}}(?:{mark}\d{{3}})?)"
-
-
-def _numbers(texts: pd.Series, where: str, decimal_commas: bool) -> np.ndarray | None:
-    """None unless all are numbers. Codes such as 0012 are not."""
-    texts = texts.str.replace(r"(?<=\d)\s(?=\d{3}(?!\d))", "", regex=True).str.replace("−", "-")
-    for mark in (r"\.", ","):
-        if not texts.str.fullmatch(_number_pattern(mark)).all():
-            continue
-        marked = texts.str.contains(mark)
-        # Where commas are the decimal mark, a spreadsheet may group one column's 1.251 beside a typed 2000.
-        judged = texts[marked] if decimal_commas and mark != "," else texts
-        grouped = marked.any() and judged.str.fullmatch(_grouped_pattern(mark)).all()
-        # 1.250 beside 800 is no way to write decimals.
-        if grouped and (mark == "," or decimal_commas or (not marked.all() and texts[marked].str.endswith("0").any())):
-            raise InputError(
-                f"{where} holds {texts[marked].iloc[0]!r}, where the mark may stand for thousands or for decimals. "
-                "Save it with decimal points and no thousands separators."
-            )
-        return pd.to_numeric(texts.str.replace(",", ".")).to_numpy()
-    return None
-
-
-def typed(column: Any, where: str, decimal_commas: bool = False) -> Any:
-    """Text as numbers, booleans or categories, with NA and its like as missing values."""
-    labels = pd.Categorical(column)
-    labels = labels.remove_categories([each for each in MISSING if each in labels.categories])
-    texts, complete = pd.Series(labels.categories.astype(object), dtype=object), not (labels.codes < 0).any()
-    if len(texts) and complete and texts.str.lower().isin(("true", "false")).all():
-        return (texts.str.lower() == "true").to_numpy(bool)[labels.codes]
-    if not len(texts) or (numbers := _numbers(texts, where, decimal_commas)) is None:
-        return labels
-    if len(np.unique(numbers)) < len(numbers) and texts.str.fullmatch(r"\d+\.[1-9]\d?").all():
-        return labels  # subclusters such as 1.1 and 1.10
-    return numbers[labels.codes] if complete else np.append(numbers, np.nan)[labels.codes]
-
-
-def _shows_decimal(column: pd.Categorical, mark: str) -> bool:
-    """Whether a column holds numbers, of which one has this mark where it cannot stand for thousands."""
-    texts, mark = pd.Series(column.categories.astype(object), dtype=object), re.escape(mark)
-    texts = texts[~texts.isin(MISSING)]
-    if not len(texts) or not all(each.str.fullmatch(_number_pattern(mark)).all() for each in (texts[:1], texts)):
-        return False
-    return not texts[texts.str.contains(mark)].str.fullmatch(_grouped_pattern(mark)).all()
-
-
-def typed_columns(
-    columns: Mapping[str, Any], path: Path, delimiter: str, marks: Collection[str] = ()
-) -> dict[str, Any]:
-    """The columns of one table as `typed` gives them. One column's decimal mark bears on 1.251 in another.
-
-    `marks` are the decimal marks that the rest of the table is known to use.
-    """
-    labels = {key: pd.Categorical(column) for key, column in columns.items()}
-
-    def uses(mark: str) -> bool:
-        return mark in marks or any(_shows_decimal(column, mark) for column in labels.values())
-
-    commas = uses(",") or (delimiter == ";" and not uses("."))
-    return {key: typed(column, f"Column {key!r} of {path}", commas) for key, column in labels.items()}
+def read_table(path: Path) -> pd.DataFrame:
+    """Read a whole table as text. `typed_columns` converts the columns that hold numbers."""
+    return pd.concat(table_chunks(path), ignore_index=True)
 
 
 def cosmx_names(cells: Iterable[object], fields: Iterable[object]) -> list[str]:
-    """Names for cells that are numbered anew in each field of view, as squidpy gives them."""
+    """Return CELL_FOV names, as squidpy does, for cells that are numbered within each field of view."""
     return [f"{cell}_{field}" for cell, field in zip(cells, fields, strict=True)]
 
 
-def _as_spreadsheet_text(values: Any) -> Any:
+def _as_spreadsheet_text(values: pd.Series | pd.Index) -> pd.Series | pd.Index:
     if values.dtype.kind in "biufcmM" or (
         isinstance(values.dtype, pd.CategoricalDtype) and values.dtype.categories.dtype.kind in "biuf"
     ):
@@ -251,9 +181,7 @@ def write_csv(
         parts = [frame.index.get_level_values(level) for level in range(frame.index.nlevels * index)]
         parts += [column for _, column in frame.items()]
         names = pd.Index([*(name or "" for name in frame.index.names if index), *map(str, frame.columns)], object)
-        safe = pd.DataFrame(
-            {at: getattr(each := _as_spreadsheet_text(part), "array", each) for at, part in enumerate(parts)}
-        )
+        safe = pd.DataFrame({at: _as_spreadsheet_text(part).array for at, part in enumerate(parts)})
         header = number == 0 and list(_as_spreadsheet_text(names))
         safe.to_csv(path, header=header, index=False, lineterminator="\r\n")
     return None

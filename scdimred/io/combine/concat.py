@@ -1,4 +1,4 @@
-"""Many data sets as one, with nothing copied."""
+"""Concatenates many data sets into one, without copying their matrices."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -14,7 +14,7 @@ from ...errors import InputError
 from ...matrix.block import Block, Buffers, take
 from ...matrix.matrix import Matrix
 from ...matrix.source import Source, array_source
-from ..dataset import Dataset, Names, add_columns, as_text
+from ..dataset import Column, Dataset, Names, add_columns, as_text
 from ..discover.samples import Sample
 from ..storage.deferred import DeferredSource
 from .gene_alignment import align_genes
@@ -23,15 +23,15 @@ JOINS = ("inner", "outer")
 
 
 @dataclass(frozen=True)
-class Part:
+class _JoinedPart:
     source: Source
     new_index: np.ndarray | None  # where each of its genes goes, or −1; None where they all stay in place
 
 
 class JoinedSource(Source):
-    """Sources one below another. A task may span many small files, and opens them one at a time."""
+    """Several sources stacked by rows. A task may span many small files, and opens them one at a time."""
 
-    def __init__(self, name: str, parts: Sequence[Part], n_genes: int) -> None:
+    def __init__(self, name: str, parts: Sequence[_JoinedPart], n_genes: int) -> None:
         self._starts = np.cumsum([0, *(part.source.shape[0] for part in parts)])
         self.name, self.shape, self.parts = name, (int(self._starts[-1]), n_genes), parts
         self.dtype = reduce(np.promote_types, (part.source.dtype for part in parts))
@@ -40,9 +40,9 @@ class JoinedSource(Source):
         self._ready = False
 
     def partition_bounds(self) -> np.ndarray:
-        if not self._ready:  # convert now, on all threads, what the tasks would wait for
+        if not self._ready:  # open the deferred parts in parallel now, or the tasks would wait for each
             deferred = [part.source for part in self.parts if isinstance(part.source, DeferredSource)]
-            thread_map(DeferredSource.made, deferred, label="Opening", task_bytes=4 * Source.reader_bytes)
+            thread_map(DeferredSource.converted, deferred, label="Opening", task_bytes=4 * Source.reader_bytes)
             self.reader_bytes, self._ready = max(part.source.reader_bytes for part in self.parts), True
             self.bound_to_process = any(part.source.bound_to_process for part in self.parts)
         return super().partition_bounds()
@@ -59,8 +59,10 @@ class JoinedSource(Source):
 
 @dataclass(frozen=True)
 class JoinedNames:
+    """The names of several samples, one after another."""
+
     parts: Sequence[Names]
-    suffixes: Sequence[str] | None = None
+    suffixes: Sequence[str] = ()  # one for each part, added to its names
 
     def __len__(self) -> int:
         return sum(map(len, self.parts))
@@ -77,21 +79,21 @@ class JoinedNames:
 
 
 def hashes_of(names: Names) -> np.ndarray:
-    """64 bits a name, so that any number of them can be compared in memory."""
+    """Hash each name to 64 bits, so that any number of names can be compared in memory."""
     pieces = [pd.util.hash_array(names[rows], categorize=False) for rows in spans(len(names), 2**18)]
     return np.concatenate([np.empty(0, np.uint64), *pieces])
 
 
 def _names(datasets: Sequence[Dataset], samples: Sequence[Sample], load: bool) -> JoinedNames:
-    """As they are if all differ, as in the shards of an atlas; otherwise each ends in its sample's name."""
+    """Join the cell names. If any name repeats, every name gets its sample's name as a suffix."""
     names = JoinedNames([dataset.cells[:] if load else dataset.cells for dataset in datasets])
     (hashes := hashes_of(names)).sort()
     repeats = (hashes[1:] == hashes[:-1]).any()
     return replace(names, suffixes=[f"-{sample.name}" for sample in samples]) if repeats else names
 
 
-def _stacked(pieces: list[pd.Series | None], sizes: list[int]) -> Any:
-    """One column from its pieces, missing where a sample lacks it."""
+def _concat_column(pieces: list[pd.Series | None], sizes: list[int]) -> Column:
+    """Concatenate one column of obs, with missing values for the samples that lack it."""
     present = [piece for piece in pieces if piece is not None]
     if all(piece.dtype.kind in "biuf" for piece in present):
         absent = np.float32 if present[0].dtype.kind != "b" else "boolean"
@@ -115,14 +117,14 @@ def _stacked(pieces: list[pd.Series | None], sizes: list[int]) -> Any:
 def _obs(datasets: Sequence[Dataset]) -> pd.DataFrame:
     sizes = [len(dataset.cells) for dataset in datasets]
     keys = dict.fromkeys(key for dataset in datasets for key in dataset.obs)
-    columns = {key: _stacked([dataset.obs.get(key) for dataset in datasets], sizes) for key in keys}
+    columns = {key: _concat_column([dataset.obs.get(key) for dataset in datasets], sizes) for key in keys}
     return pd.DataFrame(columns, index=pd.RangeIndex(sum(sizes)), copy=False)
 
 
-def _text(datasets: Sequence[Dataset]) -> dict[str, Names]:
-    """The columns that any sample has left on disk. They are empty where a sample lacks them."""
+def _text_on_disk(datasets: Sequence[Dataset]) -> dict[str, Names]:
+    """Join the text columns that any sample has left on disk. They are empty for the samples that lack them."""
 
-    def part(dataset: Dataset, key: str) -> Any:
+    def part(dataset: Dataset, key: str) -> Names:
         if key in dataset.obs:
             return as_text(dataset.obs[key].astype(object).fillna("").to_numpy(str))
         return dataset.text.get(key, np.broadcast_to(np.array("", object), len(dataset.cells)))
@@ -131,7 +133,8 @@ def _text(datasets: Sequence[Dataset]) -> dict[str, Names]:
     return {key: JoinedNames([part(dataset, key) for dataset in datasets]) for key in keys}
 
 
-def _sample_columns(datasets: Sequence[Dataset], samples: Sequence[Sample]) -> dict[str, Any]:
+def _sample_columns(datasets: Sequence[Dataset], samples: Sequence[Sample]) -> dict[str, Column]:
+    """Return the column "sample" and the columns of the sample sheet, with a value for each cell."""
     numbers = np.repeat(np.arange(len(samples), dtype=np.int32), [len(dataset.cells) for dataset in datasets])
     sheet = pd.DataFrame([sample.columns for sample in samples])
     columns = {
@@ -153,13 +156,13 @@ def _joined_matrix(name: str, matrices: Sequence[Matrix], places: Sequence[np.nd
             new_index = np.full(matrix.source.shape[1], -1, np.int32)
             new_index[matrix.gene_numbers()] = place
             made[key] = None if np.array_equal(new_index, np.arange(len(new_index))) else new_index
-        parts.append(Part(matrix.source, made[key]))
+        parts.append(_JoinedPart(matrix.source, made[key]))
     declared = {matrix.values for matrix in matrices}
     return Matrix.of(JoinedSource(name, parts, n_genes), declared.pop() if len(declared) == 1 else None)
 
 
 def join(datasets: Sequence[Dataset], samples: Sequence[Sample], how: str, load_names: bool) -> Dataset:
-    """Keeps the layers and embeddings that all have. Graphs, raw and uns describe single files, and are left."""
+    """Join samples, with the layers and embeddings that all have. Graphs, raw and uns are dropped."""
     columns = _sample_columns(datasets, samples)
     if len(datasets) == 1:
         return replace(datasets[0], obs=add_columns(datasets[0].obs, columns))
@@ -178,12 +181,13 @@ def join(datasets: Sequence[Dataset], samples: Sequence[Sample], how: str, load_
             continue
         if any(isinstance(each, Matrix) for each in arrays):
             parts = [
-                Part(each.source if isinstance(each, Matrix) else array_source(key, each), None) for each in arrays
+                _JoinedPart(each.source if isinstance(each, Matrix) else array_source(key, each), None)
+                for each in arrays
             ]
             obsm[key] = Matrix.of(JoinedSource(f"{key} of {name}", parts, arrays[0].shape[1]), "continuous")
         else:
             obsm[key] = np.concatenate(arrays)
     log.info(f"Joined {len(samples)} samples: {x.shape[0]:,} cells and {len(var):,} genes.")
-    text, names = _text(datasets), _names(datasets, samples, load_names)
+    text, names = _text_on_disk(datasets), _names(datasets, samples, load_names)
     obs = add_columns(_obs(datasets).drop(columns=list(text), errors="ignore"), columns)
     return Dataset(name, x, names, obs, var, layers, aligned={"obsm": obsm}, text=text)

@@ -1,10 +1,11 @@
-"""Which format a file has, which data sets a folder holds, and what to call them."""
+"""Finds the format of a file, the data sets in a folder, and a name for each."""
 
 import os
 import re
 import zipfile
 from functools import lru_cache
 from pathlib import Path
+from typing import Literal
 
 from natsort import natsorted
 
@@ -23,11 +24,13 @@ from .vendor_names import (
     STAGE,
 )
 
+FileKind = Literal["zarr", "hdf5", "mtx", "table", "archive"]
+
 HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 HDF5_SUFFIXES = (".h5ad", ".h5", ".hdf5", ".loom")
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".tab")
 ARCHIVE_SUFFIXES = (".zip", ".tar", ".tgz")
-FOREIGN = {
+UNSUPPORTED = {
     (".rds", ".rda", ".rdata", ".robj", ".qs", ".h5seurat"): "an R object. Write it as h5ad, with anndataR",
     (".xlsx", ".xls", ".ods"): "a spreadsheet. Save the sheet as CSV UTF-8",
     (".h5mu",): "MuData. Write its RNA modality as h5ad",
@@ -44,7 +47,7 @@ _ROLES = re.compile(
 
 
 def suffix_of(path: Path) -> str:
-    """The suffix under any compression."""
+    """Return a file's suffix in lower case, ignoring a final .gz, .bz2 or .xz."""
     return (path.with_suffix("") if path.suffix.lower() in DECOMPRESSORS else path).suffix.lower()
 
 
@@ -57,12 +60,12 @@ def is_zarr(path: Path) -> bool:
         return any(marker in archive.NameToInfo for marker in ROOT_FILES)
 
 
-def kind_of(path: Path) -> str:
-    """ "zarr", "hdf5", "mtx", "table" or "archive"."""
+def kind_of(path: Path) -> FileKind:
+    """Return the kind of a file, from its suffix or else its first bytes."""
     if is_zarr(path):
         return "zarr"
     suffix, compressed = suffix_of(path), path.suffix.lower() in DECOMPRESSORS
-    for suffixes, remedy in FOREIGN.items():
+    for suffixes, remedy in UNSUPPORTED.items():
         if suffix in suffixes:
             raise InputError(f"{path} is {remedy}.")
     if suffix in ARCHIVE_SUFFIXES or (compressed and suffix in HDF5_SUFFIXES):
@@ -78,36 +81,36 @@ def _stem(name: str) -> str:
 
 
 def sample_name(path: Path) -> str:
-    """The nearest name, going up, that is more than what a pipeline calls all its outputs."""
+    """Name a sample after its file, or after the nearest folder whose name is not a pipeline's generic one."""
     if path.parent.parent.name.endswith("gene_bc_matrices"):
         path = path.parent.parent  # past the genome's folder
     return next((name for part in reversed(path.parts[1:]) if (name := GENERIC.sub("", _stem(part)))), path.name)
 
 
 def _sample_part(name: str) -> str:
-    """What is left of a name without the words for the format and for raw or filtered. BD puts Combined first."""
+    """Remove from a name the words for the format, for raw or filtered, and BD's prefix Combined_."""
     if MATRIX_TABLE.search(name):
         name = name.removeprefix("Combined_")
     return STAGE.sub("", GENERIC.sub("", _stem(name))).strip("-_.")
 
 
-def _without_twins(paths: list[Path]) -> list[Path]:
-    """One of each sample: filtered rather than raw, molecules rather than reads, and HDF5 rather than text."""
-    twins: dict[str, list[Path]] = {}
+def _one_per_sample(paths: list[Path]) -> list[Path]:
+    """Keep one file of each sample: filtered over raw, molecules over reads, and HDF5 over text."""
+    by_sample: dict[str, list[Path]] = {}
     for path in paths:
-        twins.setdefault(_sample_part(path.name), []).append(path)
+        by_sample.setdefault(_sample_part(path.name), []).append(path)
 
-    def worth(path: Path) -> tuple[bool, ...]:
+    def preference(path: Path) -> tuple[bool, ...]:
         words = _words(path.name)
         called = not words & {"raw", "unfiltered"}, "filtered" in words
         # BD's RSEC counts exist for every assay, and DBEC only for targeted ones.
         return *called, "readspercell" not in words, "dbec" not in words, suffix_of(path) in HDF5_SUFFIXES
 
-    return [max(alike, key=worth) for alike in twins.values()]
+    return [max(alike, key=preference) for alike in by_sample.values()]
 
 
 def _without_side_files(entries: list[Path]) -> list[Path]:
-    """Leaves out a run's other outputs, which hold its cells again or no matrix."""
+    """Leave out a run's other outputs, which repeat its cells or hold no matrix."""
 
     def run_of(pattern: re.Pattern[str], path: Path) -> str | None:
         found = pattern.search(path.name)
@@ -116,9 +119,8 @@ def _without_side_files(entries: list[Path]) -> list[Path]:
     for main, side in SIDE_FILES:
         if runs := {run_of(main, each) for each in entries} - {None}:
             entries = [each for each in entries if run_of(side, each) not in runs]
-    if any(
-        each.name.endswith((*CELLBENDER_MARKS, "ckpt.tar.gz")) for each in entries
-    ):  # then the raw matrix was its input
+    # Beside CellBender's output, the raw matrix is its input.
+    if any(each.name.endswith((*CELLBENDER_MARKS, "ckpt.tar.gz")) for each in entries):
         entries = [each for each in entries if not each.name.startswith("raw_feature_bc_matrix")]
     return [each for each in entries if each.is_dir() or not NOT_DATA.search(each.name)]
 
@@ -128,6 +130,7 @@ def _is_plain_table(path: Path) -> bool:
 
 
 def _search(path: Path, depth: int) -> list[Path]:
+    """Return the data sets at or below a path."""
     if not path.is_dir() or is_zarr(path):
         return [path]
     entries = natsorted((each for each in path.iterdir() if not each.name.startswith((".", "__MACOSX"))), key=str)
@@ -148,24 +151,29 @@ def _search(path: Path, depth: int) -> list[Path]:
         raise InputError(f"{path} holds {', '.join(each.name for each in parts)}. Name the one to read.")
     if len(parts) == 1 and not any(suffix_of(each) == ".mtx" for each in whole):
         whole += parts
-    whole.sort(key=lambda each: suffix_of(each) != ".mtx")  # of equal twins, the first is taken
+    whole.sort(key=lambda each: suffix_of(each) != ".mtx")  # on a tie, the first file is kept
     inside = {each: _search(each, depth + 1) if depth < DEEPEST_FOLDER else [] for each in folders}
     holding = [each for each in folders if not all(map(_is_plain_table, inside[each]))]
-    chosen = _without_twins(whole + holding) or [
-        *_without_twins([each for each in folders if inside[each]]),
-        *_without_twins([each for each in files if _is_plain_table(each)]),
+    chosen = _one_per_sample(whole + holding) or [
+        *_one_per_sample([each for each in folders if inside[each]]),
+        *_one_per_sample([each for each in files if _is_plain_table(each)]),
     ]
     return natsorted((inner for each in chosen for inner in inside.get(each, [each])), key=str)
 
 
-def datasets_in(path: Path) -> list[Path]:
-    """A file or store itself, or those in a folder, each sample once. Tables count only where there is nothing else."""
-    found, readings = _search(path, 0), dict[tuple[str, ...], list[str]]()
+def datasets_in(path: Path, shown_as: Path | str) -> list[Path]:
+    """Return the file or store itself, or the data sets in a folder. Errors call the path `shown_as`.
+
+    Each sample is returned once. Tables count only where there is nothing else.
+    """
+    if not (found := _search(path, 0)):
+        raise InputError(f"{shown_as} holds no matrix: no h5ad, zarr, 10x, Matrix Market, loom or table file.")
+    variants: dict[tuple[str, ...], list[str]] = {}
     for each in found if len(found) > 1 else ():
         name = each.relative_to(path).as_posix()
         sample = " ".join(ALTERNATIVE.sub("", _sample_part(part)) for part in name.split("/"))
-        readings.setdefault(tuple(re.findall(r"[^\W_]+", sample)), []).append(name)
-    for names in readings.values():
+        variants.setdefault(tuple(re.findall(r"[^\W_]+", sample)), []).append(name)
+    for names in variants.values():
         if len({tuple(ALTERNATIVE.findall(name)) for name in names}) > 1:
             raise InputError(
                 f"{path} holds one sample in {len(names)} forms, which differ in bin size, segmentation or settings: "
@@ -176,7 +184,7 @@ def datasets_in(path: Path) -> list[Path]:
 
 @lru_cache(maxsize=2**14)
 def _role(name: str) -> tuple[str, frozenset[str]] | None:
-    """Whether a file lists "cells" or "genes", and the other words of its name."""
+    """Return whether a file lists "cells" or "genes", and the other words of its name. None if it lists neither."""
     matches = list(_ROLES.finditer(stem := _stem(name).lower()))
     if not matches or suffix_of(Path(name)) not in TABLE_SUFFIXES or name.startswith("."):
         return None
@@ -188,8 +196,8 @@ def _words(stem: str) -> frozenset[str]:
     return frozenset(re.findall(r"[^\W_]+", stem.lower()))
 
 
-def companions(matrix: Path) -> tuple[Path, Path]:
-    """The files that name the cells and the genes of a Matrix Market file: those whose names are most like its own."""
+def name_lists_of(matrix: Path) -> tuple[Path, Path]:
+    """Find the lists of cells and of genes for a Matrix Market file: those named most like it."""
     names, words, found = sorted(os.listdir(matrix.parent)), _words(_stem(matrix.name)), []  # noqa: PTH208
     for wanted, example in (("cells", "barcodes.tsv"), ("genes", "features.tsv")):
         lists = {name: role[1] for name in names if (role := _role(name)) and role[0] == wanted}

@@ -1,11 +1,10 @@
-"""The other files that an HDF5 file draws on, through external links, virtual datasets or external storage.
+"""Finds and checks the files that an HDF5 file refers to by external links, virtual datasets or external storage.
 
-HDF5 reads a virtual dataset whose source is gone, or external storage that is cut short, as zeros.
+HDF5 itself silently reads zeros from a virtual dataset whose source is gone, or from truncated external storage.
 """
 
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
 
 import h5py
 
@@ -24,14 +23,14 @@ def open_hdf5(path: Path) -> h5py.File:
         raise InputError(f"{path} cannot be opened as HDF5: {error}. If it was cut short, copy it again.") from error
 
 
-def name_in_its_file(node: Any) -> str:
-    """The path of a node in the file that holds it. Its `name` is that of a soft link, if one led to another file."""
+def name_in_its_file(node: h5py.HLObject) -> str:
+    """Return a node's path in the file that holds it. `node.name` may be a soft link in another file."""
     file = node.file
     return str(node.name if file.get(node.name) == node else file[node.ref].name)
 
 
 class _Links:
-    """Follows every link of a file, and refuses those that lead nowhere."""
+    """The files that an HDF5 file refers to. A link that leads nowhere is an error."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -50,7 +49,7 @@ class _Links:
             "into one file."
         )
 
-    def _follow(self, node: Any) -> None:
+    def _follow(self, node: h5py.HLObject) -> None:
         holder = Path(node.file.filename).absolute()
         if (place := (str(holder.resolve()), name_in_its_file(node))) in self._seen:
             return
@@ -63,7 +62,7 @@ class _Links:
             return
         links: list[tuple[bytes, int]] = []
         node.id.links.visit(lambda name, info: links.append((name, info.type)), info=True)
-        for name, kind in sorted(links, key=lambda link: link[1] == h5py.h5l.TYPE_SOFT):  # a broken one's cause first
+        for name, kind in sorted(links, key=lambda link: link[1] == h5py.h5l.TYPE_SOFT):  # soft links last
             if kind != h5py.h5l.TYPE_HARD:
                 if (target := node.get(name)) is None:
                     link = node.get(name, getlink=True)
@@ -102,7 +101,7 @@ def _links(path: Path, stamp: object) -> _Links:
 
 
 class Hdf5File(InputFile):
-    """An HDF5 file together with the files that it draws on."""
+    """An HDF5 input file, together with the files that it refers to."""
 
     def __init__(self, path: Path) -> None:
         super().__init__(path)

@@ -1,4 +1,4 @@
-"""The files of a zarr store, wherever it lies: in a folder, in a zip archive or behind a URL."""
+"""Access to the files of a zarr store in a folder, in a zip archive or at a URL."""
 
 import os
 import re
@@ -26,42 +26,42 @@ ROOT_FILES = ("zarr.json", ".zgroup")
 REQUESTS_IN_FLIGHT = 8  # for each reader of a URL
 
 
-class Reader(NamedTuple):
-    """One thread's access to the files. A part is a slice of bytes; a negative start counts from the end."""
+class FileReader(NamedTuple):
+    """One thread's access to the files. Both take a key and a slice of bytes, which may start from the end."""
 
-    # None where there is no such file, and short where it is. Valid until the next call.
+    # Returns None for a missing file, and fewer bytes for a short one. The result is valid until the next call.
     read: Callable[[str, slice], np.ndarray | None]
     # Starts to fetch what will be read soon.
-    expect: Callable[[str, slice], None] = lambda key, part: None
+    prefetch: Callable[[str, slice], None] = lambda key, part: None
 
 
 class Location(ABC):
-    """Holds no open file, so that it can travel to a cluster."""
+    """The place where a store's files are. It holds no open file, so it can be sent to a cluster's workers."""
 
     name: str
-    _opened: float = float("inf")  # in nanoseconds; a file that is newer is refused
+    _opened_at: float = float("inf")  # in nanoseconds; a file that is newer is refused
 
-    def watch(self) -> None:
-        """Refuse from now on to read what has been changed since. It costs nothing for files that are not read."""
+    def refuse_later_changes(self) -> None:
+        """From now on, refuse to read a file that is newer than this moment."""
         # A file server's clock may be ahead of ours. The root's metadata, which is written last, shows how far.
-        self._opened = max(time.time_ns(), *map(self._written, ROOT_FILES))
+        self._opened_at = max(time.time_ns(), *map(self._change_time, ROOT_FILES))
 
-    def _written(self, key: str) -> float:
-        """When a file was written, by the clock of what holds it; 0 if that is not known."""
+    def _change_time(self, key: str) -> float:
+        """Return when a file last changed, in nanoseconds by its server's clock, or 0 if that is unknown."""
         return 0
 
     def changed(self, key: str) -> InputError:
         return InputError(f"{self.name}: {key} was changed or removed after it was opened. Read it again.")
 
     @abstractmethod
-    def reader(self) -> AbstractContextManager[Reader]: ...
+    def reader(self) -> AbstractContextManager[FileReader]: ...
 
     @abstractmethod
     def children(self, folder: str) -> list[str]: ...
 
     @abstractmethod
     def stamp(self, key: str) -> object:
-        """Changes when that file does; or, for a key that ends in a slash, the list of files in that folder."""
+        """Return a value that changes when the file does. For a key that ends in a slash, when its listing does."""
 
     def read(self, key: str) -> bytes | None:
         with self.reader() as reader:
@@ -69,30 +69,36 @@ class Location(ABC):
             return None if found is None else found.tobytes()
 
 
-class Folder(Location):
+class FolderLocation(Location):
+    """A store in a folder."""
+
     def __init__(self, path: Path) -> None:
         self.name = str(path.absolute())
 
-    def _written(self, key: str) -> float:
+    def _change_time(self, key: str) -> float:
         return path.stat().st_ctime_ns if (path := Path(self.name, key)).exists() else 0
 
-    def _check_age(self, key: str, status: os.stat_result) -> None:
-        """A copy may keep an old date, but not an old ctime. `chmod -R` renews that too, and the store's own."""
-        if status.st_ctime_ns > self._opened and (
-            status.st_mtime_ns > self._opened or self._written("") <= self._opened
+    def _check_not_newer(self, key: str, status: os.stat_result) -> None:
+        """Refuse a file that changed after the store was opened.
+
+        The ctime decides, since a copy can keep an old mtime. `chmod -R` is let through: it renews the ctime of the
+        store's own folder too, and no mtime.
+        """
+        if status.st_ctime_ns > self._opened_at and (
+            status.st_mtime_ns > self._opened_at or self._change_time("") <= self._opened_at
         ):
             raise self.changed(key)
 
     def _check_folder(self, folder: str) -> None:
-        """The nearest folder that exists is newer if a file was removed, which would otherwise be read as zeros."""
+        """Refuse if the nearest existing folder has changed. A removed chunk would otherwise read as zeros."""
         while folder:
             try:
-                return self._check_age(folder, os.stat(f"{self.name}/{folder}"))  # noqa: PTH116
+                return self._check_not_newer(folder, os.stat(f"{self.name}/{folder}"))  # noqa: PTH116
             except (FileNotFoundError, NotADirectoryError):
                 folder = folder.rpartition("/")[0]
 
     @contextmanager
-    def reader(self) -> Iterator[Reader]:
+    def reader(self) -> Iterator[FileReader]:
         buffers = Buffers()
         held: dict[str, tuple[int, int]] = {}  # the descriptor and size of the file that was last read
         check_folder = lru_cache(1)(self._check_folder)
@@ -108,7 +114,7 @@ class Folder(Location):
                     check_folder(key.rpartition("/")[0])
                     descriptor = os.open(f"{self.name}/{key}", os.O_RDONLY)
                     held[key] = descriptor, (status := os.fstat(descriptor)).st_size
-                    self._check_age(key, status)
+                    self._check_not_newer(key, status)
                 descriptor, size = held[key]
                 start, stop, _ = part.indices(size)
                 out, filled = buffers.get("bytes", max(stop - start, 0), np.uint8), 0
@@ -121,13 +127,13 @@ class Folder(Location):
             except OSError as error:
                 raise InputError(f"{self.name}: {key} cannot be read: {error.strerror}.") from error
 
-        def expect(key: str, part: slice) -> None:
+        def prefetch(key: str, part: slice) -> None:
             with suppress(OSError, AttributeError), open(f"{self.name}/{key}", "rb", 0) as file:  # noqa: PTH123
                 length = part.stop - part.start if part.stop else 0
                 os.posix_fadvise(file.fileno(), part.start, length, os.POSIX_FADV_WILLNEED)  # not on macOS
 
         try:
-            yield Reader(read, expect)
+            yield FileReader(read, prefetch)
         finally:
             release()
 
@@ -139,8 +145,11 @@ class Folder(Location):
         return InputFile(Path(self.name, key)).stamp
 
 
-class Archive(Location):
-    """A zip file of a store, or of the folder that is one."""
+class ZipLocation(Location):
+    """A store in a zip file, at its top or in a folder.
+
+    Members are read by offset. zipfile would parse the whole directory again for every reader.
+    """
 
     def __init__(self, path: Path) -> None:
         self.name, self._file = str(path.absolute()), InputFile(path)
@@ -160,7 +169,7 @@ class Archive(Location):
             raise InputError(f"{path} uses a compression method other than deflate. Unpack it first.")
 
     @contextmanager
-    def reader(self) -> Iterator[Reader]:
+    def reader(self) -> Iterator[FileReader]:
         buffers = Buffers()
         inflated: dict[str, np.ndarray] = {}
 
@@ -180,14 +189,14 @@ class Archive(Location):
                 whole = np.frombuffer(isal_zlib.decompress(out.data, wbits=-15), np.uint8) if method else out
                 if isal_zlib.crc32(whole.data) == checksum:
                     if method:
-                        for old in list(inflated)[:-1]:  # two, since reading ahead looks into the next shard
+                        for old in list(inflated)[:-1]:  # keep two, as prefetching reads the next shard
                             del inflated[old]
                         inflated[key] = whole
                     return whole[part]
             raise InputError(f"{self.name} is damaged: {key} fails the archive's checksum. Copy it again.")
 
         with self._file.open() as read_into:
-            yield Reader(read)
+            yield FileReader(read)
 
     def children(self, folder: str) -> list[str]:
         prefix = folder and f"{folder}/"
@@ -199,10 +208,10 @@ class Archive(Location):
 
 @lru_cache(16)
 def _connect(url: str, settings: tuple[tuple[str, str], ...]) -> Any:
-    """obstore takes endpoints and credentials from the environment, so a change of `settings` connects anew."""
+    """Return an obstore client. It reads the environment itself; `settings` makes a change there miss the cache."""
     stores = import_extra("obstore.store", "cloud")
     addresses = [url, *(value for name, value in settings if "ENDPOINT" in name)]
-    plain = any(each.startswith("http://") for each in addresses)  # only where the user wrote it so
+    plain = any(each.startswith("http://") for each in addresses)  # allow HTTP only if the user asked for it
     return stores.from_url(url, client_options={"allow_http": plain})
 
 
@@ -210,7 +219,7 @@ _forked_after_connecting = False
 
 
 def _note_fork() -> None:
-    """obstore's threads are not in a forked child and cannot be started again, so a request would wait for ever."""
+    """Note a fork after a connection. The child lacks obstore's threads, so a request there would hang."""
     global _forked_after_connecting
     _forked_after_connecting = _connect.cache_info().currsize > 0
 
@@ -218,13 +227,14 @@ def _note_fork() -> None:
 os.register_at_fork(after_in_child=_note_fork)
 
 
-class Remote(Location):
-    """Object storage or a web server. Credentials are never kept here, so they never travel or get written."""
+class UrlLocation(Location):
+    """A store in object storage or on a web server. It holds no credentials, so they are never sent or saved."""
 
     def __init__(self, url: str) -> None:
         self.name = url.rstrip("/")
 
-    def _ask(self, key: str, request: Callable[[Any], Any]) -> Any:
+    def _request(self, key: str, request: Callable[[Any], Any]) -> Any:
+        """Return `request(client)`, or None if the file does not exist."""
         if _forked_after_connecting:
             raise InputError(
                 f"{self.name} cannot be fetched in a process that was forked after its parent had read a URL. "
@@ -243,37 +253,37 @@ class Remote(Location):
                 "endpoint and the credentials; for a public bucket, set AWS_SKIP_SIGNATURE=true."
             ) from error
 
-    def _written(self, key: str) -> float:
-        details = self._ask(key, lambda store: store.head(key))
+    def _change_time(self, key: str) -> float:
+        details = self._request(key, lambda store: store.head(key))
         return details["last_modified"].timestamp() * 1e9 if details else 0
 
     def _fetch(self, key: str, part: slice) -> np.ndarray | None:
         if part.start < 0:  # not every service takes a range from the end
-            if (details := self._ask(key, lambda store: store.head(key))) is None:
+            if (details := self._request(key, lambda store: store.head(key))) is None:
                 return None
             part = slice(max(details["size"] + part.start, 0), details["size"])
         options = {} if part == WHOLE or not part.stop else {"range": (part.start, part.stop)}
 
         def get(store: Any) -> Any:
             answer = store.get(key, options=options)
-            if answer.meta["last_modified"].timestamp() * 1e9 > self._opened:
+            if answer.meta["last_modified"].timestamp() * 1e9 > self._opened_at:
                 raise self.changed(key)
             return answer.bytes()
 
-        found = self._ask(key, get)
+        found = self._request(key, get)
         return None if found is None else np.frombuffer(found, np.uint8)
 
     @contextmanager
-    def reader(self) -> Iterator[Reader]:
-        expected: deque[tuple[str, slice, Future[np.ndarray | None]]] = deque(maxlen=8 * REQUESTS_IN_FLIGHT)
+    def reader(self) -> Iterator[FileReader]:
+        prefetched: deque[tuple[str, slice, Future[np.ndarray | None]]] = deque(maxlen=8 * REQUESTS_IN_FLIGHT)
         pool = ThreadPoolExecutor(REQUESTS_IN_FLIGHT)
 
         def read(key: str, part: slice) -> np.ndarray | None:
-            for position, (its_key, span, future) in enumerate(expected):
+            for position, (fetched_key, span, future) in enumerate(prefetched):
                 inside = part.stop and span.stop and span.start <= part.start and part.stop <= span.stop
-                if its_key == key and (inside or span == part):
+                if fetched_key == key and (inside or span == part):
                     for _ in range(position):
-                        expected.popleft()
+                        prefetched.popleft()
                     found = future.result()
                     if found is None or span == part:
                         return found
@@ -281,23 +291,26 @@ class Remote(Location):
             return self._fetch(key, part)
 
         try:
-            yield Reader(read, lambda key, part: expected.append((key, part, pool.submit(self._fetch, key, part))))
+            yield FileReader(
+                read, lambda key, part: prefetched.append((key, part, pool.submit(self._fetch, key, part)))
+            )
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
     def children(self, folder: str) -> list[str]:
-        found = self._ask(folder, lambda store: store.list_with_delimiter(folder or None)) or {}
+        found = self._request(folder, lambda store: store.list_with_delimiter(folder or None)) or {}
         paths = [*found.get("common_prefixes", ()), *(each["path"] for each in found.get("objects", ()))]
         return sorted(each.rpartition("/")[2] for each in paths)
 
     def stamp(self, key: str) -> object:
         if key.endswith("/"):  # object storage has no folders
             return None
-        details = self._ask(key, lambda store: store.head(key))
+        details = self._request(key, lambda store: store.head(key))
         return details and (details["size"], details["e_tag"], details["last_modified"])
 
     def inventory(self) -> dict[str, tuple[Any, ...]]:
-        listed = self._ask("", lambda store: store.list().collect()) or ()
+        """Return the size and ETag of every file."""
+        listed = self._request("", lambda store: store.list().collect()) or ()
         return {each["path"]: (each["size"], each["e_tag"]) for each in listed}
 
 
@@ -305,10 +318,11 @@ def is_url(source: object) -> bool:
     return isinstance(source, str) and bool(re.match(r"[A-Za-z][A-Za-z0-9+.-]+://", source))
 
 
-def locate(source: str | os.PathLike[str]) -> Location:
+def store_location(source: str | os.PathLike[str]) -> Location:
+    """Return the Location of the store at a path or URL."""
     if is_url(source):
-        return Remote(str(source))
+        return UrlLocation(str(source))
     path = Path(source).expanduser()
     if not path.exists():
         raise InputError(f"There is no store at {path}. Check the path.")
-    return Folder(path) if path.is_dir() else Archive(path)
+    return FolderLocation(path) if path.is_dir() else ZipLocation(path)

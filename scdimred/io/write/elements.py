@@ -1,6 +1,9 @@
-"""The elements of an AnnData, in its on-disk encodings."""
+"""Writes the elements of an AnnData in its on-disk encodings.
 
-from collections.abc import Callable, Mapping
+anndata's `write_elem` goes through the zarr library, which makes saving a result ten times slower.
+"""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from math import prod
 from typing import Any
@@ -8,6 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import scipy.sparse as sp
+from numpy.typing import ArrayLike
 
 from ...engine.scratch import ScratchArray
 from ...engine.threads import spans, thread_map
@@ -21,30 +25,36 @@ _RESERVED = {"", ".", "..", "zarr.json"}
 
 
 def encoding(kind: str, **more: Any) -> Attributes:
+    """Return the attributes that name an element's encoding."""
     return {"encoding-type": kind, "encoding-version": _VERSIONS.get(kind, "0.1.0"), **more}
 
 
 @dataclass(frozen=True)
 class Streamed:
-    """An element that writes itself, by `write(sink, key)`."""
+    """An element that is too large to load, and is written by calling `write(sink, key)`."""
 
     write: Callable[[Sink, str], None]
 
 
 @dataclass(frozen=True)
 class Frame:
-    """The columns of a data frame, and any element as its index."""
+    """A data frame whose index, and some of whose columns, may be streamed."""
 
     columns: pd.DataFrame
-    index: Any
-    index_name: Any = None
+    index: pd.Index | Streamed
+    index_name: Hashable = None
     streamed: Mapping[str, Streamed] = field(default_factory=dict)  # more columns
 
 
 def write_rows(
-    sink: Sink, key: str, shape: tuple[int, ...], dtype: np.dtype, rows_at: Callable[[slice], Any], kind: str = "array"
+    sink: Sink,
+    key: str,
+    shape: tuple[int, ...],
+    dtype: np.dtype,
+    rows_at: Callable[[slice], ArrayLike],
+    kind: str = "array",
 ) -> None:
-    """An array that `rows_at` gives piece by piece."""
+    """Write an array piece by piece. `rows_at` returns the rows of a slice."""
     array, step = sink.array(key, shape, dtype, encoding(kind)), max(PIECE_VALUES // max(prod(shape[1:]), 1), 1)
 
     def write(part: slice) -> None:
@@ -86,8 +96,8 @@ def _write_numpy(sink: Sink, key: str, values: np.ndarray) -> None:
     write_rows(sink, key, values.shape, values.dtype, np.atleast_1d(values).__getitem__, kind)
 
 
-def _write_column(sink: Sink, key: str, column: Any) -> None:
-    """A pandas array."""
+def _write_column(sink: Sink, key: str, column: pd.api.extensions.ExtensionArray) -> None:
+    """Write a pandas array."""
     if isinstance(column, pd.Categorical):
         sink.group(key, encoding("categorical", ordered=bool(column.ordered)))
         _write_members(sink, key, {"codes": column.codes, "categories": column.categories})
@@ -107,7 +117,7 @@ def _write_column(sink: Sink, key: str, column: Any) -> None:
         _write_numpy(sink, key, values)
 
 
-def _check_name(key: str, name: Any, parts: list[Any]) -> None:
+def _check_name(key: str, name: object, parts: Sequence[object]) -> None:
     if not all(isinstance(part, str) and part not in _RESERVED and not {"/", "\\", "\0"} & set(part) for part in parts):
         raise InputError(f"{key or 'The AnnData'} has an entry named {name!r}, which a file cannot hold. Rename it.")
 
@@ -136,6 +146,7 @@ def _write_members(sink: Sink, key: str, members: Mapping[Any, Any]) -> None:
 
 
 def write_element(sink: Sink, key: str, value: Any) -> None:
+    """Write any element under `key`, or raise an error that names what an AnnData file cannot hold."""
     if isinstance(value, Streamed):
         value.write(sink, key)
     elif value is None:
