@@ -35,7 +35,7 @@ def measure_run(source: Any) -> tuple[float, list[tuple[str, Counter[str]]]]:
     """On one thread: the seconds outside the passes, and the seconds and bytes of each pass."""
     passes = []
 
-    def fold(n_tasks: int, task: Any, merge: Any, deliver: Any, *, label: str, **options: Any) -> Any:
+    def timed_reduce(n_tasks: int, task: Any, merge: Any, deliver: Any, *, label: str, **options: Any) -> Any:
         found, entered = Counter[str](tasks=n_tasks), time.perf_counter()
 
         def clocked(name: str, function: Any, *arguments: Any) -> Any:
@@ -53,18 +53,20 @@ def measure_run(source: Any) -> tuple[float, list[tuple[str, Counter[str]]]]:
 
         parcel = Parcel(task(0), task(n_tasks - 1))
         merging, delivering = partial(clocked, "merge", merge), partial(clocked, "driver", deliver)
-        result = reduce.fold(n_tasks, lambda number: partial(run, number), merging, delivering, label="", **options)
+        result = reduce.tree_reduce(
+            n_tasks, lambda number: partial(run, number), merging, delivering, label="", **options
+        )
         found.update(common=len(parcel.contents), heavy=options["partial_bytes"] >= HEAVY_PARTIAL)
         found["wall"] = time.perf_counter() - entered
         passes.append((label, found))
         return result
 
-    scan.fold, start = fold, time.perf_counter()
+    scan.tree_reduce, start = timed_reduce, time.perf_counter()
     try:
         with sd.settings.override(workers=1):
             scdimred_pcs(source)
     finally:
-        scan.fold = reduce.fold
+        scan.tree_reduce = reduce.tree_reduce
     full = [(label, found) for label, found in passes if label != "Loading"]  # that one is a pilot of fixed size
     return time.perf_counter() - start - sum(found["wall"] for _, found in full), full
 
@@ -74,7 +76,7 @@ def measure_link() -> tuple[float, float]:
     with tempfile.TemporaryDirectory() as folder, Compute(cluster="local", workers=1).apply(Path(folder)):
         active_client().wait_for_workers(1)
         start = time.process_time()
-        reduce.fold(
+        reduce.tree_reduce(
             200 * MOST_TASKS_IN_A_JOB, lambda _: partial(tuple, (0, ())), max, lambda *_: None, label="", task_bytes=0
         )
         per_job = (time.process_time() - start) / 200

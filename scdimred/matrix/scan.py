@@ -8,7 +8,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from ..engine import budget
-from ..engine.reduce import Task, fold
+from ..engine.reduce import Task, tree_reduce
 from ..engine.scratch import ScratchArray
 from ..errors import InputError
 from .matrix import Matrix, NotFiniteError
@@ -60,12 +60,12 @@ def scan(
             if array is not None:
                 output[partitions[number]] = array
 
-    def outlet(number: int) -> Callable[[Any], Any]:
+    def on_worker(number: int) -> Callable[[Any], Any]:
         return partial(_write_to_scratch, scratch, partitions[number])
 
     scratch = [output if isinstance(output, ScratchArray) else None for output in into]
     try:
-        return fold(
+        return tree_reduce(
             len(partitions),
             task,
             merge,
@@ -73,7 +73,7 @@ def scan(
             label=label,
             task_bytes=task_bytes + partial_bytes,
             partial_bytes=0 if into else partial_bytes,
-            outlet=outlet if any(scratch) else None,
+            on_worker=on_worker if any(scratch) else None,
             fits=fits,
         )
     except NotFiniteError as error:

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from ..engine import budget
-from ..engine.reduce import fold as fold_tasks
+from ..engine.reduce import tree_reduce
 from ..matrix.scan import add, load_dense
 from ..metrics.classification import Scoring, Tally
 from ..stats.moments import Groups
@@ -141,4 +141,4 @@ class EstimatorSearch:
             return partial(_try, self._trial, self._values[:, used], list(subsets[:, used]))
 
         n_tasks, share = -(-len(genes) // GENES_IN_A_TASK), (self._inside.sum() + GENES_IN_A_TASK) / len(self._inside)
-        return np.array(fold_tasks(n_tasks, task, add, lambda *_: None, label="", task_bytes=4 * share * self._bytes))
+        return np.array(tree_reduce(n_tasks, task, add, lambda *_: None, label="", task_bytes=4 * share * self._bytes))

@@ -29,7 +29,7 @@ from scdimred.engine.checkpoints import Journal, Meter
 from scdimred.engine.cluster.backlog import MOST_DELIVERIES, Backlog
 from scdimred.engine.cluster.dispatch import HEAVY_PARTIAL, active_client
 from scdimred.engine.cluster.parcel import Parcel, unpack
-from scdimred.engine.reduce import fold
+from scdimred.engine.reduce import tree_reduce
 from scdimred.engine.scratch import ScratchArray
 from scdimred.matrix.scan import load_dense, scan
 from scdimred.pipeline.config.compute import Compute
@@ -60,7 +60,7 @@ def threaded(data):
 
 def bracketed(n_tasks, leaf=str, **options):
     """A fold whose result spells out the order of its merges."""
-    return fold(
+    return tree_reduce(
         n_tasks,
         lambda number: lambda: (leaf(number), ()),
         lambda left, right: f"({left} {right})",

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ...engine import budget
-from ...engine.reduce import Task, active_client, fold
+from ...engine.reduce import Task, active_client, tree_reduce
 from ...engine.threads import spans, thread_map
 from ...errors import InputError
 from ...matrix.block import Block, survey_indices
@@ -134,7 +134,7 @@ def _run(sink: Sink, key: str, n_tasks: int, task: Callable[[int], Task], task_b
         return
     # Every task must have ended before a second attempt reuses its file.
     options: dict[str, Any] = {"label": label, "task_bytes": task_bytes}
-    if faults := fold(n_tasks, lambda number: partial(_fault_of, task(number)), add, lambda *_: None, **options):
+    if faults := tree_reduce(n_tasks, lambda number: partial(_fault_of, task(number)), add, lambda *_: None, **options):
         raise faults[0]
 
 
