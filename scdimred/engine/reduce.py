@@ -1,41 +1,45 @@
-"""Folds numbered tasks into one result, on threads or on the active dask client, with the same bits on either."""
+"""Reduces numbered tasks to one result, on threads or on the active dask client, with the same bits on either."""
 
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
-from typing import Any
+from typing import TypeVar
 
-from .checkpoints import Fits, checkpointed
-from .cluster.dispatch import active_client, fold_on_cluster
-from .cluster.parcel import BoundToProcess
-from .merge_tree import MergeTree
+from .checkpoints import checkpointed
+from .cluster.broadcast import BoundToProcess
+from .cluster.client import active_client
+from .merge_tree import MergeTree, Partial
 from .threads import thread_map
 
-Task = Callable[[], tuple[Any, Any]]  # returns a partial to merge, and rows to deliver
+Rows = TypeVar("Rows")
+Task = Callable[[], tuple[Partial, Rows]]  # returns a partial result to merge, and rows to deliver
 
 
 def tree_reduce(
     n_tasks: int,
-    task: Callable[[int], Task],
-    merge: Callable[[Any, Any], Any],
-    deliver: Callable[[int, Any], None],
+    task: Callable[[int], Task[Partial, Rows]],
+    merge: Callable[[Partial, Partial], Partial],
+    deliver: Callable[[int, Rows], None],
     *,
     label: str,
     task_bytes: float,
     partial_bytes: float = 0,
-    on_worker: Callable[[int], Callable[[Any], Any]] | None = None,
-    fits: Fits | None = None,
-) -> Any:
-    """Run `task(i)()` for each i. Its partials are merged and returned; its rows go to `deliver(i, rows)`.
+    on_worker: Callable[[int], Callable[[Rows], Rows]] | None = None,
+    fits: Callable[[Partial], bool] | None = None,
+) -> Partial:
+    """Run `task(i)()` for each i, pass its rows to `deliver(i, rows)`, and return the merged partial results.
 
     On a cluster, `on_worker(i)(rows)` runs on the worker first, and returns what is left to deliver.
+    `fits` says whether a partial result from a checkpoint has the shapes that kernels will rely on.
     """
     tree = MergeTree(n_tasks, merge)
     client = active_client() if n_tasks > 1 else None
-    # Rows that leave through an on_worker never come here, so a checkpoint could not give them back.
+    # Rows that workers write never reach the driver, so a checkpoint could not restore them.
     with nullcontext(deliver) if client and on_worker else checkpointed(tree, task, deliver, label, fits) as deliver:
         if client:
+            from .cluster.subtrees import reduce_on_cluster  # distributed is optional, and slow to import
+
             with suppress(BoundToProcess):
-                fold_on_cluster(client, tree, task, deliver, on_worker, label, task_bytes, partial_bytes)
+                reduce_on_cluster(client, tree, task, deliver, on_worker, label, task_bytes, partial_bytes)
 
         def run(number: int) -> None:
             total, rows = task(number)()

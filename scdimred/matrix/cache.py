@@ -8,7 +8,7 @@ from uuid import uuid4
 
 import numpy as np
 
-from ..engine.cluster.remote import worker_cache
+from ..engine.cluster.worker import worker_cache
 from .block import Block, Buffers
 
 SLAB_BYTES = 2**25  # large enough for huge pages, and for malloc to give it back when freed

@@ -1,4 +1,4 @@
-"""Folds on dask.distributed, with real worker processes on loopback."""
+"""Reductions on dask.distributed, with real worker processes on loopback."""
 
 import os
 import pickle
@@ -26,9 +26,16 @@ import scdimred as sd
 from scdimred.adapter.lazy.array import matrix_in
 from scdimred.adapter.values.matrices import matrix_of
 from scdimred.engine.checkpoints import Journal, Meter
-from scdimred.engine.cluster.backlog import MOST_DELIVERIES, Backlog
-from scdimred.engine.cluster.dispatch import HEAVY_PARTIAL, active_client
-from scdimred.engine.cluster.parcel import Parcel, unpack
+from scdimred.engine.cluster.broadcast import Broadcast, TaskUnpickler
+from scdimred.engine.cluster.client import active_client
+from scdimred.engine.cluster.subtrees import (
+    LARGE_PARTIAL,
+    MOST_LARGE_RESULTS,
+    MOST_LEAVES,
+    TASKS_AHEAD,
+    cut_into_subtrees,
+)
+from scdimred.engine.merge_tree import MergeTree
 from scdimred.engine.reduce import tree_reduce
 from scdimred.engine.scratch import ScratchArray
 from scdimred.matrix.scan import load_dense, scan
@@ -59,7 +66,7 @@ def threaded(data):
 
 
 def bracketed(n_tasks, leaf=str, **options):
-    """A fold whose result spells out the order of its merges."""
+    """A reduction whose result spells out the order of its merges."""
     return tree_reduce(
         n_tasks,
         lambda number: lambda: (leaf(number), ()),
@@ -90,7 +97,7 @@ class TestLocalCluster:
     def test_same_bits_as_threads(self, client, data, threaded, solver):
         assert np.array_equal(pcs(sd.read(data), svd_solver=solver), threaded[solver])
 
-    @pytest.mark.parametrize("partial_bytes", [0, HEAVY_PARTIAL])
+    @pytest.mark.parametrize("partial_bytes", [0, LARGE_PARTIAL])
     @pytest.mark.parametrize("n_tasks", [2, 7, 64, 301])
     def test_merges_follow_the_fixed_tree(self, client, n_tasks, partial_bytes):
         assert bracketed(n_tasks, partial_bytes=partial_bytes) == expected_brackets(0, n_tasks)
@@ -143,7 +150,41 @@ class TestLocalCluster:
         with pytest.raises(sd.InputError, match=r"NaN at .*8999"):
             sd.pp.filter_cells(as_form(values, "csr file", tmp_path), min_genes=1)
 
-    def test_a_broken_fold_resumes_from_its_checkpoint(self, client, tmp_path):
+    def test_a_cached_partition_goes_to_the_worker_that_had_it(self, client, data):
+        def reader(part):
+            time.sleep(0.05 * (part.rows[0] == slow_row))  # left to itself, dask would now place the rest otherwise
+            return [os.getpid()]
+
+        cached, readers = matrix_in(sd.read(data).X).take(slice(4 * 4096)).cached(0), []
+        for slow_row in (0, 8192, 0, 8192):  # noqa: B007
+            readers.append(scan(cached, reader, label=""))
+        assert len(set(readers[0])) == 2 and readers == [readers[0]] * 4
+
+    @pytest.mark.parametrize("partial_bytes", [0, LARGE_PARTIAL])
+    def test_a_long_pass_holds_little_at_a_time_and_nothing_afterwards(self, client, partial_bytes):
+        made, delivered, ahead, driver, merges_here = set(), [], [], os.getpid(), []
+
+        def task(number):
+            made.add(number)
+            return partial(tuple, (1, number))
+
+        def merge(left, right):
+            if os.getpid() == driver:
+                merges_here.append(1)
+            return left + right
+
+        def deliver(number, rows):
+            delivered.append(rows)
+            ahead.append(len(made) - len(delivered))
+
+        assert tree_reduce(2000, task, merge, deliver, label="", task_bytes=0, partial_bytes=partial_bytes) == 2000
+        assert sorted(delivered) == list(range(2000))
+        assert max(ahead) <= (2 * 64 if partial_bytes else 2 * TASKS_AHEAD * MOST_LEAVES)
+        assert len(merges_here) < MOST_LARGE_RESULTS or not partial_bytes
+        wait_until(lambda: not client.cluster.scheduler.tasks, 30)
+
+    @pytest.mark.parametrize("partial_bytes", [0, LARGE_PARTIAL])
+    def test_a_broken_pass_resumes_from_its_checkpoint(self, client, tmp_path, partial_bytes):
         def leaf(number):
             if number == 40 and not (tmp_path / "mended").exists():
                 time.sleep(1)
@@ -153,11 +194,11 @@ class TestLocalCluster:
 
         with Journal(tmp_path / "journal", Meter(), lambda tasks: "the same").active():
             with pytest.raises(ArithmeticError):
-                bracketed(64, leaf)
+                bracketed(64, leaf, partial_bytes=partial_bytes)
             (tmp_path / "mended").touch()
             for path in tmp_path.glob("ran *"):
                 path.unlink()
-            assert bracketed(64, leaf) == expected_brackets(0, 64)
+            assert bracketed(64, leaf, partial_bytes=partial_bytes) == expected_brackets(0, 64)
         assert (tmp_path / "ran 40").exists() and len(list(tmp_path.glob("ran *"))) <= 32
 
     def test_only_tls_on_loopback_listens(self, client):
@@ -207,15 +248,15 @@ class TestLocalCluster:
                 os.kill(os.getpid(), signal.SIGKILL)
             return str(number)
 
-        assert bracketed(301, leaf, partial_bytes=HEAVY_PARTIAL) == expected_brackets(0, 301)
+        assert bracketed(301, leaf, partial_bytes=LARGE_PARTIAL) == expected_brackets(0, 301)
         assert before.isdisjoint(client.run(os.getpid).values())
 
 
 def test_workers_end_with_a_driver_that_is_killed(tmp_path):
     script = """if True:
         import os, pathlib, signal, sys, time
-        from scdimred.engine.cluster.dispatch import active_client
-        from scdimred.pipeline.compute import Compute
+        from scdimred.engine.cluster.client import active_client
+        from scdimred.pipeline.config.compute import Compute
         with Compute(cluster="local", workers=1).apply(pathlib.Path(sys.argv[1])):
             print(active_client().submit(os.getpid).result(), flush=True)
             busy = active_client().submit(time.sleep, 600)
@@ -226,40 +267,48 @@ def test_workers_end_with_a_driver_that_is_killed(tmp_path):
     wait_until(lambda: not psutil.pid_exists(pid) or psutil.Process(pid).status() == "zombie", 30)
 
 
-def test_a_job_carries_only_what_is_its_own(data):
+def test_a_worker_runs_only_as_many_tasks_as_fit_its_memory(tmp_path):
+    def leaf(number):
+        (tmp_path / f"running {number}").touch()
+        time.sleep(0.2)
+        running = len(list(tmp_path.glob("running *")))
+        time.sleep(0.05)
+        (tmp_path / f"running {number}").unlink()
+        return running, ()
+
+    def most_at_once(task_bytes):
+        return tree_reduce(3, lambda n: partial(leaf, n), max, lambda *_: None, label="", task_bytes=task_bytes)
+
+    with Compute(cluster="local", workers=1, threads=3, memory="2GB").apply(tmp_path):
+        assert most_at_once(10**9) == 1 < most_at_once(10**6)
+
+
+def test_a_task_carries_only_what_is_its_own(data):
     adata = sd.read(data)
     sd.pp.scale(adata)
     matrix, loadings = matrix_in(adata.X), np.ones((200, 500))
     function = partial(np.dot, loadings)
     tasks = [partial(function, matrix.partition(rows)) for rows in matrix.partitions()]
-    parcel = Parcel(tasks[0], tasks[-1])
-    assert len(parcel.pack(tasks[2])) < 1000 < loadings.nbytes < len(parcel.contents)
-    assert parcel.paths() == [data]
-    arrived = unpack(parcel.pack(tasks[2]), pickle.loads(parcel.contents))
+    broadcast = Broadcast(tasks[0], tasks[-1])
+    assert len(broadcast.dumps(tasks[2])) < 1000 < loadings.nbytes < len(broadcast.pickled)
+    assert broadcast.paths() == [data]
+    arrived = TaskUnpickler(broadcast.dumps(tasks[2]), pickle.loads(broadcast.pickled)).load()
     assert np.array_equal(load_dense(arrived.args[-1]), load_dense(tasks[2].args[-1]))
 
 
 @settings(max_examples=60, deadline=None, derandomize=True)
-@given(st.integers(1, 4000), st.integers(1, 256), st.booleans(), st.sampled_from([0, 0.1]), st.integers(0, 9))
-def test_every_open_task_is_dealt_once_in_whole_subtrees(n_tasks, n_workers, heavy, share_done, seed):
-    rng = np.random.default_rng(seed)
-    was_open, dealt, groups = rng.random(n_tasks) >= share_done, np.zeros(n_tasks, int), set()
-    backlog = Backlog(was_open.copy(), np.zeros(n_tasks, np.int64), heavy)
-    while backlog.open.any():
-        job = backlog.take(str(rng.integers(n_workers)), n_workers)
-        assert job.first % (1 << job.level) == 0 and job.size == min(1 << job.level, n_tasks - job.first)
-        dealt[job.first : job.first + job.size] += 1
-        groups.add(backlog.group_of(job))
-    assert np.array_equal(dealt, was_open)
-    assert sorted(n for each in groups for n in range(each.first, each.first + each.size)) == [
-        *np.flatnonzero(was_open)
-    ]
-    assert len(groups) <= MOST_DELIVERIES or share_done or not heavy
-
-
-def test_a_worker_gets_the_tasks_it_had_before():
-    homes = np.zeros(64, np.int64)
-    first = Backlog(np.ones(64, bool), homes, False)
-    had = {worker: first.take(worker, 4).first for worker in "abc"}
-    second = Backlog(np.ones(64, bool), homes, False)
-    assert {worker: second.take(worker, 4).first for worker in "cba"} == had
+@given(st.integers(1, 4000), st.integers(1, 256), st.sampled_from([0, 0.1]), st.integers(0, 9))
+def test_every_missing_task_is_in_one_whole_subtree(n_tasks, n_threads, share_done, seed):
+    tree, done = (
+        MergeTree(n_tasks, lambda left, right: f"({left} {right})"),
+        np.random.default_rng(seed).random(n_tasks),
+    )
+    for leaf in np.flatnonzero(done < share_done).tolist():
+        tree.add(leaf, str(leaf))
+    subtrees = list(cut_into_subtrees(tree, lambda: n_threads))
+    assert [leaf for node in subtrees for leaf in tree.leaves(node)] == [*np.flatnonzero(done >= share_done)]
+    for level, index in subtrees:
+        leaves = tree.leaves((level, index))
+        assert len(leaves) <= MOST_LEAVES
+        tree.add(index, expected_brackets(leaves.start, leaves.stop), level)
+    assert tree.root() == expected_brackets(0, n_tasks)

@@ -22,7 +22,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 import scdimred as sd
 from scdimred.engine import blas
 from scdimred.engine.blas import one_blas_thread
-from scdimred.engine.cluster.dispatch import active_client
+from scdimred.engine.cluster.client import active_client
 from scdimred.engine.progress import log
 from scdimred.engine.threads import thread_map
 from scdimred.io.storage.locations import Remote

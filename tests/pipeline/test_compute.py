@@ -1,5 +1,6 @@
 """The `compute:` section, and the job scripts that follow from it."""
 
+import asyncio
 import os
 import re
 import socket
@@ -12,7 +13,7 @@ from support.runs import write_cells
 
 import scdimred as sd
 from scdimred.engine.cluster.batch import SYSTEMS, parse_duration, quoted
-from scdimred.engine.cluster.launchers import Jobs
+from scdimred.engine.cluster.launchers import BatchWorker, batch_workers
 from scdimred.pipeline.config.compute import Compute
 from scdimred.pipeline.config.model import load_config
 from scdimred.pipeline.submit import job_script, submit
@@ -130,10 +131,10 @@ def test_only_our_own_job_is_cancelled_whatever_the_banner(tmp_path, monkeypatch
     submitting = f"cat >/dev/null; echo Welcome to Stampede3; echo 2 checks passed; {answer}; echo 15 jobs are ahead"
     cancelling = f'echo "$@" >>{tmp_path}/cancelled'
     stand_in(monkeypatch, tmp_path, **{batch.submit_command: submitting, batch.cancel_command: cancelling})
-    jobs = Jobs(tmp_path, [], batch, 1, 10**9)
-    jobs.start("worker-1", b"{}")
-    jobs.stop("worker-1")
-    jobs.close()
+    with batch_workers(tmp_path, b"{}") as watchdog:
+        worker = BatchWorker("", "worker-1", tmp_path, b"{}", batch, 1, 10**9, watchdog)
+        asyncio.run(worker.start())
+        asyncio.run(worker.close())
     assert set((tmp_path / "cancelled").read_text().splitlines()) == {cancelled}
 
 
@@ -162,11 +163,10 @@ def test_a_job_runs_neither_the_script_nor_the_config_in_its_folder(tmp_path, mo
 
 def test_a_worker_refuses_a_ticket_that_was_replaced(tmp_path, monkeypatch):
     stand_in(monkeypatch, tmp_path, sbatch=f"cat >{tmp_path}/queued; echo 1", scancel="")
-    jobs = Jobs(tmp_path, [], Compute().batch("slurm"), 1, 10**9)
-    jobs.start("worker-1", b"{}")
-    (jobs.logs / "ticket.json").write_text('{"threads": 1}')
-    worker = subprocess.run(["bash", tmp_path / "queued"], capture_output=True, text=True)
-    jobs.close()
+    with batch_workers(tmp_path, b"{}") as watchdog:
+        asyncio.run(BatchWorker("", "worker-1", tmp_path, b"{}", Compute().batch("slurm"), 1, 10**9, watchdog).start())
+        (tmp_path / "ticket.json").write_text('{"threads": 1}')
+        worker = subprocess.run(["bash", tmp_path / "queued"], capture_output=True, text=True)
     assert worker.returncode and "not as the run wrote it" in worker.stderr
 
 

@@ -1,1 +1,1 @@
-"""dask.distributed: folds on a client's workers, and the clusters that a run starts for itself."""
+"""Reductions on dask.distributed, and the clusters that a run starts for itself."""

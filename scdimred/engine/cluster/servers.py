@@ -1,8 +1,8 @@
-"""dask's scheduler and worker as a shared machine needs them: TLS only, and no HTTP server, which TLS would not cover.
+"""dask's scheduler and worker, made safe for a shared machine: TLS only, and no HTTP server, which TLS would not cover.
 
-`python -m scdimred.engine.cluster.servers TICKET DIGEST NAME [MODULE]...` is one worker. TICKET is a private file with
+`python -m scdimred.engine.cluster.servers TICKET DIGEST NAME` runs one worker. The ticket is a private JSON file with
 the scheduler's address, the run's key and the worker's resources. A worker runs whatever its scheduler sends, so it
-refuses a ticket whose SHA-256 is not DIGEST. The modules are imported while it is still idle.
+refuses a ticket whose SHA-256 is not DIGEST.
 """
 
 import asyncio
@@ -23,11 +23,18 @@ from distributed.utils import get_ip, get_ip_interface
 from ..settings import settings
 
 CONNECT_WITHIN = 30  # seconds
-WORKER_CONFIG = {
-    "distributed.worker.profile.enabled": False,
+DASK_CONFIG = {
+    "distributed.scheduler.allowed-failures": 5,
+    "distributed.scheduler.http.routes": [],
+    "distributed.scheduler.worker-saturation": 1.0,  # tasks are long, so none should wait behind another
+    "distributed.scheduler.work-stealing-interval": "100ms",
+    "distributed.admin.large-graph-warning-threshold": "1GB",
     "distributed.admin.system-monitor.gil.enabled": False,
-    # Our own budget bounds the memory, and dask has little to spill.
-    **{f"distributed.worker.memory.{stage}": False for stage in ("target", "spill", "pause")},
+    "distributed.worker.profile.enabled": False,
+    # Spill by the size of the waiting results. The rest of a worker's memory is budgeted, and pausing would free none.
+    "distributed.worker.memory.target": 0.25,
+    "distributed.worker.memory.spill": False,
+    "distributed.worker.memory.pause": False,
 }
 
 
@@ -42,7 +49,7 @@ class ClosedWorker(Worker):
 
 
 async def _work(ticket: dict[str, Any], name: str) -> None:
-    """It listens on one address: that of the interface, or else the one it reaches the scheduler from."""
+    """Run a worker that listens on one address: that of the interface, or the one that reaches the scheduler."""
     certificate, interface = ticket["certificate"], ticket["interface"]
     security = Security(
         require_encryption=True, tls_ca_file=certificate, tls_worker_cert=certificate, tls_worker_key=ticket["key"]
@@ -61,10 +68,8 @@ async def _work(ticket: dict[str, Any], name: str) -> None:
     os._exit(0)  # the scheduler has gone: waiting for a running task would outlive the run
 
 
-def main(ticket_file: str, digest: str, name: str, *modules: str) -> None:
+def main(ticket_file: str, digest: str, name: str) -> None:
     logging.getLogger("distributed").setLevel(logging.WARNING)
-    for module in modules:
-        import_module(module)
     try:
         content = Path(ticket_file).read_bytes()
     except FileNotFoundError:
@@ -72,8 +77,10 @@ def main(ticket_file: str, digest: str, name: str, *modules: str) -> None:
     if sha256(content).hexdigest() != digest:
         sys.exit(f"{ticket_file} is not as the run wrote it, so this worker does not start.")
     ticket = json.loads(content)
+    for module in ticket["preload"]:
+        import_module(module)
     settings.workers, settings.memory, settings.scratch = ticket["threads"], ticket["memory"], ticket["scratch"]
-    with dask.config.set(WORKER_CONFIG):
+    with dask.config.set(DASK_CONFIG):
         asyncio.run(_work(ticket, name))
 
 

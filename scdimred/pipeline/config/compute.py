@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ...engine.cluster.batch import SYSTEMS, Batch, parse_duration
-from ...engine.cluster.dispatch import RUN_CLIENT, using
+from ...engine.cluster.client import RUN_CLIENT, using
 from ...engine.settings import parse_memory, settings
 from ...errors import InputError, check_choice, import_extra
 
@@ -127,16 +127,16 @@ class Compute:
                     f"Cannot connect to the scheduler at {self.address}: {error}. Check that it runs, and that its "
                     "keys are in dask's config under distributed.comm.tls."
                 ) from error
-        from ...engine.cluster.launchers import Jobs, Processes
-        from ...engine.cluster.pool import private_cluster
+        from ...engine.cluster.run_cluster import private_cluster
 
         local = self.cluster == "local"
         return private_cluster(
-            Processes(folder, WARM_UP) if local else Jobs(folder, WARM_UP, self.batch(), self.threads, memory),
+            folder,
+            None if local else self.batch(),
             workers=workers,
             threads=self.threads,
             memory=memory,
-            host="127.0.0.1" if local else None,
             interface=None if local else self.interface,
             patience=parse_duration(self.start_timeout, "compute.start_timeout"),
+            preload=WARM_UP,
         )
