@@ -152,12 +152,17 @@ class TestLocalCluster:
 
     def test_a_cached_partition_goes_to_the_worker_that_had_it(self, client, data):
         def reader(part):
-            time.sleep(0.05 * (part.rows[0] == slow_row))  # left to itself, dask would now place the rest otherwise
+            time.sleep(0.2 * (part.rows[0] == slow_row))  # left to itself, dask would now place the rest otherwise
             return [os.getpid()]
 
-        cached, readers = matrix_in(sd.read(data).X).take(slice(4 * 4096)).cached(0), []
-        for slow_row in (0, 8192, 0, 8192):  # noqa: B007
-            readers.append(scan(cached, reader, label=""))
+        cached, readers = matrix_in(sd.read(data).X).cached(0), []
+        stealing = client.cluster.scheduler.extensions["stealing"]  # dask may move a task from a busy worker
+        client.sync(stealing.stop)
+        try:
+            for slow_row in (0, 8192, 0, 8192):  # noqa: B007
+                readers.append(scan(cached, reader, label=""))
+        finally:
+            client.sync(stealing.start)
         assert len(set(readers[0])) == 2 and readers == [readers[0]] * 4
 
     @pytest.mark.parametrize("partial_bytes", [0, LARGE_PARTIAL])

@@ -88,7 +88,8 @@ class RunCluster(SpecCluster):
                 future.set_error(error, None)
 
     async def _remove_lost_workers(self, absent: set[str]) -> None:
-        lost = [name for name in absent if name in self._joined or self.workers[name].has_ended()]
+        starting = {name for name, worker in self.workers.items() if not worker.has_ended()} - self._joined
+        lost = sorted(absent - starting)
         for name in lost:
             progress_log.info(f"{name} {'has gone' if name in self._joined else 'ended without joining'}")
             self._failed_starts = 0 if name in self._joined else self._failed_starts + 1

@@ -3,7 +3,7 @@
 Each dask task is a whole subtree of the merge tree, so the result has the same bits however the tree is cut.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from functools import partial
 from itertools import islice
@@ -36,13 +36,13 @@ def cut_into_subtrees(tree: MergeTree[Any], n_threads: Callable[[], int]) -> Ite
     missing = set(tree.missing())
     for first in sorted(missing):
         if first in missing:
-            node, largest = (0, first), min(len(missing) // n_threads(), MOST_LEAVES)
-            while node[1] % 2 == 0 and 2 << node[0] <= largest:
-                if not missing.issuperset(tree.leaves(parent := (node[0] + 1, node[1] // 2))):
+            level, largest = 0, min(len(missing) // n_threads(), MOST_LEAVES)
+            while (size := 2 << level) <= largest and first % size == 0:
+                if not missing.issuperset(tree.leaves((level + 1, first // size))):
                     break
-                node = parent
-            missing.difference_update(tree.leaves(node))
-            yield node
+                level += 1
+            missing.difference_update(tree.leaves((level, first >> level)))
+            yield level, first >> level
 
 
 def fetch_level(n_leaves: int, partial_bytes: float) -> int:
@@ -67,7 +67,8 @@ def reduce_on_cluster(
         SharedObjects, broadcast.pickled, broadcast.paths()[:MOST_PATHS_CHECKED], subtree_bytes, pure=False
     )
     last_worker = {} if broadcast.cache is None else _cached_on.setdefault(broadcast.cache, {})
-    name, level, threads = f"subtree-{uuid4().hex}", fetch_level(tree.n_leaves, partial_bytes), client.nthreads()
+    name, top = f"subtree-{uuid4().hex}", fetch_level(tree.n_leaves, partial_bytes)
+    threads = client.nthreads()  # by the worker's address
 
     def n_threads() -> int:
         return max(sum(threads.values()), getattr(client.cluster, "planned_threads", 1))
@@ -80,33 +81,28 @@ def reduce_on_cluster(
         graph = {key: Task(key, reduce_subtree, leaves, pickled, shared, _data_producer=True)}
         return client.get(graph, key, sync=False, priority=-leaves.start, **hint)
 
-    def futures_to_fetch() -> Iterator[tuple[Future, Node]]:
-        merge = partial(client.submit, merge_outcomes, tree.merge, pure=False, priority=1)
-        futures = MergeTree(tree.n_leaves, merge)
-        for node in cut_into_subtrees(tree, n_threads):
-            futures.add(node[1], submit(tree.leaves(node)), node[0])
-            for high in [each for each in futures.waiting if each[0] >= level]:
-                yield futures.waiting.pop(high), high
-        while futures.waiting:  # their siblings came from a checkpoint
-            node, future = futures.waiting.popitem()
-            yield future, node
-
-    unsubmitted, pending, finished = futures_to_fetch(), dict[Future, Node](), SimpleQueue[Future]()
+    submit_merge = partial(client.submit, merge_outcomes, tree.merge, pure=False, priority=1)
+    unsubmitted = _submit_lazily(
+        MergeTree(tree.n_leaves, submit_merge), cut_into_subtrees(tree, n_threads), submit, top
+    )
+    pending: dict[Future, Node] = {}
+    finished: SimpleQueue[Future] = SimpleQueue()
     try:
         with closing(Progress(label, len(tree.missing()))) as progress:
             while True:
-                window = max(TASKS_AHEAD * n_threads() // max(2**level // MOST_LEAVES, 1), 2)
-                for future, node in islice(unsubmitted, max(window - len(pending), 0)):
+                tasks_in_a_result = ceil(2**top / MOST_LEAVES)
+                window = max(TASKS_AHEAD * n_threads() // tasks_in_a_result, 2)
+                for node, future in islice(unsubmitted, max(window - len(pending), 0)):
                     pending[future] = node
                     future.add_done_callback(finished.put)
                 if not pending:
                     return
                 future = _next_finished(client, finished)
-                outcome, node = future.result(), pending.pop(future)
+                outcome, (level, index) = future.result(), pending.pop(future)
                 future.release()
                 for leaf, rows in outcome.rows.items():
                     deliver(leaf, rows)
-                tree.add(node[1], outcome.total, node[0])
+                tree.add(index, outcome.total, level)
                 progress.advance(len(outcome.rows))
                 last_worker |= outcome.workers
                 threads = client.nthreads()
@@ -116,8 +112,21 @@ def reduce_on_cluster(
             "in the workers' logs: usually they need more memory, or a longer wall time."
         ) from error
     finally:
+        unsubmitted.close()
         for future in (*pending, shared):  # cancels the tasks that have not started
             future.release()
+
+
+def _submit_lazily(
+    futures: MergeTree[Future], subtrees: Iterator[Node], submit: Callable[[range], Future], top: int
+) -> Generator[tuple[Node, Future], None, None]:
+    """Submit the subtrees, and their merges up to the level `top`. Yield each future that the driver must fetch."""
+    for level, index in subtrees:
+        futures.add(index, submit(futures.leaves((level, index))), level)
+        for node in [node for node in futures.waiting if node[0] >= top]:
+            yield node, futures.waiting.pop(node)
+    while futures.waiting:  # their siblings came from a checkpoint
+        yield futures.waiting.popitem()
 
 
 def _next_finished(client: Client, finished: SimpleQueue[Future]) -> Future:
