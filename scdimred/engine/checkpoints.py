@@ -19,40 +19,15 @@ from dask.sizeof import sizeof
 from .archive import expect, load, save
 from .merge_tree import MergeTree
 from .progress import progress_log
+from .save_meter import Meter
 from .threads import in_task
 
-SHARE = 0.04  # of a run's time, the most that saving may take
-FIXED_SECONDS = 2.5  # of any run, beside its steps: imports, and writing the result and its report
 PATIENCE = 50.0  # a fold is saved once the work at risk is this many times the cost of saving it
 LEAST_COST = 0.05  # seconds that a save is taken to cost, so that short folds leave the allowance to whole steps
 MOST_UNSAVED_BYTES = 2**26  # of delivered rows, held until the next save
 
 Deliver = Callable[[int, Any], None]
 Fits = Callable[[Any], bool]  # whether a partial from a file has the shapes that kernels will rely on
-
-
-class Meter:
-    """Learns what saving costs here, and keeps it within `SHARE` of the time since the run began."""
-
-    def __init__(self) -> None:
-        self.spent = 0.0
-        self._started = time.monotonic() - FIXED_SECONDS
-        self._seconds, self._bytes = 0.2, 2e8  # a first guess, which large saves soon outweigh
-
-    def cost(self, n_bytes: float) -> float:
-        return 0.001 + n_bytes * self._seconds / self._bytes
-
-    def affords(self, seconds: float) -> bool:
-        return self.spent + seconds <= SHARE * (time.monotonic() - self._started)
-
-    @contextmanager
-    def saving(self, n_bytes: float) -> Iterator[None]:
-        started = time.monotonic()
-        try:
-            yield
-        finally:
-            took = time.monotonic() - started
-            self.spent, self._seconds, self._bytes = self.spent + took, self._seconds + took, self._bytes + n_bytes
 
 
 @dataclass(frozen=True)

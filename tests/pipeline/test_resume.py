@@ -19,7 +19,7 @@ from support.runs import PREPROCESSING, assert_same_bits, computed_steps, metric
 
 import scdimred as sd
 from scdimred.adapter.lazy import names
-from scdimred.engine import archive, checkpoints, scratch
+from scdimred.engine import archive, checkpoints, save_meter, scratch
 from scdimred.matrix.matrix import Matrix
 from scdimred.matrix.scan import scan
 from scdimred.matrix.source import array_source
@@ -36,7 +36,7 @@ calls = []
 @pytest.fixture
 def eager(monkeypatch):
     """Small inputs are too quick to be worth saving, so waive the cost."""
-    monkeypatch.setattr(checkpoints, "SHARE", np.inf)
+    monkeypatch.setattr(save_meter, "SHARE", np.inf)
     monkeypatch.setattr(checkpoints, "PATIENCE", 0)
     for name in ("PATIENCE", "LONG_PATIENCE", "LEAST_WORK"):
         monkeypatch.setattr(snapshots, name, 0)
@@ -268,7 +268,7 @@ def _pass(folder, factors, interrupted_at=None):
     """Its sums, in float32 so that any other order of merging shows; its rows; and the partitions that it read."""
     source, rows = array_source("values", VALUES), np.zeros(len(VALUES), np.float32)
     calls[:] = [-interrupted_at - 2 if interrupted_at else 0]
-    with checkpoints.Journal(folder, checkpoints.Meter(), partial(digest_of_tasks, [source])).active():
+    with checkpoints.Journal(folder, save_meter.Meter(), partial(digest_of_tasks, [source])).active():
         matrix = Matrix.of(source).then(Normalize(factors))
         return scan(matrix, _sums, into=[rows], label="Test", fits=lambda sums: len(sums) == 5), rows, len(calls) - 1
 

@@ -12,8 +12,9 @@ from dask.sizeof import sizeof
 
 from ...adapter.lazy.array import from_element
 from ...engine.archive import load, replacing, save
-from ...engine.checkpoints import Journal, Meter
+from ...engine.checkpoints import Journal
 from ...engine.progress import log
+from ...engine.save_meter import Meter
 from ...engine.scratch import ScratchArray
 from .array_files import NAME, ArrayFiles
 from .state import Input, State
