@@ -1,1 +1,1 @@
-"""Runs tasks on dask within the memory budget. Knows nothing of matrices."""
+"""Runs tasks on threads or on a dask cluster, within the memory budget. It knows nothing of matrices."""

@@ -36,18 +36,19 @@ def instance_of(*classes: type) -> Callable[[Any], bool]:
 
 
 def expect(condition: object, problem: str) -> None:
-    """For the checks of what was loaded."""
+    """Raise ValueError unless `condition` holds. `load` reports that as a damaged file."""
     if not condition:
         raise ValueError(problem)
 
 
 def raw_dtype(name: str) -> np.dtype:
+    """Return the dtype of this name, if raw bytes can safely be read into it."""
     expect(isinstance(name, str) and np.dtype(name).kind in _RAW_KINDS, f"{name} is not a plain type")
     return np.dtype(name)
 
 
 def bytes_of(array: np.ndarray) -> memoryview:
-    """Of a C-contiguous array."""
+    """Return a view of the bytes of a C-contiguous array."""
     return array.reshape(-1).view(np.uint8).data
 
 
@@ -96,14 +97,14 @@ _COMMON = (
 
 
 class _Writer:
-    """A value becomes `[name, *parts]`. One that was met before becomes its number, so what is shared stays shared."""
+    """Encodes each value as `[name, *parts]`, and a repeated one by its number, so that shared objects stay shared."""
 
     def __init__(self, file: IO[bytes], kinds: Sequence[Kind]) -> None:
         self._file, self._kinds, self.checksum = file, (*kinds, *_COMMON), 0
         self._seen: dict[int, tuple[int, Any]] = {}  # holds each value, so that no other gets its id
 
     def write(self, data: bytes | memoryview) -> tuple[int, int]:
-        """Returns where it starts, and its length."""
+        """Append `data` to the file, and return its offset and length."""
         self.checksum = crc32(data, self.checksum)
         return self._file.tell(), self._file.write(data)
 
@@ -174,7 +175,7 @@ class _Reader:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A name to write under, which becomes `path` only when whole."""
+    """Yield a temporary path to write to, which replaces `path` if the block succeeds."""
     partial = path.with_name(f"{path.name}.partial")
     partial.unlink(missing_ok=True)  # it could be a link to another file
     try:
@@ -184,10 +185,10 @@ def replacing(path: Path) -> Iterator[Path]:
         partial.unlink(missing_ok=True)
 
 
-def save(path: Path, value: Any, kinds: Sequence[Kind] = ()) -> None:
-    """Raises TypeError for a value of no known kind.
+def save(path: Path, value: object, kinds: Sequence[Kind] = ()) -> None:
+    """Write `value` to `path`. Raises TypeError for a value of no known kind.
 
-    A checksum stands in for fsync: what a crash of the machine leaves half written is found, and done again.
+    There is no fsync: the checksum detects a file that a crash left half written, and that work is done again.
     """
     with replacing(path) as partial, partial.open("xb") as file:
         writer = _Writer(file, kinds)
@@ -198,7 +199,7 @@ def save(path: Path, value: Any, kinds: Sequence[Kind] = ()) -> None:
 
 
 def load(path: Path, kinds: Sequence[Kind] = ()) -> Any:
-    """Raises OSError for a file that is missing, damaged, or holds anything that fails its checks."""
+    """Return the value saved at `path`. Raises OSError if the file is missing or damaged, or fails a check."""
     with path.open("rb") as file:
         try:
             expect(file.read(len(MAGIC)) == MAGIC, "it is not in this version's format")

@@ -1,7 +1,7 @@
-"""Holds BLAS to one thread: its results change bits with the thread count, and the runner supplies the threads.
+"""Limits BLAS to one thread, since its results change with its thread count. `thread_map` supplies the threads.
 
 Some builds of BLAS have one limit for the process, and others one for each thread. The first kind is restored when
-the last holder in the process leaves, and the second when the last holder on that thread does.
+the last `one_blas_thread` block in the process ends, and the second when the last one on that thread does.
 """
 
 import os
@@ -10,28 +10,28 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 from threading import Thread, get_ident
-from typing import Any
 
-from threadpoolctl import ThreadpoolController
+from threadpoolctl import LibController, ThreadpoolController
 
 from .locks import ForkSafeLock
 
 _guard = ForkSafeLock()
-_holders: dict[object, int] = {}  # the thread of each
-_earlier: dict[tuple[str, int], tuple[Any, int]] = {}  # by library and the thread that limited it: its count before
-_per_thread: dict[str, bool] = {}  # by library
-_n_modules = 0  # when the libraries were last sought
+_holders: dict[object, int] = {}  # a token for each open block, and its thread
+_earlier: dict[tuple[str, int], tuple[LibController, int]] = {}  # counts to restore, by library and limiting thread
+_per_thread: dict[str, bool] = {}  # whether each library's limit applies to one thread only
+_n_modules = 0  # the size of sys.modules at the last search for libraries
 
 
 @lru_cache(maxsize=1)
-def _loaded_libraries(n_modules: int) -> list[Any]:
+def _loaded_libraries(n_modules: int) -> list[LibController]:
     return ThreadpoolController().select(user_api="blas").lib_controllers
 
 
-def _libraries() -> list[Any]:
-    """Finding the loaded libraries is slow, so look again only after an import, and only while no other thread works.
+def _libraries() -> list[LibController]:
+    """Return the loaded BLAS libraries. The search is slow, so it is repeated only after an import.
 
-    The search holds the loader's lock and waits for the GIL. A task that imports an extension does the reverse.
+    It never runs while another thread works, which could deadlock: it holds the loader's lock and waits for the GIL,
+    and a task that imports an extension does the reverse.
     """
     global _n_modules
     if not _n_modules or set(_holders.values()) == {get_ident()}:
@@ -39,12 +39,12 @@ def _libraries() -> list[Any]:
     return _loaded_libraries(_n_modules)
 
 
-def _set_threads(library: Any, count: int) -> None:
-    """threadpoolctl 3.8 silently ignores every thread but the first to set OpenBLAS's limit, so go past that rule."""
+def _set_threads(library: LibController, count: int) -> None:
+    """Set a library's limit from any thread. threadpoolctl 3.8 ignores all but the first thread that sets it."""
     getattr(library, "_real_set_num_threads", library.set_num_threads)(count)
 
 
-def _count_on_another_thread(library: Any) -> int:
+def _count_on_another_thread(library: LibController) -> int:
     counts: list[int] = []
     (thread := Thread(target=lambda: counts.append(library.get_num_threads()))).start()
     thread.join()
@@ -63,7 +63,7 @@ def _hold(holder: object) -> None:
 
 
 def _release(*holders: object) -> None:
-    """It may be called again, to finish what an interrupt cut short."""
+    """End these blocks, and restore the limits that none needs. It is safe to call again after an interrupt."""
     with _guard.lock:
         for holder in holders:
             _holders.pop(holder, None)
@@ -76,7 +76,7 @@ def _release(*holders: object) -> None:
 
 @contextmanager
 def one_blas_thread() -> Iterator[None]:
-    """A block in which BLAS uses one thread. Blocks may be nested, and may overlap on several threads."""
+    """Limit BLAS to one thread inside a `with` block. Blocks may be nested, or overlap on several threads."""
     import scipy.linalg  # noqa: F401  (loads scipy's own BLAS, so that the limit covers it)
 
     holder = object()

@@ -1,7 +1,7 @@
-"""Saves the progress of long folds, so that a run that is killed repeats little of one, and ends with the same bits.
+"""Checkpoints inside a pass, so that a run that is killed repeats little of the pass, and ends with the same bits.
 
-A fold's state is the waiting nodes of its MergeTree and the rows it has delivered. It is filed under a digest of
-its tasks, so it can only ever be restored into the very same fold.
+A checkpoint holds the waiting nodes of the pass's MergeTree, and the rows that it has delivered. Its files are named
+by a digest of the tasks, so it can only be restored into an identical pass.
 """
 
 import threading
@@ -12,35 +12,35 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from dask.sizeof import sizeof
 
 from .archive import expect, load, save
-from .merge_tree import MergeTree
+from .merge_tree import MergeTree, Partial
 from .progress import progress_log
 from .save_meter import Meter
 from .threads import in_task
 
-PATIENCE = 50.0  # a fold is saved once the work at risk is this many times the cost of saving it
-LEAST_COST = 0.05  # seconds that a save is taken to cost, so that short folds leave the allowance to whole steps
+PATIENCE = 50.0  # a pass is saved once its unsaved work has taken this many times the cost of saving it
+LEAST_COST = 0.05  # seconds assumed for any save, so that short passes leave the meter's allowance to whole steps
 MOST_UNSAVED_BYTES = 2**26  # of delivered rows, held until the next save
 
-Deliver = Callable[[int, Any], None]
-Fits = Callable[[Any], bool]  # whether a partial from a file has the shapes that kernels will rely on
+Rows = TypeVar("Rows")
 
 
 @dataclass(frozen=True)
 class Journal:
-    """Where folds are saved. `digest` names a sequence of tasks, alike in any process, by all that they depend on."""
+    """A folder for the checkpoints of passes. `digest` hashes all that tasks depend on, alike in any process."""
 
     folder: Path
     meter: Meter
-    digest: Callable[[Iterable[Any]], str]
-    shared: bool = False  # other runs of a sweep may make the same folds, so saving one pays for itself
+    digest: Callable[[Iterable[object]], str]
+    shared: bool = False  # other runs of a sweep may make the same passes, so saving one is always worth it
 
     @contextmanager
     def active(self) -> Iterator[None]:
+        """Save and restore the passes inside a `with` block."""
         token = _journal.set(self)
         try:
             yield
@@ -51,8 +51,8 @@ class Journal:
 _journal: ContextVar[Journal | None] = ContextVar("journal", default=None)
 
 
-class _Entry:
-    """One fold in a journal."""
+class _Checkpoint:
+    """The files of one pass: one for its tree, and one for the new rows of each save."""
 
     def __init__(self, journal: Journal, tree: MergeTree[Any], task: Callable[[int], Any], label: str) -> None:
         self._journal, self._tree, self._task, self._label = journal, tree, task, label
@@ -67,10 +67,10 @@ class _Entry:
         self._name = self._name or self._journal.digest(map(self._task, range(self._tree.n_leaves)))
         return self._journal.folder / f"{self._prefix}-{self._name}.{part}"
 
-    def restore(self, deliver: Deliver, fits: Fits | None) -> None:
+    def restore(self, deliver: Callable[[int, Any], None], fits: Callable[[Any], bool] | None) -> None:
         if not any(self._journal.folder.glob(f"{self._prefix}-*.tree")):
             return
-        # After any fault the whole fold is done again, which delivers every row anew.
+        # If anything is wrong with the files, the whole pass runs again and delivers every row again.
         with suppress(OSError, TypeError, ValueError, LookupError, AttributeError):
             waiting, n_row_files = load(self._path("tree"))
             expect(fits is None or all(map(fits, waiting.values())), "a partial has another shape")
@@ -86,7 +86,8 @@ class _Entry:
         if self._n_saved and not self._journal.shared:
             progress_log.info(f"{self._label}: {self._n_saved} of {self._tree.n_leaves} parts come from a checkpoint.")
 
-    def note(self, number: int, rows: Any) -> None:
+    def record(self, number: int, rows: object) -> None:
+        """Keep the rows of a finished task, and save if it is time to."""
         with self._lock:
             if not self._given_up:
                 self._rows[number], self._row_bytes = rows, self._row_bytes + sizeof(rows)
@@ -95,6 +96,7 @@ class _Entry:
                     self._given_up, self._rows = True, {}
 
     def save(self, patience: float, metered: bool = True) -> None:
+        """Save, if the unsaved work took `patience` times the cost of saving. `metered` also asks the meter."""
         meter, started = self._journal.meter, time.monotonic()
         if self._given_up or started - self._since < patience * max(LEAST_COST, self._last_cost):
             return
@@ -121,22 +123,26 @@ class _Entry:
 
 @contextmanager
 def checkpointed(
-    tree: MergeTree[Any], task: Callable[[int], Any], deliver: Deliver, label: str, fits: Fits | None
-) -> Iterator[Deliver]:
-    """Restores what the active journal holds of this fold, and gives a `deliver` that saves now and then."""
+    tree: MergeTree[Partial],
+    task: Callable[[int], object],
+    deliver: Callable[[int, Rows], None],
+    label: str,
+    fits: Callable[[Partial], bool] | None,
+) -> Iterator[Callable[[int, Rows], None]]:
+    """Restore this pass from the active journal, if any, and yield a `deliver` that also saves from time to time."""
     if (journal := _journal.get()) is None or in_task() or tree.n_leaves < 2:
         yield deliver
         return
-    entry = _Entry(journal, tree, task, label)
-    entry.restore(deliver, fits)
+    checkpoint = _Checkpoint(journal, tree, task, label)
+    checkpoint.restore(deliver, fits)
 
-    def deliver_and_note(number: int, rows: Any) -> None:
+    def deliver_and_record(number: int, rows: Rows) -> None:
         deliver(number, rows)
-        entry.note(number, rows)
+        checkpoint.record(number, rows)
 
     try:
-        yield deliver_and_note
+        yield deliver_and_record
     except BaseException:
-        entry.save(0, metered=False)
+        checkpoint.save(0, metered=False)
         raise
-    entry.save(PATIENCE / 10 if journal.shared else PATIENCE, metered=not journal.shared)
+    checkpoint.save(PATIENCE / 10 if journal.shared else PATIENCE, metered=not journal.shared)

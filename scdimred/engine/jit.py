@@ -1,4 +1,4 @@
-"""The one way to compile a kernel."""
+"""The decorator that compiles every numba kernel."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,10 +10,10 @@ _FAST_MATH = {"reassoc", "contract", "nsz"}
 
 
 def kernel(function: Callable[..., Any] | None = None, *, fast: bool = False, inline: bool = False) -> Any:
-    """Compile on first call: serial, free of the GIL, and cached on disk where that is writable.
+    """Compile a function on its first call: serial, free of the GIL, and cached on disk where that is writable.
 
-    Threads come from the runner, never from the kernel. The cache is stamped with the kernel's own file, so keep
-    a kernel and its callees in one file.
+    Threads come from `thread_map` or the cluster, never from the kernel. The cache notices edits only to the
+    kernel's own file, so keep a kernel and the kernels that it calls in one file.
     """
 
     def compiled(function: Callable[..., Any]) -> Any:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 
 def core_limit() -> int:
-    """The tightest of CPU affinity, cgroup quota and Slurm allocation."""
+    """Return the number of cores that CPU affinity, the cgroup quota and the Slurm allocation all allow."""
     from dask.system import cpu_count
 
     allocated = os.environ.get("SLURM_CPUS_PER_TASK") or os.environ.get("SLURM_CPUS_ON_NODE")
@@ -14,7 +14,7 @@ def core_limit() -> int:
 
 
 def memory_limit() -> int:
-    """The tightest of physical memory, every enclosing cgroup and the Slurm allocation, in bytes."""
+    """Return the bytes that physical memory, every enclosing cgroup and the Slurm allocation all allow."""
     import psutil
 
     return min([psutil.virtual_memory().total, *cgroup_memory_limits(), *_slurm_memory_limits()])
@@ -23,7 +23,7 @@ def memory_limit() -> int:
 def cgroup_memory_limits(
     membership: Path = Path("/proc/self/cgroup"), mount: Path = Path("/sys/fs/cgroup")
 ) -> Iterator[int]:
-    """Limits on the way up from this process's cgroup: a Slurm job's sits on an ancestor."""
+    """Yield the memory limits of this process's cgroup and its ancestors. Slurm sets a job's limit on an ancestor."""
     for line in membership.read_text().splitlines() if membership.exists() else ():
         _, controllers, name = line.split(":", 2)
         if controllers and "memory" not in controllers.split(","):

@@ -8,7 +8,7 @@ from weakref import WeakSet
 class ForkSafeLock:
     """A reentrant lock that is free in a forked child, where the thread that held it no longer exists.
 
-    Write `with each.lock:`. The lock's own methods are compiled, so Ctrl-C cannot come between them and the block.
+    Use it as `with each.lock:`. An `__enter__` written in Python would let Ctrl-C leave the lock held.
     """
 
     def __init__(self) -> None:

@@ -7,7 +7,7 @@ import time
 from typing import Any
 
 log = logging.getLogger("scdimred")
-progress_log = log.getChild("run")  # tells the course of the work, which a run does not keep among its notices
+progress_log = log.getChild("run")  # for messages on progress, which a run does not keep among its notices
 
 BAR_DELAY = 2.0  # seconds
 LOG_INTERVAL = 30.0
@@ -33,7 +33,7 @@ if log.level == logging.NOTSET:  # a level that the user set before the import s
 
 
 class Progress:
-    """Counts finished work, from any thread."""
+    """A counter of finished work, which any thread may advance. Without a label it prints nothing."""
 
     def __init__(self, label: str, total: int) -> None:
         self._label, self._total, self._done = label, total, 0

@@ -2,15 +2,13 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
-from typing import TypeVar
 
-from .checkpoints import checkpointed
+from .checkpoints import Rows, checkpointed
 from .cluster.broadcast import BoundToProcess
 from .cluster.client import active_client
 from .merge_tree import MergeTree, Partial
 from .threads import thread_map
 
-Rows = TypeVar("Rows")
 Task = Callable[[], tuple[Partial, Rows]]  # returns a partial result to merge, and rows to deliver
 
 

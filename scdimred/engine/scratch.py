@@ -1,4 +1,4 @@
-"""Per-cell arrays: in memory where the budget allows, otherwise in a file that goes away with its last user."""
+"""Per-cell arrays: in memory where the budget allows, otherwise in a temporary file that is removed with the array."""
 
 import os
 import shutil
@@ -20,7 +20,7 @@ SMALL = 2**26  # bytes; a larger result must also fit well within what is free
 
 
 def scratch_folder(n_bytes: float, owner: object) -> Path:
-    """A new private folder with room for `n_bytes`, removed when `owner` is, or at exit."""
+    """Make a private folder with room for `n_bytes`. It is removed when `owner` is garbage collected, or at exit."""
     try:
         settings.scratch.mkdir(parents=True, exist_ok=True)
         room = shutil.disk_usage(settings.scratch).free
@@ -54,7 +54,7 @@ class ScratchArray:
     def __len__(self) -> int:
         return self.shape[0]
 
-    def __getitem__(self, index: Any) -> np.ndarray:
+    def __getitem__(self, index: slice | tuple[Any, ...]) -> np.ndarray:
         rows, *rest = index if isinstance(index, tuple) else (index,)
         start, stop, step = rows.indices(len(self))
         values = np.empty((max(stop - start, 0), *self.shape[1:]), self.dtype)
@@ -79,7 +79,7 @@ class ScratchArray:
 
 
 def allocate(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray | ScratchArray:
-    """Room for a per-cell result. Columns of one value a cell always stay in memory."""
+    """Return an empty per-cell array, in memory if it fits and otherwise in scratch. A 1-D one is always in memory."""
     n_bytes = prod(shape) * np.dtype(dtype).itemsize
     if len(shape) == 1 or (budget.fits(n_bytes, IN_MEMORY_SHARE) and n_bytes <= max(budget.free() / 3, SMALL)):
         return np.empty(shape, dtype)
@@ -87,7 +87,7 @@ def allocate(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray | ScratchAr
 
 
 def read_rows(array: Any, rows: slice, dtype: DTypeLike = np.float32) -> np.ndarray:
-    """A run of rows from a numpy, scratch, zarr or dask array."""
+    """Return consecutive rows of a numpy, scratch, zarr or dask array, as a contiguous numpy array."""
     piece = array[rows]
     if hasattr(piece, "compute"):
         piece = piece.compute(scheduler="synchronous")

@@ -1,4 +1,4 @@
-"""The resources that scdimred may use. They change speed and memory; a route they force is recorded."""
+"""The resources that scdimred may use. If they force another algorithm, the result records that."""
 
 import os
 import tempfile
@@ -16,7 +16,7 @@ DEFAULT_MEMORY_SHARE = 0.8
 
 
 def parse_memory(amount: int | float | str) -> int:
-    """Bytes from a number or a size such as "4GB" or "512 MiB"."""
+    """Return the bytes in a number, or in a size such as "4GB" or "512 MiB"."""
     from dask.utils import parse_bytes
 
     try:
@@ -100,7 +100,7 @@ class Settings:
 
     @contextmanager
     def on_this_thread(self, **values: object) -> Iterator[None]:
-        """A `with` block whose settings only this thread and its tasks see, and which other threads cannot change."""
+        """Use other settings inside a `with` block, for this thread and its tasks only. No other can change them."""
         before = _own_values.get()
         try:
             _own_values.set(replace(self._values))

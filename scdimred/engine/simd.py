@@ -1,4 +1,4 @@
-"""Vector operations for kernels, which numba would not make by itself.
+"""SIMD operations for kernels, which numba would not generate by itself. A lane is one element of a vector.
 
 LLVM lowers them to the instructions of whatever CPU it runs on. Offsets count elements of a contiguous array, and are
 not checked. Cached kernels do not notice an edit to this file: delete `__pycache__` after one.
@@ -46,7 +46,7 @@ def _shuffle(builder: Any, first: Any, second: Any, order: list[int]) -> Any:
 
 @intrinsic
 def load(typing: Any, array: Any, offset: Any) -> Any:
-    """The bits of WIDTH elements of a float32 or int32 array."""
+    """Load WIDTH elements of a float32 or int32 array into a vector, without converting them."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.load(_address(context, builder, signature, arguments), align=4)
@@ -64,7 +64,7 @@ def store(typing: Any, array: Any, offset: Any, lanes: Any) -> Any:
 
 @intrinsic
 def splat(typing: Any, value: Any) -> Any:
-    """The bits of one float32 or int32 in every lane."""
+    """Return a vector with the bits of one float32 or int32 in every lane."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         first = builder.insert_element(_VECTOR(None), builder.bitcast(arguments[0], ir.FloatType()), _INT(0))
@@ -75,7 +75,7 @@ def splat(typing: Any, value: Any) -> Any:
 
 @intrinsic
 def shift_in(typing: Any, first: Any, lanes: Any) -> Any:
-    """`[first[0], *lanes[:-1]]`."""
+    """Return `[first[0], *lanes[:-1]]`."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return _shuffle(builder, *arguments, [0, *range(WIDTH, 2 * WIDTH - 1)])  # type: ignore[call-arg]
@@ -85,7 +85,7 @@ def shift_in(typing: Any, first: Any, lanes: Any) -> Any:
 
 @intrinsic
 def add_squared_gap(typing: Any, total: Any, left: Any, right: Any) -> Any:
-    """`total + (left - right) ** 2`."""
+    """Return `total + (left - right) ** 2`."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         kind = ir.FunctionType(_VECTOR, [_VECTOR] * 3)
@@ -98,7 +98,7 @@ def add_squared_gap(typing: Any, total: Any, left: Any, right: Any) -> Any:
 
 @intrinsic
 def where_less(typing: Any, left: Any, right: Any, yes: Any, no: Any) -> Any:
-    """`np.where(left < right, yes, no)`."""
+    """Return `np.where(left < right, yes, no)`."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.select(builder.fcmp_ordered("<", *arguments[:2]), *arguments[2:])
@@ -108,7 +108,7 @@ def where_less(typing: Any, left: Any, right: Any, yes: Any, no: Any) -> Any:
 
 @intrinsic
 def less_bits(typing: Any, left: Any, right: Any) -> Any:
-    """An integer whose bit i is `left[i] < right[i]`."""
+    """Return an integer whose bit i is `left[i] < right[i]`."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.zext(builder.bitcast(builder.fcmp_ordered("<", *arguments), ir.IntType(WIDTH)), ir.IntType(64))
@@ -184,7 +184,7 @@ def prefetch(typing: Any, array: Any, offset: Any) -> Any:
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
-    """Starts on a cache line: a vector that straddles two costs double."""
+    """Return zeros that start on a cache line. Loading a vector that straddles two lines costs double."""
     n_bytes = int(np.prod(shape)) * np.dtype(dtype).itemsize
     room = np.zeros(n_bytes + 64, np.uint8)
     return room[-room.ctypes.data % 64 :][:n_bytes].view(dtype).reshape(shape)

@@ -15,13 +15,13 @@ from ...errors import InputError, import_extra
 SYSTEMS = ("slurm", "pbs", "sge", "lsf")
 HEADROOM = 1.1  # memory requested, over the budget: a batch system kills at its limit
 
-_DIRECTIVES = {  # besides dask-jobqueue's: the same shell and environment everywhere, and logs in the working folder
+_DIRECTIVES = {  # added to dask-jobqueue's, for the same shell, environment and place of logs on every system
     "slurm": ["--open-mode=append"],
     "pbs": ["-S /bin/bash", "-V", "-j oe"],
     "sge": ["-S /bin/bash", "-V"],
     "lsf": ["-o lsf-%J.out"],
 }
-# The options that make a batch system print a new job's id plainly, and the whole line on which it then stands.
+# For each system, the options that make it print a new job's id plainly, and the pattern of that line.
 _JOB_IDS = {
     "slurm": (["--parsable"], r"(\d+)(?:;(\S+))?"),  # and the cluster, if the job went to another
     "pbs": ([], r"(\d+(?:\.[A-Za-z0-9][\w.-]*)?)"),
@@ -31,7 +31,7 @@ _JOB_IDS = {
 
 
 def parse_duration(text: object, what: str) -> int:
-    """Seconds from "12:00:00", "2-00:00:00", "90m" or "12h". Batch systems disagree on what "12:00" or 720 means."""
+    """Return the seconds in "12:00:00", "2-00:00:00", "90m" or "12h". "12:00" and 720 are ambiguous, so refused."""
     if clock := re.fullmatch(r"(?:(\d+)-)?(\d+):([0-5]\d):([0-5]\d)", str(text)):
         seconds = sum(int(part or 0) * unit for part, unit in zip(clock.groups(), (86400, 3600, 60, 1), strict=True))
     elif amount := re.fullmatch(r"(\d+(?:\.\d+)?) ?(s|m|min|h|d)", str(text)):
@@ -93,13 +93,13 @@ class Batch:
     def script(
         self, name: str, cores: int, budget: int, body: str, *, first: str = "", directives: Sequence[str] = ()
     ) -> str:
-        """A job that runs `first`, the setup lines, and then `body`, in the present working folder."""
+        """Return a job script that runs `first`, the setup lines, and `body`, in the present working folder."""
         header = self._job(name, cores, ceil(HEADROOM * budget), directives).job_header
         lines = ["#!/bin/bash", header, "", first, "set -e", f"cd {quoted(Path.cwd())}", *self.setup, "set +e", body]
         return "\n".join(lines) + "\n"
 
     def submit(self, script: str, logs: Path) -> str:
-        """Returns the job's id. It is sent from the folder `logs`, which so needs no naming in a directive."""
+        """Submit a script, and return the job's id. Submitting from the folder `logs` puts the job's log there."""
         command, (options, pattern) = self.submit_command, _JOB_IDS[self.system]
         if not (program := shutil.which(command)):
             raise InputError(f"{command} was not found. Run this on a node of a {self.system} cluster.")
@@ -120,13 +120,13 @@ class Batch:
         return ";".join(filter(None, ids.pop()))
 
     def cancellation(self, job: str) -> list[str]:
-        """The command that cancels a job, given what `submit` returned."""
+        """Return the command that cancels a job, given the id that `submit` returned."""
         number, _, cluster = job.partition(";")
         return [self.cancel_command, *([f"--clusters={cluster}"] if cluster else []), number]
 
 
 def quoted(*words: object) -> str:
-    """Words of a shell command. A line break would start a new directive for those systems that read past the top."""
+    """Quote and join words for a shell. Line breaks are refused: some systems could read one as starting a directive."""
     if broken := [str(word) for word in words if "\n" in str(word) or "\r" in str(word)]:
         raise InputError(f"{broken[0]!r} holds a line break, which a job script cannot carry. Remove it.")
     return shlex.join(map(str, words))

@@ -57,7 +57,15 @@ class BatchWorker(ProcessInterface):
     """A batch job that runs a worker. `watchdog` comes from `batch_workers`, which also writes the ticket's file."""
 
     def __init__(
-        self, scheduler: str, name: str, logs: Path, ticket: bytes, batch: Batch, cores: int, memory: int, watchdog: IO
+        self,
+        scheduler: str,
+        name: str,
+        logs: Path,
+        ticket: bytes,
+        batch: Batch,
+        cores: int,
+        memory: int,
+        watchdog: IO[str],
     ) -> None:
         super().__init__()
         self._batch, self._logs, self._watchdog, self._end_marker = batch, logs, watchdog, logs / f"{name}.ended"
@@ -67,9 +75,8 @@ class BatchWorker(ProcessInterface):
         self._cancel_command: list[str] = []
 
     async def start(self) -> None:
-        self._cancel_command = self._batch.cancellation(
-            await asyncio.to_thread(self._batch.submit, self._script, self._logs)
-        )
+        job = await asyncio.to_thread(self._batch.submit, self._script, self._logs)
+        self._cancel_command = self._batch.cancellation(job)
         print(quoted(*self._cancel_command), file=self._watchdog, flush=True)
         await super().start()
 
@@ -83,7 +90,7 @@ class BatchWorker(ProcessInterface):
 
 
 @contextmanager
-def batch_workers(logs: Path, ticket: bytes) -> Iterator[IO]:
+def batch_workers(logs: Path, ticket: bytes) -> Iterator[IO[str]]:
     """Write the ticket to a private file, and yield a pipe to a watchdog that cleans up even after `kill -9`."""
     file = logs / "ticket.json"
     with subprocess.Popen(

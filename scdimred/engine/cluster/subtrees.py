@@ -9,14 +9,14 @@ from functools import partial
 from itertools import islice
 from math import ceil
 from queue import Empty, SimpleQueue
-from typing import Any
 from uuid import uuid4
 from weakref import WeakKeyDictionary
 
 from dask.task_spec import Task
 from distributed import Client, Future, KilledWorker
 
-from ..merge_tree import MergeTree, Node
+from ..checkpoints import Rows
+from ..merge_tree import MergeTree, Node, Partial
 from ..progress import Progress, log
 from .broadcast import Broadcast
 from .worker import SharedObjects, merge_outcomes, reduce_subtree
@@ -31,7 +31,7 @@ REMIND_EVERY = 60.0  # seconds
 _cached_on: WeakKeyDictionary[object, dict[int, str]] = WeakKeyDictionary()  # for each cache, the worker of each leaf
 
 
-def cut_into_subtrees(tree: MergeTree[Any], n_threads: Callable[[], int]) -> Iterator[Node]:
+def cut_into_subtrees(tree: MergeTree[Partial], n_threads: Callable[[], int]) -> Iterator[Node]:
     """Cover the missing leaves with subtrees, which shrink towards the end so that all threads finish together."""
     missing = set(tree.missing())
     for first in sorted(missing):
@@ -52,15 +52,15 @@ def fetch_level(n_leaves: int, partial_bytes: float) -> int:
 
 def reduce_on_cluster(
     client: Client,
-    tree: MergeTree[Any],
-    task: Callable[[int], Callable[[], object]],
-    deliver: Callable[[int, Any], None],
-    on_worker: Callable[[int], Callable[[Any], object]] | None,
+    tree: MergeTree[Partial],
+    task: Callable[[int], Callable[[], tuple[Partial, Rows]]],
+    deliver: Callable[[int, Rows], None],
+    on_worker: Callable[[int], Callable[[Rows], Rows]] | None,
     label: str,
     task_bytes: float,
     partial_bytes: float,
 ) -> None:
-    """Run the tasks that `tree` lacks, and add them to it. Raises `BoundToProcess`, before any work, if it cannot."""
+    """Run the tasks that `tree` lacks, and add them to it. Raises `BoundToProcess` if they cannot be sent."""
     broadcast = Broadcast((tree.merge, task(0)), (tree.merge, task(tree.n_leaves - 1)))
     subtree_bytes = task_bytes + partial_bytes * (MOST_LEAVES - 1).bit_length()  # a partial may wait at each level
     shared = client.submit(

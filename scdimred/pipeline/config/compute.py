@@ -13,7 +13,7 @@ from ...engine.cluster.client import RUN_CLIENT, using
 from ...engine.settings import parse_memory, settings
 from ...errors import InputError, check_choice, import_extra
 
-WARM_UP = ("scdimred.io.storage.hdf5", "scdimred.stats.gram", "scdimred.stats.moments")  # what the first passes import
+PRELOAD = ("scdimred.io.storage.hdf5", "scdimred.stats.gram", "scdimred.stats.moments")  # what the first passes import
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Compute:
     driver_threads
         Threads of a cluster's driver, which does the steps after PCA. A submitted one has `threads` by default.
     address
-        Of a running scheduler, such as "tls://host:8786", or the full path of its scheduler file.
+        The address of a running scheduler, such as "tls://host:8786", or the full path of its scheduler file.
     interface
         The network interface of the scheduler and workers, such as "ib0". Default: that of the host's name.
     queue, account, walltime
@@ -138,5 +138,5 @@ class Compute:
             memory=memory,
             interface=None if local else self.interface,
             patience=parse_duration(self.start_timeout, "compute.start_timeout"),
-            preload=WARM_UP,
+            preload=PRELOAD,
         )
