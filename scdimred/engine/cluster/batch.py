@@ -126,7 +126,7 @@ class Batch:
 
 
 def quoted(*words: object) -> str:
-    """Quote and join words for a shell. Line breaks are refused: some systems could read one as starting a directive."""
+    """Quote and join words for a shell. Line breaks are refused: some systems could find a directive after one."""
     if broken := [str(word) for word in words if "\n" in str(word) or "\r" in str(word)]:
         raise InputError(f"{broken[0]!r} holds a line break, which a job script cannot carry. Remove it.")
     return shlex.join(map(str, words))
