@@ -5,6 +5,7 @@ import os
 import re
 import socket
 import subprocess
+import sys
 from pathlib import Path
 
 import dask
@@ -168,6 +169,18 @@ def test_a_worker_refuses_a_ticket_that_was_replaced(tmp_path, monkeypatch):
         (tmp_path / "ticket.json").write_text('{"threads": 1}')
         worker = subprocess.run(["bash", tmp_path / "queued"], capture_output=True, text=True)
     assert worker.returncode and "not as the run wrote it" in worker.stderr
+
+
+def test_starting_batch_workers_leaves_ctrl_c_as_it_was(tmp_path, monkeypatch):
+    stand_in(monkeypatch, tmp_path, sbatch="cat >/dev/null; echo 1", scancel="")
+    script = """if True:
+        import pathlib, signal, sys
+        from scdimred.pipeline.config.compute import Compute
+        before = signal.getsignal(signal.SIGINT)
+        with Compute(cluster="slurm", workers=1, memory="1GB", interface=sys.argv[2]).apply(pathlib.Path(sys.argv[1])):
+            assert signal.getsignal(signal.SIGINT) is before
+    """
+    subprocess.run([sys.executable, "-c", script, tmp_path, socket.if_indextoname(1)], check=True)  # on loopback
 
 
 def test_an_unknown_interface_is_named(tmp_path):

@@ -3,6 +3,7 @@
 import re
 import shlex
 import shutil
+import signal
 import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -63,13 +64,20 @@ class Batch:
             if not directive.isprintable() or not directive.startswith("-"):
                 raise InputError(f"The directive {directive!r} must be one line that starts with an option: '--qos=x'.")
 
+    def job_class(self) -> type:
+        """Return dask-jobqueue's class for this system. Importing it makes Ctrl-C exit as a success, so undo that."""
+        handler = signal.getsignal(signal.SIGINT)
+        module = import_extra(f"dask_jobqueue.{self.system}", "cluster")
+        if signal.getsignal(signal.SIGINT) is not handler:
+            signal.signal(signal.SIGINT, handler)
+        return getattr(module, f"{self.system.upper()}Job")
+
     def _job(self, name: str = "scdimred", cores: int = 1, memory: int = 2**30, extra: Sequence[str] = ()) -> Any:
-        jobqueue = import_extra(f"dask_jobqueue.{self.system}", "cluster")
         hours, minutes = divmod(self.minutes, 60)
         options: dict[str, Any] = {"account" if self.system in ("slurm", "pbs") else "project": self.account}
         if self.system == "slurm":
             options |= {"job_cpu": cores, "job_mem": f"{ceil(memory / 2**20)}M"}
-        return getattr(jobqueue, f"{self.system.upper()}Job")(
+        return self.job_class()(
             "",
             name=name,
             job_name=name,

@@ -146,6 +146,7 @@ def private_cluster(
         ).encode()
         options: dict[str, object] = {"logs": logs, "ticket": ticket}
         if batch:
+            batch.job_class()  # dask-jobqueue cannot be imported on the cluster's thread, as it sets a signal handler
             watchdog = after_workers.enter_context(batch_workers(logs, ticket))
             options |= {"batch": batch, "cores": threads, "memory": memory, "watchdog": watchdog}
         else:

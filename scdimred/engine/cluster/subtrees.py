@@ -105,7 +105,8 @@ def reduce_on_cluster(
                 tree.add(index, outcome.total, level)
                 progress.advance(len(outcome.rows))
                 last_worker |= outcome.workers
-                threads = client.nthreads()
+                if finished.empty():  # otherwise the driver is behind, and more workers would not help
+                    threads = client.nthreads()
     except KilledWorker as error:
         raise ChildProcessError(
             f"{label or 'A pass'} stopped, because one worker after another died on the same rows. Look for the cause "
