@@ -37,6 +37,8 @@ def measure_run(source: Any) -> tuple[float, list[tuple[str, Counter[str]]]]:
     passes = []
 
     def timed_reduce(n_tasks: int, task: Any, merge: Any, deliver: Any, *, label: str, **options: Any) -> Any:
+        if label == "Loading":  # a sample of fixed size, which counts as serial
+            return reduce.tree_reduce(n_tasks, task, merge, deliver, label=label, **options)
         found, entered = Counter[str](tasks=n_tasks), time.perf_counter()
 
         def clocked(name: str, function: Any, *arguments: Any) -> Any:
@@ -68,8 +70,7 @@ def measure_run(source: Any) -> tuple[float, list[tuple[str, Counter[str]]]]:
             scdimred_pcs(source)
     finally:
         scan.tree_reduce = reduce.tree_reduce
-    full = [(label, found) for label, found in passes if label != "Loading"]  # that one is a pilot of fixed size
-    return time.perf_counter() - start - sum(found["wall"] for _, found in full), full
+    return time.perf_counter() - start - sum(found["wall"] for _, found in passes), passes
 
 
 def measure_link() -> tuple[float, float]:

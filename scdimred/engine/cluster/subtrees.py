@@ -22,6 +22,7 @@ from .broadcast import Broadcast
 from .worker import SharedObjects, merge_outcomes, reduce_subtree
 
 MOST_LEAVES = 16  # in one dask task
+THREADS_A_DRIVER_FEEDS = 32  # with tasks of one leaf; more threads need larger tasks
 TASKS_AHEAD = 3  # for each thread, submitted and not yet fetched: this bounds the memory of driver and workers
 LARGE_PARTIAL = 2**22  # bytes, from which workers merge the subtrees among themselves
 MOST_LARGE_RESULTS = 32  # that the driver fetches in one pass
@@ -36,7 +37,9 @@ def cut_into_subtrees(tree: MergeTree[Partial], n_threads: Callable[[], int]) ->
     missing = set(tree.missing())
     for first in sorted(missing):
         if first in missing:
-            level, largest = 0, min(len(missing) // n_threads(), MOST_LEAVES)
+            threads = n_threads()
+            smallest = min(threads // THREADS_A_DRIVER_FEEDS, tree.n_leaves // (2 * threads))
+            level, largest = 0, min(max(len(missing) // threads, smallest), MOST_LEAVES)
             while (size := 2 << level) <= largest and first % size == 0:
                 if not missing.issuperset(tree.leaves((level + 1, first // size))):
                     break
