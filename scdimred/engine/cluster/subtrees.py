@@ -3,7 +3,7 @@
 Each dask task is a whole subtree of the merge tree, so the result has the same bits however the tree is cut.
 """
 
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from functools import partial
 from itertools import islice
@@ -85,15 +85,14 @@ def reduce_on_cluster(
         return client.get(graph, key, sync=False, priority=-leaves.start, **hint)
 
     submit_merge = partial(client.submit, merge_outcomes, tree.merge, pure=False, priority=1)
-    unsubmitted = _submit_lazily(
-        MergeTree(tree.n_leaves, submit_merge), cut_into_subtrees(tree, n_threads), submit, top
-    )
+    futures = MergeTree(tree.n_leaves, submit_merge)
+    unsubmitted = _submit_lazily(futures, cut_into_subtrees(tree, n_threads), submit, top)
+    tasks_in_a_result = ceil(2**top / MOST_LEAVES)
     pending: dict[Future, Node] = {}
     finished: SimpleQueue[Future] = SimpleQueue()
     try:
         with closing(Progress(label, len(tree.missing()))) as progress:
             while True:
-                tasks_in_a_result = ceil(2**top / MOST_LEAVES)
                 window = max(TASKS_AHEAD * n_threads() // tasks_in_a_result, 2)
                 for node, future in islice(unsubmitted, max(window - len(pending), 0)):
                     pending[future] = node
@@ -116,14 +115,13 @@ def reduce_on_cluster(
             "in the workers' logs: usually they need more memory, or a longer wall time."
         ) from error
     finally:
-        unsubmitted.close()
-        for future in (*pending, shared):  # cancels the tasks that have not started
+        for future in (*pending, *futures.waiting.values(), shared):  # cancels the tasks that have not started
             future.release()
 
 
 def _submit_lazily(
     futures: MergeTree[Future], subtrees: Iterator[Node], submit: Callable[[range], Future], top: int
-) -> Generator[tuple[Node, Future], None, None]:
+) -> Iterator[tuple[Node, Future]]:
     """Submit the subtrees, and their merges up to the level `top`. Yield each future that the driver must fetch."""
     for level, index in subtrees:
         futures.add(index, submit(futures.leaves((level, index))), level)
