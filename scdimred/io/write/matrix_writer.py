@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ...engine import budget
-from ...engine.reduce import Task, active_client, fold
+from ...engine.reduce import Task, active_client, tree_reduce
 from ...engine.threads import spans, thread_map
 from ...errors import InputError
 from ...matrix.block import Block, survey_indices
@@ -135,7 +135,7 @@ def _run_tasks(sink: Sink, key: str, n_tasks: int, task: Callable[[int], Task], 
         return
     # Every task must have ended before a second attempt reuses its file.
     options: dict[str, Any] = {"label": label, "task_bytes": task_bytes}
-    if errors := fold(
+    if errors := tree_reduce(
         n_tasks, lambda number: partial(_catch_retry_errors, task(number)), add, lambda *_: None, **options
     ):
         raise errors[0]
