@@ -20,7 +20,7 @@ def check_order(config: Config) -> None:
     for step in config.steps:
         declaration, done = declared(step.name), transformed_by.setdefault(step.arguments.get("layer"), [])
         unfit = [name for name in done if declaration.takes and declared(name).gives not in declaration.takes]
-        if unfit and not step.adapt:
+        if unfit and unfit[-1] == done[-1] and not step.adapt:  # the last one decides what X holds
             remedy = "Keep one of them." if unfit[0] == step.name else f"Move it before {unfit[0]}."
             raise InputError(f"The step {step.name} cannot come after {unfit[0]}. {remedy}")
         if declaration.gives:
