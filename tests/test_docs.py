@@ -25,7 +25,8 @@ def test_the_tutorial_runs(tmp_path):
 
 
 def test_the_examples_of_a_new_transform_and_step_need_only_their_own_files(tmp_path):
-    shutil.copytree(ROOT / "scdimred", tmp_path / "scdimred")
+    being_written = shutil.ignore_patterns("*.tmp.*", "*.pyc.*")  # by any other process
+    shutil.copytree(ROOT / "scdimred", tmp_path / "scdimred", ignore=being_written)
     for path, code in re.findall(r"```python\n# (\S+)\n(.*?)```", (ROOT / "docs/architecture.md").read_text(), re.S):
         (file := tmp_path / path).write_text(code)
         steps = re.findall(r"@step.*\ndef (\w+)", code)

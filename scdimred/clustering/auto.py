@@ -1,10 +1,12 @@
 """Clustering without a resolution: over-cluster the graph into pieces, and merge those into a tree."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
 
 import numpy as np
+import scipy.sparse as sp
 
 from ..engine import budget
 from ..matrix.matrix import Matrix
@@ -23,6 +25,8 @@ PLAIN_EVIDENCE = 3.0  # groups with more evidence are split at the fine level, h
 BYTES_PER_PROFILE_VALUE = 128
 OVERALL_SCORE = 1.25  # threshold for the root mean square of all genes' scores, which is up to 1 for noise
 N_MARKERS = 5
+OWN_SHARE = 0.9  # of a cluster's cells in one batch, for a type that only that batch may have
+FEWEST_CELLS = 10  # of a cluster in a batch, to count as present there
 
 
 @dataclass(frozen=True)
@@ -91,10 +95,11 @@ class Splits:
     markers: list[tuple[np.ndarray, np.ndarray]]
 
 
-def join_pieces(pieces: Pieces, leaf_sizes: np.ndarray) -> Splits:
+def join_pieces(pieces: Pieces, leaf_sizes: np.ndarray, corrected: Sequence[Groups] = ()) -> Splits:
     """Merge the pieces into a tree by average linkage.
 
     A split's strength is the probability that two cells, one from each side, differ in type; 0 if it may be noise.
+    `corrected` gives the nodes' batches, for each column whose effect was removed before the graph was built.
     """
     sizes, n_joined = pieces.places.sizes, len(pieces.joinable)
     children, strengths = average_linkage(1 - pieces.likeness, sizes)
@@ -110,6 +115,10 @@ def join_pieces(pieces: Pieces, leaf_sizes: np.ndarray) -> Splits:
     if pieces.rule == "embedding":
         evidence = gap_evidence(pieces.places.joined(children), children)
 
+    for batches in corrected:
+        raised = _parts_own_type(pieces, children, batches) & (strengths >= LEVELS["_fine"])
+        strengths = np.where(raised, np.maximum(strengths, LEVELS[""]), strengths)
+
     heights = np.zeros(n_joined + len(children))
     for split, pair in enumerate(children):
         below = heights[pair].max()
@@ -120,6 +129,25 @@ def join_pieces(pieces: Pieces, leaf_sizes: np.ndarray) -> Splits:
     nodes = np.append(pieces.joinable, len(leaf_sizes) + np.argsort(order))
     tree = Tree(leaf_sizes, nodes[children[order]], heights[n_joined:][order])
     return Splits(tree, evidence[order], [markers[split] for split in order])
+
+
+def _parts_own_type(pieces: Pieces, children: np.ndarray, batches: Groups) -> np.ndarray:
+    """Mark the splits that part cells of one batch from a group in which that batch mixes with others.
+
+    A batch effect would have moved both sides. So these cells are a type that the other batches lack.
+    """
+    ones = np.ones(len(pieces.labels))
+    table = sp.coo_array((ones, (pieces.labels, batches.codes))).tocsr()
+    counts, overall = list(table[pieces.joinable].toarray()), table.sum(axis=0) / len(ones)
+    found = np.zeros(len(children), bool)
+    for split, (left, right) in enumerate(children):
+        counts.append(counts[left] + counts[right])
+        for side, other in ((counts[left], counts[right]), (counts[right], counts[left])):
+            batch = side.argmax()
+            own, shared = side[batch] / side.sum(), other[batch] / other.sum()
+            mixes = overall[batch] / 2 <= shared <= own - 0.25
+            found[split] |= own >= OWN_SHARE and mixes and min(side[batch], other[batch]) >= FEWEST_CELLS
+    return found
 
 
 def _markers(scores: np.ndarray, means: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

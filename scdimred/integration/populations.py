@@ -8,7 +8,7 @@ import pandas as pd
 import scipy.sparse as sp
 from scipy.spatial.distance import cdist
 
-from ..clustering.auto import Pieces, join_pieces
+from ..clustering.auto import FEWEST_CELLS, OWN_SHARE, Pieces, join_pieces
 from ..clustering.leiden import Level
 from ..clustering.tree import LEVELS
 from ..engine.scratch import read_rows
@@ -20,8 +20,6 @@ from ..stats.moments import Groups
 
 SAMPLE_CELLS = 20_000
 N_NEIGHBORS = 14
-FEWEST_CELLS = 10  # of a cluster in a batch, or outside it, for a centroid
-OWN_SHARE = 0.9  # of a cluster's cells, in one batch
 RIVAL_DISTANCE = 1.5  # times a cluster's own distance from the cells of other batches
 
 

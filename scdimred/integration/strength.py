@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..clustering.auto import FEWEST_CELLS
 from ..matrix.matrix import Matrix
 from ..metrics.mixing import POORLY_MIXED, batch_mixing
 from ..stats.moments import Groups
 from .harmony import Harmonized
-from .populations import FEWEST_CELLS, Populations
+from .populations import Populations
 
 THETAS = 2.0, 4.0, 8.0
 WELL_MIXED = 0.8

@@ -9,7 +9,7 @@ import pandas as pd
 from anndata import AnnData
 
 from ..adapter.records.clusters import Restriction, cluster_column, normalized_expression
-from ..adapter.records.graph import embedding_behind, graph_from, graph_of, graph_used
+from ..adapter.records.graph import batches_behind, embedding_behind, graph_from, graph_of, graph_used
 from ..adapter.records.trees import COLUMNS, drop_tree, store_tree
 from ..adapter.steps.declaration import Arguments, Cost, Key, Size
 from ..adapter.steps.decorator import step
@@ -139,7 +139,9 @@ def leiden(
         if pieces.rule == "embedding":
             log.info("X holds no genes that are on in some cells and off in others, so gaps alone tell clusters apart.")
         leaves = graph.extend_labels(pieces.labels)
-        splits = join_pieces(pieces, Groups(leaves, pieces.labels.max() + 1).sizes())
+        columns = batches_behind(adata, neighbors_key) if recorded else []
+        corrected = [Groups(column.codes[nodes], column.count) for column in columns]
+        splits = join_pieces(pieces, Groups(leaves, pieces.labels.max() + 1).sizes(), corrected)
         adata.uns[key] = record("auto") | {"evidence": pieces.rule}
         store_tree(adata, key, splits, leaves, genes, restriction)
     return adata if copy else None

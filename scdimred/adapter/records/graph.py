@@ -11,6 +11,8 @@ from ...errors import InputError, suggest
 from ...graph.build import Graph
 from ...graph.edges import survey_edges
 from ...matrix.row_arrays import Embedding
+from ...stats.moments import Groups
+from ..annotations import batches_of
 from ..lazy.array import as_element, from_element
 from ..steps.declaration import Arguments, Key
 from ..values.matrices import embedding_of
@@ -53,6 +55,14 @@ def embedding_behind(adata: AnnData, neighbors_key: str | None = None) -> Embedd
     """Return the embedding in which the neighbours were found, for all cells. See also `Graph.at_nodes`."""
     params = _record(adata, neighbors_key).get("params", {})
     return embedding_of(adata, params.get("use_rep"), params.get("n_pcs"))
+
+
+def batches_behind(adata: AnnData, neighbors_key: str | None = None) -> list[Groups]:
+    """Return the batches that Harmony corrected for, if the neighbours were found in its embedding."""
+    harmony = adata.uns.get("harmony", {}).get("params", {})
+    if not harmony or harmony.get("adjusted_basis") != _record(adata, neighbors_key).get("params", {}).get("use_rep"):
+        return []
+    return [batches_of(adata, key)[0] for key in harmony["key"] if key in adata.obs and adata.obs[key].notna().all()]
 
 
 def graph_keys(key_added: str | None) -> list[Key]:
