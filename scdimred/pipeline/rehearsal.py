@@ -16,7 +16,7 @@ from ..adapter.values.matrices import matrix_of
 from ..engine.progress import log
 from ..engine.settings import settings
 from ..errors import InputError
-from ..markers.differential import EXACT_CELLS
+from ..markers.cell_tests import EXACT_CELLS
 from ..matrix.block import Block
 from ..matrix.scan import load_sparse
 from ..matrix.source import Source

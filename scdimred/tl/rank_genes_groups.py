@@ -14,13 +14,13 @@ from ..engine import budget
 from ..engine.progress import log
 from ..engine.threads import thread_map
 from ..errors import InputError, suggest
-from ..markers import differential
+from ..markers import cell_tests
 from ..metrics.labels import encode_labels
 from ..stats.moments import Groups
 from ..stats.ranks import ALL_CELLS
 
 METHODS = ("t-test", "t-test_overestim_var", "wilcoxon", "logreg")
-CORRECTIONS = {"benjamini-hochberg": differential.benjamini_hochberg, "bonferroni": differential.bonferroni}
+CORRECTIONS = {"benjamini-hochberg": cell_tests.benjamini_hochberg, "bonferroni": cell_tests.bonferroni}
 COLUMNS = {"names": "O", "scores": "f4", "pvals": "f8", "pvals_adj": "f8", "logfoldchanges": "f4"}
 BYTES_PER_RESULT = 96  # per group and gene: the sums, the five columns and the shares
 
@@ -138,7 +138,7 @@ def rank_genes_groups(
     codes = numbers[codes]
     matrix, sides = matrix.take(codes >= 0), Groups(codes[codes >= 0], int(codes.max()) + 1)
     base = base if base == ALL_CELLS else len(tested)
-    exact = matrix.shape[0] <= differential.EXACT_CELLS if exact is None else exact
+    exact = matrix.shape[0] <= cell_tests.EXACT_CELLS if exact is None else exact
 
     genes, labels = var.index.to_numpy(object), [names[group] for group in tested]
     length = min(int(n_genes or len(genes)), len(genes))
@@ -147,8 +147,8 @@ def rank_genes_groups(
 
     def report(group: int) -> float:
         found = test(group)
-        order = differential.best_first(found.scores, rankby_abs)[:length]
-        adjusted, change = CORRECTIONS[corr_method](found.pvals), differential.log2_fold_change(found.means, logarithm)
+        order = cell_tests.best_first(found.scores, rankby_abs)[:length]
+        adjusted, change = CORRECTIONS[corr_method](found.pvals), cell_tests.log2_fold_change(found.means, logarithm)
         for key, values in zip(COLUMNS, (genes, found.scores, found.pvals, adjusted, change), strict=True):
             result[key][labels[group]] = values[order]
         shares[:, group] = found.shares
@@ -156,11 +156,11 @@ def rank_genes_groups(
 
     if tested:
         if method == "wilcoxon":
-            test = differential.wilcoxon(matrix, sides, base, tie_correct=tie_correct, exact=exact)
+            test = cell_tests.wilcoxon(matrix, sides, base, tie_correct=tie_correct, exact=exact)
         elif method == "logreg":
-            test = differential.logistic(matrix, sides, base)
+            test = cell_tests.logistic(matrix, sides, base)
         else:
-            test = differential.welch(matrix, sides, base, overestimate=method != "t-test")
+            test = cell_tests.welch(matrix, sides, base, overestimate=method != "t-test")
         errors = thread_map(report, range(len(tested)))
     else:
         result = {}  # a table without columns cannot be stored
