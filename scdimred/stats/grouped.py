@@ -29,12 +29,12 @@ def _sums(part: Matrix, codes: np.ndarray) -> dict[int, np.ndarray]:
     return dict(zip(present.tolist(), sums, strict=True))
 
 
-def grouped_sums(matrix: Matrix, groups: Groups) -> np.ndarray:
+def grouped_sums(matrix: Matrix, groups: Groups, dtype: type = np.float64) -> np.ndarray:
     """Return the sums, groups × genes, which are exact for counts. Every cell must have a group."""
-    sums = np.zeros((groups.count, matrix.shape[1]))
+    sums = np.zeros((groups.count, matrix.shape[1]), dtype)
     for band in scan_bands(matrix, 8 * groups.count):
         part = matrix.take(genes=band)
-        found = scan(part, _sums, per_cell=[groups.codes], label="Summing", partial_bytes=sums[:, band].nbytes)
+        found = scan(part, _sums, per_cell=[groups.codes], label="Summing", partial_bytes=8 * sums[:, band].size)
         for group, each in found.items():
             sums[group, band] = each
     return sums if matrix.offset is None else sums + np.outer(groups.sizes(), matrix.offset)
