@@ -2,6 +2,7 @@
 
 from ..pp.pca import pca
 from .compare import compare
+from .conditions import differential_abundance, differential_expression
 from .cross_validate import cross_validate
 from .cut_clusters import cut_clusters
 from .ingest import ingest
@@ -18,6 +19,8 @@ __all__ = [
     "compare",
     "cross_validate",
     "cut_clusters",
+    "differential_abundance",
+    "differential_expression",
     "ingest",
     "kmeans",
     "leiden",

@@ -1,0 +1,101 @@
+"""The samples of a study of conditions, from the columns of `obs`."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+
+from ..differential.design import Comparison, Study, Untestable, comparison_of
+from ..engine import budget
+from ..engine.progress import log
+from ..errors import InputError, suggest
+from ..metrics.labels import encode_labels
+from ..stats.grouped import crossed
+from ..stats.moments import Groups
+from .annotations import column_of
+
+
+class DonorSamples(NamedTuple):
+    study: Study
+    of_cells: Groups  # each cell's sample, or −1 if it lacks a value
+    reference: int  # among the study's conditions
+
+    @property
+    def compared(self) -> list[int]:
+        return [each for each in range(len(self.study.condition_names)) if each != self.reference]
+
+    def comparison(self, condition: int, samples: np.ndarray, usable: np.ndarray) -> Comparison:
+        """Plan a test on those of `samples` that are `usable`. Its rows are positions in `samples`."""
+        planned = comparison_of(self.study.take(samples[usable]), condition, self.reference)
+        return planned._replace(rows=np.flatnonzero(usable)[planned.rows])
+
+
+def named_groups(adata: AnnData, key: str) -> tuple[Groups, list[str]]:
+    """Return the groups that occur in a column of `obs`, and their names. A cell without a value has the code −1."""
+    codes, names = encode_labels(column_of(adata.obs, key), ignore_labels=None)
+    groups, members = crossed([Groups(codes, len(names))])
+    if not groups.count:
+        raise InputError(f"No cell has a value in obs[{key!r}]. Choose another column.")
+    return groups, list(map(str, names[members[:, 0]]))
+
+
+def _covariate(adata: AnnData, key: str, samples: Groups) -> np.ndarray:
+    """Return samples × columns: the standardised mean of a number, or the share of cells with each category."""
+    used = samples.codes >= 0
+    codes, column = samples.codes[used], adata.obs[key]
+    if pd.api.types.is_numeric_dtype(column):
+        values = column.to_numpy(np.float64, na_value=np.nan)[used]
+        if not np.isfinite(values).all():
+            raise InputError(f"The covariate obs[{key!r}] holds infinite values. Correct them, or leave it out.")
+        log.info(f"The covariate {key!r} is taken as a number. If its values are names, make it a categorical.")
+        values -= values.mean()
+        return (np.bincount(codes, values / (values.std() or 1)) / samples.sizes())[:, None]
+    categories = named_groups(adata, key)[0]
+    budget.require(40 * samples.count * categories.count, f"The {categories.count} values of the covariate {key!r}")
+    pairs, members = crossed([samples, categories])
+    cells = np.zeros((samples.count, categories.count))
+    cells[*members.T] = pairs.sizes()
+    return cells / samples.sizes()[:, None]
+
+
+def donor_samples(
+    adata: AnnData, condition: str, donor: str, covariates: Sequence[str], reference: str | int | None
+) -> DonorSamples:
+    """Find the samples. Refuse a study in which no condition can be compared with the reference."""
+    if not isinstance(donor, str) or donor == condition:
+        raise InputError(
+            f"donor={donor!r} must name the column of obs that says which individual each cell is from. Donors are the "
+            "replicates of this test, so each condition needs several."
+        )
+    (conditions, names), (donors, donor_names) = named_groups(adata, condition), named_groups(adata, donor)
+    complete = (conditions.codes >= 0) & (donors.codes >= 0)
+    for key in (condition, donor, *covariates):
+        if (missing := column_of(adata.obs, key).isna().to_numpy()).any():
+            whose = [donor_names[each] for each in np.unique(donors.codes[missing]) if each >= 0]
+            listed = f" They are of {donor} {', '.join(whose[:10])}{', …' * (len(whose) > 10)}." if whose else ""
+            log.warning(f"{missing.sum()} cells have no value in obs[{key!r}], and are left out of the test.{listed}")
+            complete &= ~missing
+    samples, members = crossed([donors, conditions, Groups(complete.astype(np.int8) - 1, 1)])
+    present, codes = np.unique(members[:, 1], return_inverse=True)
+    names = [names[each] for each in present]
+    if len(names) < 2:
+        raise InputError(f"obs[{condition!r}] needs two or more conditions to compare, and these cells have {names}.")
+    if reference is not None and str(reference) not in names:
+        raise InputError(f"There is no condition {reference!r} in obs[{condition!r}]. {suggest(reference, names)}")
+    study = Study(members[:, 0], codes, names, {key: _covariate(adata, key, samples) for key in covariates})
+    found = DonorSamples(study, samples, 0 if reference is None else names.index(str(reference)))
+
+    reasons = []
+    for each in found.compared:
+        try:
+            comparison_of(study, each, found.reference)
+            return found
+        except Untestable as reason:
+            reasons.append(str(reason))
+    raise InputError(
+        f"obs[{condition!r}] cannot be tested across obs[{donor!r}]: {'; '.join(list(dict.fromkeys(reasons))[:5])}. "
+        "Each condition needs several donors, and must vary among samples whose covariates are alike. Add donors, "
+        "or name other columns."
+    )

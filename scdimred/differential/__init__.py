@@ -1,0 +1,1 @@
+"""Tests between conditions in which the donor, not the cell, is the replicate."""

@@ -1,0 +1,221 @@
+"""What differs between conditions, with donors as the replicates."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+
+from ..adapter.donor_samples import DonorSamples, donor_samples, named_groups
+from ..adapter.steps.decorator import step
+from ..adapter.values.expression import counts_of, counts_under
+from ..adapter.values.held import require_counts
+from ..adapter.values.matrices import element_of
+from ..differential.abundance import abundance_effects
+from ..differential.design import Comparison, Untestable
+from ..differential.gene_effects import gene_effects
+from ..differential.pseudobulk import Pseudobulks, pseudobulks
+from ..differential.quasi_likelihood import Effects
+from ..engine import budget
+from ..engine.progress import log
+from ..errors import InputError, check_numbers
+from ..markers.cell_tests import benjamini_hochberg
+from ..stats.grouped import crossed
+from ..stats.moments import Groups
+
+COLUMNS = ["obs/{condition}", "obs/{donor}", "obs/{groupby}", "obs/{covariates}"]
+ALL_CELLS = "all"  # the name of the only group, where there is no `groupby`
+SIGNIFICANT = 0.05
+BYTES_PER_RESULT = 160  # a row of the table, and its copy when the pieces are joined
+
+
+@dataclass
+class _Results:
+    """Collects the table of a step, and a summary with a row for each group and condition."""
+
+    samples: DonorSamples
+    tables: list[pd.DataFrame] = field(default_factory=list)
+    summary: list[dict[str, Any]] = field(default_factory=list)
+
+    def _labels(self, condition: int) -> dict[str, str]:
+        names = self.samples.study.condition_names
+        return {"condition": names[condition], "reference": names[self.samples.reference]}
+
+    def add(
+        self, group: str, condition: int, comparison: Comparison, effects: Effects, first: dict, last: dict
+    ) -> None:
+        """Add the tests of one comparison, between the columns `first` and `last`, from the lowest p-value up."""
+        pvalue = effects.pvalue
+        tests = {"log2fc": effects.log2fc, "pvalue": pvalue, "padj": benjamini_hochberg(pvalue)}
+        tests |= {"log2fc_se": effects.standard_error, "statistic": effects.statistic}
+        table = pd.DataFrame({"group": group} | first | tests | last | self._labels(condition))
+        self.tables.append(table.take(np.lexsort((-np.abs(effects.statistic), pvalue))))
+        n_reference, n_condition = np.bincount(comparison.treated)
+        numbers = {"n_donors": n_condition, "n_donors_reference": n_reference, "n_pairs": comparison.n_pairs}
+        numbers |= {"n_tested": len(table), "n_significant": (tests["padj"] <= SIGNIFICANT).sum()}
+        self.summary.append({"group": group} | self._labels(condition) | numbers | {"skipped": ""})
+
+    def skip(self, group: str, condition: int, reason: str) -> None:
+        numbers = dict.fromkeys(("n_donors", "n_donors_reference", "n_pairs", "n_tested", "n_significant"), 0)
+        self.summary.append({"group": group} | self._labels(condition) | numbers | {"skipped": reason})
+
+    def finish(self, adata: AnnData, key: str, params: dict[str, Any], remedy: str) -> pd.DataFrame:
+        """Name what was skipped, write the summary to `uns[key]`, and return the table."""
+        skipped = defaultdict(list)
+        for row in (row for row in self.summary if row["skipped"]):
+            skipped[row["condition"], row["skipped"]].append(row["group"])
+        clauses = [f"{name!r} in {', '.join(groups)}, as {reason}" for (name, reason), groups in skipped.items()]
+        if not self.tables:
+            raise InputError(f"Nothing can be tested: not {'; nor '.join(clauses[:5])}. {remedy}")
+        if clauses:
+            log.warning(f"Not tested by {key}: {'; '.join(clauses)}.")
+        reference = self.summary[0]["reference"]
+        log.info(f"The fold changes of {key} are over {params['condition']} = {reference!r}.")
+        params = {name: value for name, value in params.items() if value is not None} | {"reference": reference}
+        summary = pd.DataFrame(self.summary)
+        texts = dict.fromkeys(("group", "condition", "reference", "skipped"), object)
+        summary = summary.astype(texts).set_axis(pd.Index(summary.index.map(str), object))
+        adata.uns[key] = {"params": params, "summary": summary}
+        return pd.concat(self.tables, ignore_index=True)
+
+
+def _listed(covariates: str | Sequence[str] | None) -> list[str]:
+    return [covariates] if isinstance(covariates, str) else list(dict.fromkeys(covariates or ()))
+
+
+def _test_genes(results: _Results, group: str, found: Pseudobulks, genes: pd.Index) -> None:
+    usable = found.sums.any(axis=1)
+    for condition in results.samples.compared:
+        try:
+            comparison = results.samples.comparison(condition, found.samples, usable)
+            tested, means, effects = gene_effects(found.sums, comparison)
+        except Untestable as reason:
+            results.skip(group, condition, str(reason))
+        else:
+            n_rows = len(tested) + sum(map(len, results.tables))
+            budget.require(BYTES_PER_RESULT * n_rows, f"A table of {n_rows} tests")
+            results.add(group, condition, comparison, effects, {"gene": genes[tested]}, {"mean_count": means})
+
+
+@step(needs=COLUMNS, makes=["uns/{key_added|differential_expression}"], describes="obs/{groupby}")
+def differential_expression(
+    adata: AnnData,
+    condition: str,
+    *,
+    donor: str,
+    groupby: str | None = None,
+    covariates: str | Sequence[str] | None = None,
+    reference: str | int | None = None,
+    min_cells: int = 1,
+    layer: str | None = None,
+    key_added: str | None = None,
+) -> pd.DataFrame:
+    """Test which genes differ between conditions within each group of cells, on the summed counts of each donor.
+
+    The test is a negative binomial quasi-likelihood test. Donors who have both conditions are compared with themselves.
+    `uns["differential_expression"]["summary"]` gives the donors behind each comparison, or the reason it was skipped.
+
+    Parameters
+    ----------
+    condition
+        The column of `obs` that holds the conditions. Each is compared with the reference.
+    donor
+        The column that says which individual each cell is from. Each condition needs two or more.
+    groupby
+        The column of clusters or cell types. By default all cells are one group, named "all".
+    covariates
+        Columns to adjust for, such as sex, age or a batch. Numeric columns are taken as numbers, all others as names.
+    reference
+        The condition to compare with. Default: the first category, or the first value in sorted order.
+    min_cells
+        Leave a donor's condition out of a group in which it has fewer cells than this.
+    layer
+        The layer that holds the counts. By default they are found, whatever has been done to X.
+    key_added
+        Use this key in `uns` instead.
+
+    Returns
+    -------
+    A row for each group, condition and gene with enough counts: `group`, `gene`, `log2fc` (of `condition` over
+    `reference`), `pvalue`, `padj` (Benjamini-Hochberg, within the group and condition), `log2fc_se`, `statistic` (a t)
+    and `mean_count` (of the samples' sums).
+    """
+    check_numbers(1, whole=True, min_cells=min_cells)
+    covariates = _listed(covariates)
+    results = _Results(samples := donor_samples(adata, condition, donor, covariates, reference))
+    one_group = Groups(np.zeros(adata.n_obs, np.int8), 1), [ALL_CELLS]
+    groups, names = one_group if groupby is None else named_groups(adata, groupby)
+    if layer is None:
+        counts = counts_of(adata, "differential_expression")
+    else:
+        counts = counts_under(element_of(adata, layer)) or element_of(adata, layer)
+    require_counts(counts, "differential_expression")
+
+    sums = pseudobulks(counts.matrix, groups, samples.of_cells, min_cells)
+    for name in names:  # no name is bound to the sums, so those of one batch are gone before the next is read
+        _test_genes(results, name, next(sums), adata.var_names)
+    params = {"condition": condition, "donor": donor, "groupby": groupby, "min_cells": min_cells, "layer": layer}
+    params["covariates"] = np.array(covariates, object)
+    remedy = "Use larger groups, fewer covariates or a lower min_cells."
+    return results.finish(adata, key_added or "differential_expression", params, remedy)
+
+
+@step(needs=COLUMNS, makes=["uns/{key_added|differential_abundance}"], describes="obs/{groupby}")
+def differential_abundance(
+    adata: AnnData,
+    condition: str,
+    *,
+    donor: str,
+    groupby: str,
+    covariates: str | Sequence[str] | None = None,
+    reference: str | int | None = None,
+    key_added: str | None = None,
+) -> pd.DataFrame:
+    """Test which groups of cells are larger or smaller in a condition, on each donor's numbers of cells.
+
+    Changes are measured against the groups that do not change, so one that grows does not make all others seem to
+    shrink. `uns["differential_abundance"]["summary"]` gives the donors behind each comparison, and what was skipped.
+
+    Parameters
+    ----------
+    condition, donor, covariates, reference, key_added
+        As for :func:`differential_expression`.
+    groupby
+        The column of clusters or cell types.
+
+    Returns
+    -------
+    A row for each group and condition: `group`, `log2fc` (of `condition` over `reference`), `pvalue`, `padj`
+    (Benjamini-Hochberg, within the condition), `log2fc_se` and `statistic` (a t); `share` and `share_reference`, the
+    group's mean share of a donor's cells; and `baseline`, whether it is among those that changes are measured against.
+    """
+    if groupby is None:
+        raise InputError("differential_abundance compares groups of cells. Name their column with groupby=.")
+    covariates = _listed(covariates)
+    results = _Results(samples := donor_samples(adata, condition, donor, covariates, reference))
+    groups, names = named_groups(adata, groupby)
+    budget.require(32 * groups.count * samples.of_cells.count, f"Counting the cells of {groups.count} groups")
+    units, members = crossed([groups, samples.of_cells])
+    all_cells = np.zeros((groups.count, samples.of_cells.count))
+    all_cells[*members.T] = units.sizes()
+
+    for each in samples.compared:
+        try:
+            comparison = samples.comparison(each, np.arange(samples.of_cells.count), all_cells.any(axis=0))
+            cells = all_cells[:, comparison.rows]
+            present = cells.any(axis=1)
+            effects, baseline = abundance_effects(cells[present], comparison)
+        except Untestable as reason:
+            results.skip(ALL_CELLS, each, str(reason))
+            continue
+        shares, treated = cells[present] / cells.sum(axis=0), comparison.treated
+        described = {"share": shares[:, treated].mean(axis=1), "share_reference": shares[:, ~treated].mean(axis=1)}
+        tested = {"group": np.array(names, object)[present]}
+        results.add(ALL_CELLS, each, comparison, effects, tested, described | {"baseline": baseline})
+        for group in np.flatnonzero(~present):
+            results.skip(names[group], each, "the compared donors have no such cells")
+    params = {"condition": condition, "donor": donor, "groupby": groupby, "covariates": np.array(covariates, object)}
+    return results.finish(adata, key_added or "differential_abundance", params, "Choose another groupby.")
