@@ -103,20 +103,20 @@ def labelled(
     return Labelled(Cells(matrix.take(mask), classes, names, donors), mask, donor_names, record)
 
 
-def donor_column(adata: AnnData, found: Labelled) -> str | None:
-    """Return a column with a name like "donor" in whose groups the labels are constant, if there is one."""
+def donor_column(adata: AnnData, labels: str, mask: np.ndarray, classes: np.ndarray) -> str | None:
+    """Return a column with a name like "donor" in whose groups the `classes` of the masked cells are constant."""
     for name in (name for name in adata.obs.columns if str(name).lower().replace(".", "_") in DONOR_COLUMNS):
         donors = pd.Categorical(adata.obs[name])
-        codes, label_of = donors.codes[found.mask], np.zeros(len(donors.categories) + 1, np.int32)
-        label_of[codes] = found.cells.classes.codes
+        codes, label_of = donors.codes[mask], np.zeros(len(donors.categories) + 1, np.int32)
+        label_of[codes] = classes
         repeats = len(pd.unique(codes)) < len(codes)
-        if name != found.record["labels"] and repeats and (label_of[codes] == found.cells.classes.codes).all():
+        if name != labels and repeats and (label_of[codes] == classes).all():
             return name
     return None
 
 
 def refuse_split_donors(adata: AnnData, found: Labelled, groups: Column | bool | None) -> None:
-    if groups is None and (name := donor_column(adata, found)):
+    if groups is None and (name := donor_column(adata, found.record["labels"], found.mask, found.cells.classes.codes)):
         raise InputError(
             f"The labels are constant within each group of obs[{name!r}], so a split by cell would only test whether "
             f"a donor can be recognised. Pass groups={name!r} (in a config, donor: {name}), or groups=False if its "
