@@ -8,6 +8,7 @@ import pandas as pd
 from anndata import AnnData
 
 from ..adapter.annotations import column_of, gene_mask
+from ..adapter.labelled import donor_column
 from ..adapter.steps.decorator import step
 from ..adapter.values.expression import expression_of
 from ..engine import budget
@@ -130,6 +131,12 @@ def rank_genes_groups(
         log.warning(f"Not tested, as a side has under 2 cells: {groupby} {', '.join(names[g] for g in skipped)}.")
     if n_left_out := adata.n_obs - int(sizes.sum()):
         log.info(f"{n_left_out} cells have no value in obs[{groupby!r}], and are left out of the markers.")
+    if tested and (donor := donor_column(adata, groupby, codes >= 0, codes[codes >= 0])):
+        log.warning(
+            f"obs[{groupby!r}] is constant within each group of obs[{donor!r}], so these p-values do not hold: they "
+            f"count cells as replicates. Compare donors with tl.differential_expression(adata, {groupby!r}, "
+            f"donor={donor!r}) and tl.differential_abundance."
+        )
 
     # Number the tested groups first. The reference, or all remaining cells, becomes one more group.
     numbers = np.full(len(names) + 1, -1, np.int32)
