@@ -88,9 +88,10 @@ def abundance(obs, removed_type):
         ]
         after = ours(step, cells, halved)
         called, hit = after["padj"] <= FDR, after["group"] == removed_type
+        change = after["log2fc"][hit].mean()
         print(
             f"Abundance, {kind}: {share_with_a_finding(found, ['trial']):.1%} of the trials find a type. With "
-            f"{removed_type} halved, {called[hit].mean():.0%} find it, at a log2fc of {after['log2fc'][hit].mean():.2f}, "
+            f"{removed_type} halved, {called[hit].mean():.0%} find it, at a log2fc of {change:.2f}, "
             f"and {called[~hit].mean():.1%} of the other types."
         )
 

@@ -13,6 +13,7 @@ PACKAGE = Path(scdimred.__file__).parent
 ORDER = [
     *("cli", "pipeline", "report"),
     *("pl", "tl", "pp", "get", "files", "adapter"),
+    "differential",
     *("drawing", "integration", "markers", "selection", "metrics", "graph", "clustering", "decomposition"),
     *("preprocessing", "stats", "io", "matrix", "engine", "errors"),
 ]

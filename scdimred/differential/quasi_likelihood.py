@@ -1,5 +1,6 @@
 """The quasi-likelihood test of a condition (Lund et al. 2012), for genes and for cell types alike."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -30,8 +31,10 @@ class Effects(NamedTuple):
         return 2 * stdtr(self.freedom, -np.abs(self.statistic))
 
 
-def _chunks(genes: np.ndarray, stratum: Stratum) -> list[np.ndarray]:
-    return [genes[part] for part in spans(len(genes), max(CHUNK_ENTRIES // stratum.samples.size, 1))]
+def _in_chunks(function: Callable[[np.ndarray], np.ndarray], genes: np.ndarray, stratum: Stratum) -> np.ndarray:
+    """Call a function on a few genes at a time, and join its results along their last axis."""
+    chunks = [genes[part] for part in spans(len(genes), max(CHUNK_ENTRIES // stratum.samples.size, 1))]
+    return np.hstack(thread_map(function, chunks, task_bytes=8 * CHUNK_ENTRIES * (20 + 3 * stratum.design.shape[1])))
 
 
 def _padded(counts: np.ndarray, sizes: np.ndarray, stratum: Stratum) -> np.ndarray:
@@ -57,7 +60,7 @@ def _dispersions(counts: np.ndarray, sizes: np.ndarray, stratum: Stratum, levels
     sampled = np.argsort(levels, kind="stable")[:: max(len(levels) // DISPERSION_GENES, 1)]
     dispersions = np.full(len(levels), FIRST_DISPERSION)
     for _ in range(DISPERSION_ROUNDS):
-        estimates = np.concatenate(thread_map(estimate, _chunks(sampled, stratum)))
+        estimates = _in_chunks(estimate, sampled, stratum)
         dispersions = trend(levels[sampled], estimates, _winsorized_mean, at=levels).clip(*DISPERSION_LIMITS)
     return dispersions
 
@@ -98,7 +101,7 @@ def _stratum_effects(counts: np.ndarray, sizes: np.ndarray, stratum: Stratum) ->
 
     levels = np.log1p(counts.sum(axis=1, dtype=np.float64))
     dispersions = _dispersions(counts, sizes, stratum, levels)
-    found = np.hstack(thread_map(fitted, _chunks(np.arange(len(counts)), stratum)))
+    found = _in_chunks(fitted, np.arange(len(counts)), stratum)
     change, gain, unscaled, poisson, scale, freedom, safe_freedom = found
     scale, gained = moderated(scale, freedom, levels)
     scale = np.maximum(scale, poisson)  # counts vary at least as much as sampling makes them

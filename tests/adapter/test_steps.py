@@ -42,6 +42,8 @@ CALLS = {
     "cut_clusters": {"n_clusters": 2},
     "kmeans": {"n_clusters": 3},
     "rank_genes_groups": {"groupby": "leiden"},
+    "differential_expression": {"condition": "sample", "donor": "litter", "groupby": "leiden"},
+    "differential_abundance": {"condition": "sample", "donor": "litter", "groupby": "leiden"},
     "name_clusters": {"names": {0: "first"}},
     "rank_features": {"labels": "cell_type", "method": "f_test"},
     "cross_validate": {"labels": "cell_type", "probabilities": True},
@@ -56,6 +58,7 @@ def before_each(request, tmp_path_factory):
     """For each step, the AnnData just before it, and its arguments."""
     cells, reference, found = typed_cells(200), typed_cells(200), {}
     adata = as_form(cells.X.toarray(), request.param, tmp_path_factory.mktemp("cells"), obs=cells.obs, var=cells.var)
+    adata.obs["litter"] = np.arange(adata.n_obs) // 50
     adata.raw = adata.copy()
     for step in (sd.pp.normalize_total, sd.pp.log1p, sd.pp.pca):
         step(reference)
