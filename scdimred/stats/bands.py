@@ -20,7 +20,11 @@ def gene_bands(gene_bytes: np.ndarray) -> list[slice]:
     return cut_by_weight(gene_bytes, max(SHARE * budget.room(), 1))
 
 
+def partials_held(matrix: Matrix) -> int:
+    """Return how many partials a scan holds at once: one for each level of its tree, and two more."""
+    return 2 + len(matrix.source.partition_bounds()).bit_length()
+
+
 def scan_bands(matrix: Matrix, partial_bytes_each: float, count: int | None = None) -> list[slice]:
-    """Return bands of genes, or of `count` groups, for a scan. It holds a partial per tree level, and two more."""
-    n_partials = 2 + len(matrix.source.partition_bounds()).bit_length()
-    return gene_bands(np.full(count or matrix.shape[1], n_partials * partial_bytes_each))
+    """Return bands of genes, or of `count` groups, for a scan."""
+    return gene_bands(np.full(count or matrix.shape[1], partials_held(matrix) * partial_bytes_each))

@@ -7,7 +7,7 @@ from ..engine.jit import kernel
 from ..engine.threads import spans
 from ..matrix.matrix import Matrix
 from ..matrix.scan import scan
-from .bands import scan_bands
+from .bands import partials_held, scan_bands
 from .moments import Groups, Moments, moments
 
 
@@ -32,9 +32,12 @@ def _sums(part: Matrix, codes: np.ndarray) -> dict[int, np.ndarray]:
 def grouped_sums(matrix: Matrix, groups: Groups, dtype: type = np.float64) -> np.ndarray:
     """Return the sums, groups × genes, which are exact for counts. Every cell must have a group."""
     sums = np.zeros((groups.count, matrix.shape[1]), dtype)
-    for band in scan_bands(matrix, 8 * groups.count):
+    # A partition sums only the groups that it holds. Where cells lie by sample, that is few of them.
+    n_sums = sum(len(pd.unique(groups.codes[rows])) for rows in matrix.partitions())
+    gene_bytes = 8 * min(groups.count, n_sums / partials_held(matrix))
+    for band in scan_bands(matrix, gene_bytes):
         part = matrix.take(genes=band)
-        found = scan(part, _sums, per_cell=[groups.codes], label="Summing", partial_bytes=8 * sums[:, band].size)
+        found = scan(part, _sums, per_cell=[groups.codes], label="Summing", partial_bytes=gene_bytes * part.shape[1])
         for group, each in found.items():
             sums[group, band] = each
     return sums if matrix.offset is None else sums + np.outer(groups.sizes(), matrix.offset)
