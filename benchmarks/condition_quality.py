@@ -21,6 +21,11 @@ import scdimred as sd
 FDR, THEIR_TOP, OUR_TOP = 0.05, 200, 250
 COLUMNS = {"donor": "donor", "groupby": "cell_type"}
 KEYS = ["trial", "group"]
+EDGER = {  # The first is the reference. The others show how much the ranking depends on edgeR's own options.
+    "robust": {"filter": "design", "robust": True},
+    "not-robust": {"filter": "design", "robust": False},
+    "filtered-by-group": {"filter": "group", "robust": True},
+}
 
 
 def trials(obs):
@@ -42,14 +47,14 @@ def ours(step, adata, conditions, **options):
     return pd.concat(tables)
 
 
-def theirs(sums, conditions, kind, gene_filter, cache):
+def theirs(sums, conditions, kind, way, cache):
     """Return edgeR's tests of the same trials, in our columns. `sums` has a row for each type, donor and condition."""
     if not cache.exists():
         tables, jobs, keys = {}, [], []
         for number, (group, rows) in enumerate(sums.obs.groupby("cell_type", observed=True).indices.items()):
             tables[f"{number}.csv"] = sums.X[rows]
             for trial, treated in enumerate(conditions):
-                job = {"job": len(keys), "table": f"{number}.csv", "column": range(len(rows)), "filter": gene_filter}
+                job = {"job": len(keys), "table": f"{number}.csv", "column": range(len(rows))} | EDGER[way]
                 job |= {"donor": sums.obs["donor"].cat.codes.to_numpy()[rows], "treated": treated[rows]}
                 jobs.append(pd.DataFrame(job | {"paired": kind != "split"}).dropna())
                 keys.append((trial, group))
@@ -70,8 +75,8 @@ def agreement(own, other):
     rows = {}
     for group, reference in other.groupby("group"):
         found, reference = own[own["group"] == group].set_index("gene"), reference.set_index("gene")
-        best = reference["pvalue"].nsmallest(THEIR_TOP).index
-        rows[group] = found["log2fc"].corr(reference["log2fc"]), best.isin(found.index[:OUR_TOP]).mean()
+        best, top = reference["pvalue"].nsmallest(THEIR_TOP).index, found["pvalue"].nsmallest(OUR_TOP).index
+        rows[group] = found["log2fc"].corr(reference["log2fc"]), best.isin(top).mean()
     return pd.DataFrame(rows, index=["correlation", "top genes"]).T
 
 
@@ -112,16 +117,18 @@ def main():
         start = time.process_time()
         own = ours(sd.tl.differential_expression, adata, of_cells)
         print(f"\n{kind}: {(time.process_time() - start) / len(of_cells):.2f} CPU seconds a trial, from the cells")
-        for gene_filter in ("design", "group") if kind == "real" else ("design",):
-            other = theirs(
-                sums, of_sums, kind, gene_filter, options.work / f"{options.data.stem}-{kind}-{gene_filter}.csv"
-            )
-            if kind == "real":
-                rows = [[name, *(f"{x:.3f}" for x in row)] for name, row in agreement(own, other).iterrows()]
-                print(markdown([f"edgeR, genes filtered by {gene_filter}", "Correlation", "Top genes"], rows))
-            else:
-                shares = share_with_a_finding(own), share_with_a_finding(other)
-                print("Pairs of a trial and a type that find a gene: ours {:.1%}, edgeR {:.1%}".format(*shares))
+        others = {
+            way: theirs(sums, of_sums, kind, way, options.work / f"{options.data.stem}-{kind}-{way}.csv")
+            for way in (EDGER if kind == "real" else ["robust"])
+        }
+        if kind == "real":
+            for way, other in others.items():
+                table = agreement(own, other).assign(itself=agreement(others["robust"], other)["top genes"])
+                rows = [[name, *(f"{value:.3f}" for value in row)] for name, row in table.iterrows()]
+                print(markdown([f"edgeR, {way}", "Correlation", "Top genes in ours", "In robust edgeR's"], rows))
+        else:
+            shares = share_with_a_finding(own), share_with_a_finding(others["robust"])
+            print("Pairs of a trial and a type that find a gene: ours {:.1%}, edgeR {:.1%}".format(*shares))
     abundance(adata.obs, options.removed_type)
 
 

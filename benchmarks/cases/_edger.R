@@ -1,6 +1,6 @@
 # edgeR's quasi-likelihood test of many tables: Rscript _edger.R FOLDER.
-# FOLDER/jobs.csv has a row for each sample of each job: job, table, column, donor, treated and paired (0 or 1),
-# and filter: whether filterByExpr is given the "design" or the "group".
+# FOLDER/jobs.csv has a row for each sample of each job: job, table, column, donor, treated, paired and robust
+# (0 or 1), and filter: whether filterByExpr is given the "design" or the "group".
 # Each table is a CSV file of genes by samples. Results go to FOLDER/results.csv, and the seconds to standard output.
 suppressMessages(library(edgeR))
 setwd(commandArgs(TRUE)[1])
@@ -12,7 +12,7 @@ test <- function(job) {
   y <- DGEList(tables[[job$table[1]]][, job$column + 1])
   kept <- if (job$filter[1] == "design") filterByExpr(y, design) else filterByExpr(y, group = job$treated)
   y <- estimateDisp(calcNormFactors(y[kept, , keep.lib.sizes = FALSE]), design, tagwise = FALSE)
-  found <- glmQLFTest(glmQLFit(y, design, robust = TRUE))$table
+  found <- glmQLFTest(glmQLFit(y, design, robust = job$robust[1] == 1))$table
   data.frame(job = job$job[1], gene = which(kept) - 1, log2fc = found$logFC, pvalue = found$PValue)
 }
 

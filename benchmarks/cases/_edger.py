@@ -13,6 +13,6 @@ def edger(tables, jobs):
     with tempfile.TemporaryDirectory() as folder:
         for name, counts in tables.items():
             np.savetxt(Path(folder, name), counts.T, "%d", ",")
-        jobs.astype({"treated": int, "paired": int}).to_csv(Path(folder, "jobs.csv"), index=False)
+        jobs.astype({"treated": int, "paired": int, "robust": int}).to_csv(Path(folder, "jobs.csv"), index=False)
         seconds = subprocess.check_output(["Rscript", Path(__file__).with_suffix(".R"), folder])
         return pd.read_csv(Path(folder, "results.csv")), float(seconds)

@@ -62,7 +62,7 @@ def r_edger(data, clock):
     for number, (table, donors, conditions) in enumerate(tables(data)):
         counts[f"{number}.csv"] = table
         job = {"job": number, "table": f"{number}.csv", "column": range(len(donors)), "donor": donors}
-        jobs.append(pd.DataFrame(job | {"treated": conditions, "paired": True, "filter": "design"}))
+        jobs.append(pd.DataFrame(job | {"treated": conditions, "paired": True, "robust": True, "filter": "design"}))
     clock.seconds[STAGE] = edger(counts, pd.concat(jobs))[1]
 
 

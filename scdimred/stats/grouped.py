@@ -31,7 +31,7 @@ def _sums(part: Matrix, codes: np.ndarray) -> dict[int, np.ndarray]:
 
 def grouped_sums(matrix: Matrix, groups: Groups, dtype: type = np.float64) -> np.ndarray:
     """Return the sums, groups × genes, which are exact for counts. Every cell must have a group."""
-    sums = np.zeros((groups.count, matrix.shape[1]), dtype)
+    sums: np.ndarray = np.zeros((groups.count, matrix.shape[1]), dtype)
     # A partition sums only the groups that it holds. Where cells lie by sample, that is few of them.
     n_sums = sum(len(pd.unique(groups.codes[rows])) for rows in matrix.partitions())
     gene_bytes = 8 * min(groups.count, n_sums / partials_held(matrix))

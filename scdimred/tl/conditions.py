@@ -29,6 +29,7 @@ from ..stats.moments import Groups
 COLUMNS = ["obs/{condition}", "obs/{donor}", "obs/{groupby}", "obs/{covariates}"]
 ALL_CELLS = "all"  # the name of the only group, where there is no `groupby`
 SIGNIFICANT = 0.05
+TOP_GENES = 10  # of each comparison, that are also kept in `uns`
 BYTES_PER_RESULT = 160  # a row of the table, and its copy when the pieces are joined
 
 
@@ -63,7 +64,7 @@ class _Results:
         self.summary.append({"group": group} | self._labels(condition) | numbers | {"skipped": reason})
 
     def finish(self, adata: AnnData, key: str, params: dict[str, Any], remedy: str) -> pd.DataFrame:
-        """Name what was skipped, write the summary to `uns[key]`, and return the table."""
+        """Name what was skipped, write the summary and the top findings to `uns[key]`, and return the table."""
         skipped = defaultdict(list)
         for row in (row for row in self.summary if row["skipped"]):
             skipped[row["condition"], row["skipped"]].append(row["group"])
@@ -75,11 +76,10 @@ class _Results:
         reference = self.summary[0]["reference"]
         log.info(f"The fold changes of {key} are over {params['condition']} = {reference!r}.")
         params = {name: value for name, value in params.items() if value is not None} | {"reference": reference}
-        summary = pd.DataFrame(self.summary)
-        texts = dict.fromkeys(("group", "condition", "reference", "skipped"), object)
-        summary = summary.astype(texts).set_axis(pd.Index(summary.index.map(str), object))
-        adata.uns[key] = {"params": params, "summary": summary}
-        return pd.concat(self.tables, ignore_index=True)
+        table = pd.concat(self.tables, ignore_index=True)
+        top = table[table["padj"] <= SIGNIFICANT].groupby(["group", "condition"]).head(TOP_GENES)
+        adata.uns[key] = {"params": params, "summary": pd.DataFrame(self.summary), "top": top.reset_index(drop=True)}
+        return table
 
 
 def _listed(covariates: str | Sequence[str] | None) -> list[str]:
@@ -116,7 +116,8 @@ def differential_expression(
     """Test which genes differ between conditions within each group of cells, on the summed counts of each donor.
 
     The test is a negative binomial quasi-likelihood test. Donors who have both conditions are compared with themselves.
-    `uns["differential_expression"]["summary"]` gives the donors behind each comparison, or the reason it was skipped.
+    In `uns["differential_expression"]`, `summary` gives the donors behind each comparison, or the reason it was
+    skipped, and `top` its first ten genes at a false discovery rate of 5%.
 
     Parameters
     ----------
@@ -158,9 +159,8 @@ def differential_expression(
     for name in names:  # no name is bound to the sums, so those of one batch are gone before the next is read
         _test_genes(results, name, next(sums), adata.var_names)
     params = {"condition": condition, "donor": donor, "groupby": groupby, "min_cells": min_cells, "layer": layer}
-    params["covariates"] = np.array(covariates, object)
     remedy = "Use larger groups, fewer covariates or a lower min_cells."
-    return results.finish(adata, key_added or "differential_expression", params, remedy)
+    return results.finish(adata, key_added or "differential_expression", params | {"covariates": covariates}, remedy)
 
 
 @step(needs=COLUMNS, makes=["uns/{key_added|differential_abundance}"], describes="obs/{groupby}")
@@ -177,7 +177,8 @@ def differential_abundance(
     """Test which groups of cells are larger or smaller in a condition, on each donor's numbers of cells.
 
     Changes are measured against the groups that do not change, so one that grows does not make all others seem to
-    shrink. `uns["differential_abundance"]["summary"]` gives the donors behind each comparison, and what was skipped.
+    shrink. In `uns["differential_abundance"]`, `summary` gives the donors behind each comparison, and `top` the groups
+    that change at a false discovery rate of 5%.
 
     Parameters
     ----------
@@ -217,5 +218,5 @@ def differential_abundance(
         results.add(ALL_CELLS, each, comparison, effects, tested, described | {"baseline": baseline})
         for group in np.flatnonzero(~present):
             results.skip(names[group], each, "the compared donors have no such cells")
-    params = {"condition": condition, "donor": donor, "groupby": groupby, "covariates": np.array(covariates, object)}
+    params = {"condition": condition, "donor": donor, "groupby": groupby, "covariates": covariates}
     return results.finish(adata, key_added or "differential_abundance", params, "Choose another groupby.")
