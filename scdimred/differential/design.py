@@ -97,7 +97,7 @@ def comparison_of(study: Study, condition: int, reference: int) -> Comparison:
         try:
             strata.append(_stratum(study, pairs, treated))
         except Untestable as reason:
-            reasons.append(reason)
+            reasons.append(str(reason))
     if not strata:  # each donor with both conditions then gives one sample, to the side that has fewer
         for pair in pairs.T:
             side = int(len(singles[1]) < len(singles[0]))
@@ -107,8 +107,8 @@ def comparison_of(study: Study, condition: int, reference: int) -> Comparison:
         _require_donors(study, unpaired, sides)
         strata.append(_stratum(study, unpaired, treated))
     except Untestable as reason:
-        reasons.append(reason)
+        reasons.append(str(reason))
     if not strata:
-        raise reasons[0]
+        raise Untestable(reasons[0])
     rows = np.unique(np.concatenate([each.samples.ravel() for each in strata]))
     return Comparison(rows, treated[rows], [Stratum(rows.searchsorted(each.samples), each.design) for each in strata])
