@@ -34,7 +34,9 @@ _READING = {
 _COLUMNS = {
     "labels": ("COLUMN", "true cell types, to score the clusters against"),
     "batch": ("COLUMN", "batches, to choose genes within and to correct with Harmony"),
-    "donor": ("COLUMN", "donors, whom supervised steps keep within one fold"),
+    "donor": ("COLUMN", "donors: the replicates of --condition, and kept within one fold by supervised steps"),
+    "condition": ("COLUMN", "conditions, between which to test expression and abundance in each cluster"),
+    "reference": ("NAME", "the condition that the others are compared with; by default the first category"),
 }
 _RESOURCES = {
     "workers": ("N", "threads; by default the cores that this process was given"),
@@ -62,6 +64,7 @@ def _parser() -> argparse.ArgumentParser:
         added.add_argument(
             "source", nargs="+", metavar="CONFIG|DATA", help="a YAML file, or data for the default steps"
         )
+        added.add_argument("--covariates", action="append", metavar="A,B", help="columns that --condition adjusts for")
         added.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="such as pca.n_comps=30")
         added.add_argument("--overwrite", action="store_true", help="delete an earlier result in the output folder")
         added.set_defaults(paths_from=None)
@@ -93,6 +96,8 @@ def _config(arguments: argparse.Namespace) -> "Config":
     from .pipeline.config.overrides import from_command_line, parse_override
 
     overrides = _given(arguments, _COLUMNS, _READING)
+    if arguments.covariates:
+        overrides["covariates"] = [name.strip() for name in ",".join(arguments.covariates).split(",")]
     overrides |= {f"compute.{name}": value for name, value in _given(arguments, _RESOURCES).items()}
     overrides |= {key: value for key, value in (("output", arguments.out), ("overwrite", arguments.overwrite)) if value}
     changes = [*from_command_line(overrides).items(), *map(parse_override, arguments.set)]

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from anndata import AnnData
 
+from ...adapter.values.expression import find_counts
 from ...adapter.values.held import held_in
 from ...adapter.values.matrices import element_of
 from ...engine.progress import log
@@ -43,6 +44,28 @@ def default_steps(batch: str | None, clusters: str = "leiden", corrected: bool =
         Step("leiden", {"resolution": "auto"}),
         Step("rank_genes_groups", {"groupby": clusters, **MARKERS}, partial(_markers, clusters)),
     ]
+
+
+def condition_steps(expression_by: str | None, abundance_by: str | None) -> list[Step]:
+    """Return the tests that end the default steps when a condition is named, each on its own column of groups."""
+    return [
+        Step("differential_expression", {"groupby": expression_by}, _if_counts_remain),
+        Step("differential_abundance", {"groupby": abundance_by}, partial(_unless_one_group, abundance_by)),
+    ]
+
+
+def _if_counts_remain(adata: AnnData) -> Arguments:
+    if find_counts(adata) is None:
+        log.warning("Expression is not compared between conditions, since that needs counts and the input has none.")
+        return None
+    return {}
+
+
+def _unless_one_group(groupby: str | None, adata: AnnData) -> Arguments:
+    if groupby in adata.obs and adata.obs[groupby].nunique() == 1:
+        log.warning(f"Abundance is not compared between conditions, since {groupby} has only one group.")
+        return None
+    return {}
 
 
 def _holds(adata: AnnData) -> str:

@@ -13,7 +13,7 @@ from ...errors import InputError
 from ...files.reading import read
 from ...metrics.labels import IGNORED
 from .compute import Compute
-from .defaults import default_steps
+from .defaults import condition_steps, default_steps
 from .overrides import listed_steps, with_value
 from .steps import SEEDS, Step, check_arguments, step_name, step_parameters
 from .value_types import match_keys, match_name, parameters_of, require_all, validate_arguments, validate_value
@@ -22,6 +22,7 @@ from .yaml_loader import read_yaml
 MAX_RUNS = 10_000
 WRITTEN_DATA = "data.zarr"  # in the output folder, for a `write` step without a path
 SHARED_BY_A_SWEEP = ("output", "compute", "sweep", "checkpoints", "overwrite", "keep_results")
+CONDITION_STEPS = ("differential_expression", "differential_abundance")
 SECTIONS = ("compute", "steps", "sweep")
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
@@ -36,6 +37,9 @@ class Config:
     labels: str | None = None
     batch: str | None = None
     donor: str | None = None
+    condition: str | None = None
+    reference: str | None = None
+    covariates: list[str] | None = None
     ignore_labels: Sequence[Any] | None = IGNORED
     seed: int | None = None
     compute: Compute = field(default_factory=Compute)
@@ -113,20 +117,34 @@ def _run_config(given: dict[str, Any], base: Path) -> Config:
     steps = []
     for name, arguments in listed_steps(given.get("steps")):
         if name == "defaults":
-            steps += _defaults(config.batch, arguments, base)
+            steps += _defaults(config, arguments, base)
         else:
             steps.append(Step(name, check_arguments(name, arguments, base)))
+    _check_condition(config, steps)
     return replace(config, steps=tuple(_with_shared_arguments(step, config) for step in steps))
 
 
-def _defaults(batch: str | None, changes: object, base: Path) -> list[Step]:
+def _check_condition(config: Config, steps: list[Step]) -> None:
+    """Refuse a condition that cannot be tested, or keys for its tests that no step would use."""
+    tests = [step for step in steps if step.name in CONDITION_STEPS]
+    if config.condition and not config.donor and not all("donor" in step.arguments for step in tests):
+        raise InputError("condition needs donor, since donors are the replicates of its tests. Add --donor COLUMN.")
+    if not tests and (config.condition or config.reference or config.covariates):
+        remedy = f"Add {' or '.join(CONDITION_STEPS)} to steps." if config.condition else "Add --condition COLUMN."
+        raise InputError(f"No step compares conditions, so condition, reference and covariates do nothing. {remedy}")
+
+
+def _defaults(config: Config, changes: object, base: Path) -> list[Step]:
     """Return the default steps, with the arguments in `changes`. A step that is set to false is left out."""
-    known, more = [step.name for step in default_steps(batch)], dict[str, Any]()
+    known, more = [step.name for step in default_steps(config.batch)], dict[str, Any]()
+    known += CONDITION_STEPS if config.condition else ()
     for written, arguments in validate_value(changes or {}, dict[str, Any], "defaults", base).items():
         name = match_name(step_name(written), known, "among the default steps")
         more[name] = arguments is not False and check_arguments(name, None if arguments is True else arguments, base)
     clusters = (more.get("leiden") or {}).get("key_added", "leiden")
-    steps = default_steps(batch, clusters, corrected=more.get("harmony_integrate") is not False)
+    steps = default_steps(config.batch, clusters, corrected=more.get("harmony_integrate") is not False)
+    if config.condition:
+        steps += condition_steps(*((more.get(name) or {}).get("groupby", clusters) for name in CONDITION_STEPS))
     return [
         replace(step, arguments=step.arguments | more.get(step.name, {}))
         for step in steps
@@ -141,6 +159,8 @@ def _with_shared_arguments(step: Step, config: Config) -> Step:
     if "labels" in parameters:
         implied |= {"labels": config.labels, "groups": config.donor}
         implied["ignore_labels"] = None if config.ignore_labels is IGNORED else config.ignore_labels or []
+    if step.name in CONDITION_STEPS:
+        implied |= {key: getattr(config, key) for key in ("condition", "donor", "reference", "covariates")}
     if step.name == "harmony_integrate":
         implied["key"] = config.batch
     if step.name == "write":

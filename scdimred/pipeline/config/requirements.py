@@ -1,13 +1,17 @@
 """Checks of what the steps declare, which find a missing column or a wrong order before any step runs."""
 
+from itertools import takewhile
+
+import numpy as np
 from anndata import AnnData
 
 from ...adapter.annotations import batches_of, column_of
+from ...adapter.donor_samples import donor_samples
 from ...adapter.lazy.names import columns_on_disk
 from ...adapter.steps.declaration import Key, entries_in, maker_of
 from ...errors import InputError, suggest
 from ...metrics.labels import encode_labels
-from .model import Config
+from .model import CONDITION_STEPS, Config
 from .steps import Step, declared, step_parameters
 
 _SMALL_PANEL = 50  # genes, up to which X itself serves as the embedding
@@ -35,16 +39,20 @@ def check_order(config: Config) -> None:
 def check_input(config: Config, adata: AnnData) -> None:
     """Refuse steps that need an entry which neither the input nor an earlier step has. X is not read."""
     columns = [str(name) for name in adata.obs.columns]
+    made = [key for step in config.steps for key in step.makes]
     named = {config.labels, config.batch, config.donor} | {key.name for step in config.steps for key in step.needs}
     for name in filter(named.__contains__, columns_on_disk(adata.obs)):
         column_of(adata.obs, name)  # raises, saying that the column was too large to load
-    for key in ("labels", "batch", "donor"):
-        if (name := getattr(config, key)) is not None and name not in columns:
+    roles = [(key, getattr(config, key)) for key in ("labels", "batch", "donor", "condition")]
+    roles += [("covariates", name) for name in config.covariates or () if not Key("obs", name).among(made)]
+    for key, name in roles:
+        if name is not None and name not in columns:
             raise InputError(f"{key}: the input has no column {name!r} in obs. {suggest(name, columns)}")
     if config.labels:
         encode_labels(adata.obs[config.labels])  # refuses a continuous column
     if config.batch:
         batches_of(adata, config.batch)  # refuses missing values
+    _check_designs(config, adata)
     available = entries_in(adata, [Key(part, "", prefix=True) for part in ("obs", "obsm", "obsp", "uns")])
     available = [key for key in available if key != _GRAPH or "connectivities" in adata.obsp]
     few_genes = adata.n_vars <= _SMALL_PANEL
@@ -57,6 +65,16 @@ def check_input(config: Config, adata: AnnData) -> None:
                 raise _missing(step, needed, later, adata)
         available += step.makes
         few_genes |= declared(step.name).narrows(step.arguments)
+
+
+def _check_designs(config: Config, adata: AnnData) -> None:
+    """Refuse too few donors or a confounded condition now, and not after the cells are clustered."""
+    for step in takewhile(lambda step: step.name != "subset", config.steps):  # which may change the reference
+        if step.name in CONDITION_STEPS:
+            condition, donor, covariates = map(step.arguments.get, ("condition", "donor", "covariates"))
+            covariates = [name for name in np.ravel(covariates or []).tolist() if name in adata.obs]
+            if condition in adata.obs and donor in adata.obs:
+                donor_samples(adata, str(condition), str(donor), covariates, step.arguments.get("reference"))
 
 
 def _maker_in(steps: tuple[Step, ...], key: Key) -> str | None:
