@@ -34,6 +34,7 @@ def write_report(adata: AnnData, metrics: Metrics, folder: Path) -> None:
         variable_genes=sections.variable_genes(adata),
         components=sections.components(adata),
         markers=sections.markers(adata),
+        conditions=sections.conditions(adata),
         panel=sections.panel(adata),
         classification=sections.classification(adata),
         comparison=sections.comparison(adata),

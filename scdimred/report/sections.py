@@ -158,6 +158,20 @@ def markers(adata: AnnData) -> dict[str, Any] | None:
     return {"groupby": record["params"]["groupby"], "groups": groups[:MAX_MARKER_GROUPS], "count": len(groups)}
 
 
+def conditions(adata: AnnData) -> dict[str, Any] | None:
+    expression, abundance = _current(adata, "differential_expression"), _current(adata, "differential_abundance")
+    if not (expression or abundance):
+        return None
+    found: dict[str, Any] = {"params": (expression or abundance)["params"], "expression": [], "abundance": None}
+    if expression:
+        top = {key: rows.to_dict("records") for key, rows in expression["top"].groupby(["group", "condition"])}
+        rows = expression["summary"].head(MAX_MARKER_GROUPS).to_dict("records")
+        found["expression"] = [row | {"top": top.get((row["group"], row["condition"]), [])[:6]} for row in rows]
+    if abundance:
+        found["abundance"] = abundance["top"].to_dict("records")
+    return found
+
+
 def panel(adata: AnnData) -> dict[str, Any] | None:
     if not (record := _current(adata, "select_features")):
         return None
