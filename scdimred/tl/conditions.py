@@ -29,6 +29,7 @@ from ..stats.moments import Groups
 COLUMNS = ["obs/{condition}", "obs/{donor}", "obs/{groupby}", "obs/{covariates}"]
 ALL_CELLS = "all"  # the name of the only group, where there is no `groupby`
 SIGNIFICANT = 0.05
+ONE_SIDED = 3  # the log2 fold change in abundance from which a group may be a state that the condition causes
 TOP_GENES = 10  # of each comparison, that are also kept in `uns`
 BYTES_PER_RESULT = 160  # a row of the table, and its copy when the pieces are joined
 
@@ -90,6 +91,8 @@ def _test_genes(results: _Results, group: str, found: Pseudobulks, genes: pd.Ind
     usable = found.sums.any(axis=1)
     for condition in results.samples.compared:
         try:
+            if len(usable) and not usable.any():
+                raise Untestable("the cells have no counts")
             comparison = results.samples.comparison(condition, found.samples, usable)
             tested, means, effects = gene_effects(found.sums, comparison)
         except Untestable as reason:
@@ -219,4 +222,11 @@ def differential_abundance(
         for group in np.flatnonzero(~present):
             results.skip(names[group], each, "the compared donors have no such cells")
     params = {"condition": condition, "donor": donor, "groupby": groupby, "covariates": covariates}
-    return results.finish(adata, key_added or "differential_abundance", params, "Choose another groupby.")
+    table = results.finish(adata, key_added or "differential_abundance", params, "Choose another groupby.")
+    if len(one_sided := table["group"][(table["padj"] <= SIGNIFICANT) & (table["log2fc"].abs() >= ONE_SIDED)].unique()):
+        log.warning(
+            f"These groups of {groupby} lie almost wholly in one condition: {', '.join(one_sided)}. If two of them are "
+            "one cell type in two states, a change of expression has passed for one of abundance, and the tests within "
+            "them understate it. Join such groups, as with tl.name_clusters, and test again."
+        )
+    return table

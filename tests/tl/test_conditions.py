@@ -147,7 +147,7 @@ def test_groups_that_cannot_be_tested_are_skipped_by_name(caplog, tmp_path):
     adata = adata[~(gone | (kind == "mixed up") & np.isin(number, [3, 4]))].copy()
     assert set(expression(adata, groupby="cell_type", covariates="run")["group"]) == {"whole", "patchy"}
     assert summary(adata).loc["patchy", ["n_donors", "n_donors_reference"]].tolist() == [3, 3]
-    reasons = {"lonely": "'flu' has 1 donor", "empty": "0 donors", "mixed up": "covariate 'run'", "sparse": "genes"}
+    reasons = {"lonely": "'flu' has 1 donor", "empty": "no counts", "mixed up": "covariate 'run'", "sparse": "genes"}
     for group, reason in reasons.items():
         assert reason in summary(adata).loc[group, "skipped"] and f"in {group}, as" in caplog.text
     sd.write(adata, tmp_path / "tested.zarr")
@@ -245,9 +245,10 @@ def test_abundance_holds_its_level(paired):
     assert 0.005 < (pd.concat(tables)["pvalue"] < 0.05).mean() < 0.08
 
 
-def test_abundance_of_a_type_that_one_condition_lacks():
+def test_abundance_of_a_type_that_one_condition_lacks(caplog):
     first = abundance(mixture(4, False, {2: 0})).iloc[0]
     assert first["group"] == "2" and -15 < first["log2fc"] < -4 and first["padj"] < 0.01
+    assert "almost wholly in one condition: 2." in caplog.text
 
 
 @pytest.mark.parametrize(("groupby", "message"), [(None, "groupby="), ("cell_type", "all of one group")])
