@@ -118,6 +118,7 @@ def adopt_array(value: Any) -> Any:
 def _subset(matrix: Matrix, index: Any) -> Matrix | None:
     """Return `matrix[index]` for slices and at most one mask or list of positions; None if dask must do it."""
     parts = [*index, EVERYTHING][: max(len(index), 2)] if isinstance(index, tuple) else [index, EVERYTHING]
+    parts = [EVERYTHING if each is Ellipsis else each for each in parts]  # scikit-learn takes rows as X[rows, ...]
     parts = [np.asarray(each) if isinstance(each, list | pd.Series | pd.Index) else each for each in parts]
     if len(parts) != 2 or not any(isinstance(each, slice) for each in parts):
         return None
