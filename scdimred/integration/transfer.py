@@ -38,14 +38,16 @@ def aligned(points: Embedding, batches: Groups, reference: np.ndarray, sigma: fl
     return out
 
 
-def neighbors_in(reference: np.ndarray, points: Embedding, k: int, seed: int) -> tuple[RowArray, float]:
+def neighbors_in(
+    reference: np.ndarray, points: Embedding, k: int, seed: int, metric: str = "cosine"
+) -> tuple[RowArray, float]:
     """Find each point's nearest rows of `reference`, and the recall of the search.
 
-    It uses cosine distance, since cells that a PCA was not fitted to get shorter scores in the same directions.
+    The default is cosine, since cells that a PCA was not fitted to get shorter scores in the same directions.
     """
     budget.require(3 * reference.nbytes, "Searching the reference")
     budget.give_back(collect=False)
-    index, found = Index(reference, metric="cosine", seed=seed), allocate((points.shape[0], k), np.int32)
+    index, found = Index(reference, metric=metric, seed=seed), allocate((points.shape[0], k), np.int32)
     effort = index.tune(points, k)
 
     def task(rows: slice) -> None:
