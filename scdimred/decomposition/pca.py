@@ -35,7 +35,8 @@ class PCA:
     """Principal components, with the parameters of `pp.pca`.
 
     `solver` is "covariance_eigh", "randomized", "incremental", or None to choose by shape and budget. A fit sets
-    `components_`, `solver_`, `scaler_` (None without `scale`) and `state_` (None unless incremental).
+    `components_`, `solver_`, `scaler_` (None without `scale`) and `state_` (None unless incremental). With
+    `keep_sums`, `partial_fit` can also add to an unscaled "covariance_eigh" fit.
     """
 
     n_comps: float | None = None
@@ -45,11 +46,13 @@ class PCA:
     max_value: float | None = None
     tolerance: float | None = None
     seed: int = 0
+    keep_sums: bool = False
 
     def __post_init__(self) -> None:
         check_choice("solver", self.solver, (None, "covariance_eigh", "randomized", "incremental"))
         self.scaler_: Scaler | None = None
         self.state_: Scatter | None = None
+        self._sums: Scatter | None = None
 
     def fit(self, matrix: Matrix) -> Self:
         self._fit(matrix)
@@ -57,9 +60,10 @@ class PCA:
 
     def partial_fit(self, matrix: Matrix) -> Self:
         """Add these cells to those of earlier incremental fits. The result does not depend on their order."""
-        if hasattr(self, "components_") and not self.state_:
+        earlier = self.state_ or self._sums
+        if hasattr(self, "components_") and not earlier:
             raise InputError("partial_fit cannot add to this fit, which kept no sums. Fit with solver='incremental'.")
-        self._fit_pooled(matrix.astype(np.float64), [self.state_] if self.state_ else [])
+        self._fit_pooled(matrix.astype(np.float64), [earlier] if earlier else [])
         return self
 
     def transform(self, matrix: Matrix, dtype: DTypeLike = np.float32) -> np.ndarray | ScratchArray:
@@ -95,6 +99,7 @@ class PCA:
             return covariance_components(summed[0], count, self.zero_center, matrix.dtype)
 
         self._choose(solve, matrix.shape, matrix.dtype)
+        self._sums = summed[0] if self.keep_sums and summed and not self.scale else None
         return matrix
 
     def _fit_pooled(self, matrix: Matrix, earlier: Sequence[Scatter]) -> None:
@@ -115,7 +120,7 @@ class PCA:
             )
         solve = partial(covariance_components, state, zero_center=self.zero_center, dtype=matrix.dtype)
         self._choose(solve, (state.n, len(state.mean)), matrix.dtype)
-        self.state_, self.scaler_, self.solver_ = pooled, scaler, "incremental"
+        self.state_, self.scaler_, self.solver_, self._sums = pooled, scaler, "incremental", None
 
     def _choose(self, solve: Callable[[int], Components], shape: tuple[int, int], dtype: np.dtype) -> None:
         with one_blas_thread():
