@@ -55,9 +55,10 @@ def add_powers(
     slots: np.ndarray,
     sums: np.ndarray,
     ceiling: np.ndarray | None,
+    order: np.ndarray,
 ) -> None:
     """Add each row's Σx and Σx² to the table of its slot, unless that is negative. `ceiling` is slots × genes."""
-    for row in range(len(slots)):
+    for row in order:
         if slots[row] >= 0:
             start, stop = indptr[row], indptr[row + 1]
             table, genes, values = sums[slots[row]], indices[start:stop], x[start:stop]
@@ -129,7 +130,8 @@ def _powers(ceiling: np.ndarray | None, part: Matrix, codes: np.ndarray | None) 
     sums, ceiling = np.zeros((len(present), part.shape[1], 2)), None if ceiling is None else ceiling[present]
     term = part.low_rank if ceiling is None else None  # clipping needs the full values
     for rows, block in part.blocks() if term is None else part.sparse_blocks():
-        add_powers(*block, slots[rows], sums, ceiling)
+        order = np.argsort(slots[rows], kind="stable")  # a group's table stays in cache for all its rows
+        add_powers(*block, slots[rows], sums, ceiling, order)
         if term is not None:
             _add_cross_terms(*block, slots[rows], term._replace(cells=term.cells[rows]), sums[..., 1])
     if term is not None:
