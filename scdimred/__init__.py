@@ -8,14 +8,27 @@ from .errors import InputError
 from .io.storage.blosc_threads import import_zarr_keeping_blosc_setting
 
 if TYPE_CHECKING:
-    from . import get, metrics, pl, pp, tl
+    from . import estimators, get, metrics, pl, pp, tl
     from .files.conversion import convert
     from .files.reading import read
     from .files.writing import write
     from .pipeline import run
 
 __version__ = "0.1.0"
-__all__ = ["InputError", "convert", "get", "metrics", "pl", "pp", "read", "run", "settings", "tl", "write"]
+__all__ = [
+    "InputError",
+    "convert",
+    "estimators",
+    "get",
+    "metrics",
+    "pl",
+    "pp",
+    "read",
+    "run",
+    "settings",
+    "tl",
+    "write",
+]
 
 _HOMES = {"read": "files.reading", "write": "files.writing", "convert": "files.conversion", "run": "pipeline"}
 

@@ -12,7 +12,7 @@ PACKAGE = Path(scdimred.__file__).parent
 # From the top down. A folder imports only from those after it.
 ORDER = [
     *("cli", "pipeline", "report"),
-    *("pl", "tl", "pp", "get", "files", "adapter"),
+    *("estimators", "pl", "tl", "pp", "get", "files", "adapter"),
     *("drawing", "integration", "markers", "selection", "metrics", "graph", "clustering", "decomposition"),
     *("preprocessing", "stats", "io", "matrix", "engine", "errors"),
 ]
