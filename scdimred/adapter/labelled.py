@@ -15,8 +15,6 @@ from ..metrics.labels import IgnoreLabels, encode_labels
 from ..selection.splits import Cells, Labels, Splitting
 from ..stats.moments import Groups
 from .annotations import column_of
-from .values.expression import unscaled
-from .values.matrices import matrix_of
 
 Column: TypeAlias = str | Labels  # the name of a column of obs, or a value for each cell
 
@@ -50,11 +48,6 @@ class Labelled:
         return np.asarray(cv)[self.mask] if getattr(cv, "shape", None) == self.mask.shape else cv
 
 
-def values_for(adata: AnnData, layer: str | None, before_scaling: bool) -> Matrix:
-    """Return the values to select on. Scaling a gene changes no score, but bins and limits need the true zero."""
-    return unscaled(adata, layer).matrix if before_scaling else matrix_of(adata, layer)
-
-
 def _encoded(adata: AnnData, given: Column, ignore_labels: IgnoreLabels, role: str) -> tuple[np.ndarray, pd.Index]:
     column = column_of(adata.obs, given) if isinstance(given, str) else given
     index = column.index if isinstance(column, pd.Series) else pd.RangeIndex(0)
@@ -69,6 +62,18 @@ def _encoded(adata: AnnData, given: Column, ignore_labels: IgnoreLabels, role: s
 def _used(codes: np.ndarray, names: pd.Index) -> tuple[Groups, pd.Index]:
     used = Groups(codes, len(names)).sizes() > 0
     return Groups((used.cumsum() - 1).astype(codes.dtype)[codes], int(used.sum())), names[used]
+
+
+def donors_of(
+    adata: AnnData, groups: Column | bool | None, rows: np.ndarray | slice = slice(None)
+) -> tuple[Groups, pd.Index] | tuple[None, None]:
+    """Return the donors of these cells and their names, unless `groups` is None or False."""
+    if groups is None or groups is False:
+        return None, None
+    codes, names = _encoded(adata, groups, None, "groups")
+    if missing := int((codes[rows] < 0).sum()):
+        raise InputError(f"groups= is missing for {missing} cells. Give them a donor, or leave them out.")
+    return _used(codes[rows], names)
 
 
 def labelled(
@@ -90,12 +95,7 @@ def labelled(
         )
     if n < adata.n_obs:
         log.info("Left out %s of %s cells, whose label is missing or ignored.", f"{adata.n_obs - n:,}", adata.n_obs)
-    donors, donor_names = None, None
-    if groups is not None and groups is not False:
-        codes, donor_names = _encoded(adata, groups, None, "groups")
-        if missing := int((codes[mask] < 0).sum()):
-            raise InputError(f"groups= is missing for {missing} labelled cells. Give them a donor, or leave them out.")
-        donors, donor_names = _used(codes[mask], donor_names)
+    donors, donor_names = donors_of(adata, groups, mask)
     by_appearance = np.argsort(pd.unique(classes.codes)).astype(np.int32)  # so that renaming classes changes nothing
     record: dict[str, Any] = {"labels": name, "classes": np.array([str(each) for each in names], object)}
     record |= {"labels_digest": sha256(by_appearance[classes.codes]).hexdigest()}

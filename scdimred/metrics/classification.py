@@ -12,7 +12,8 @@ from .labels import IGNORED, IgnoreLabels, contingency
 
 RATES = ("precision", "recall", "f1")
 AVERAGES = ("macro", "micro", "weighted")
-SCORINGS = ("balanced_accuracy", "accuracy", *RATES, *(f"{rate}_{average}" for rate in RATES for average in AVERAGES))
+AVERAGED_RATES = tuple(f"{rate}_{average}" for rate in RATES for average in AVERAGES)
+SCORINGS = ("balanced_accuracy", "accuracy", "roc_auc", *RATES, *AVERAGED_RATES)
 
 
 def _ratio(part: np.ndarray, whole: np.ndarray) -> np.ndarray:
@@ -56,6 +57,11 @@ class Scoring:
         if name in RATES and positive is None:
             raise InputError(f"scoring={name!r} is for one class. Name it with positive=, or use '{name}_macro'.")
         return cls(name, None if positive is None else class_number(positive, classes, "positive"))
+
+    @property
+    def needs_probabilities(self) -> bool:
+        """Such a score cannot be computed from counts."""
+        return self.name == "roc_auc"
 
     @property
     def needs_called(self) -> bool:

@@ -1,15 +1,18 @@
 """Scores of one gene at a time. A constant gene scores 0."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 from scipy.special import fdtrc, xlogy
 
+from ..matrix.matrix import Matrix
+from ..stats.bands import gene_bands
 from ..stats.histograms import histograms, quantile_edges
 from ..stats.moments import Moments
 from ..stats.pooling import pooled, squared_gap
-from .splits import Cells
+from .splits import Cells, Folds
+from .variable_genes import Cutoffs, by_dispersion
 
 RANKINGS = ("correlation", "mutual_info", "fisher", "f_test")
 MOST_BINS = 8
@@ -18,6 +21,7 @@ MOST_BINS = 8
 class Ranking(NamedTuple):
     overall: np.ndarray
     by_class: np.ndarray  # classes × genes, each class against the rest
+    edges: np.ndarray | None = None  # genes × the edges between the bins of mutual_info
 
 
 def _quotient(between: np.ndarray, within: np.ndarray) -> np.ndarray:
@@ -49,11 +53,6 @@ def f_test_pvalues(scores: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     return fdtrc(np.count_nonzero(sizes) - 1, sizes.sum() - np.count_nonzero(sizes), scores)
 
 
-def default_edges(cells: Cells, n_bins: int | None = None) -> np.ndarray:
-    """Return each gene's bin edges. Few rows get few bins, or every gene would seem to tell the classes apart."""
-    return quantile_edges(cells.matrix, n_bins or int(np.clip(round(len(cells) ** (1 / 3)), 2, MOST_BINS)))
-
-
 def mutual_info(cells: Cells, edges: np.ndarray) -> Ranking:
     """Return the mutual information of class and bin, in nats. Sums of c log c over the counts need no division."""
     counts, n = histograms(cells.matrix, cells.classes, edges), len(cells)
@@ -71,7 +70,8 @@ def mutual_info(cells: Cells, edges: np.ndarray) -> Ranking:
         inside = c_log_c(own).sum(axis=1) - c_log_c(size)
         overall += inside
         by_class[label] = base + inside + c_log_c(in_bin - own).sum(axis=1) - c_log_c(n - size)
-    return Ranking(*(np.where(total > 1e-13 * n, total / n, 0) for total in (overall, by_class)))
+    overall, by_class = (np.where(total > 1e-13 * n, total / n, 0) for total in (overall, by_class))
+    return Ranking(overall, by_class, edges)
 
 
 def top_columns(scores: np.ndarray, count: int) -> np.ndarray:
@@ -83,7 +83,23 @@ def top_columns(scores: np.ndarray, count: int) -> np.ndarray:
     )
 
 
-def best_of_each_class(classes: Moments, count: int) -> np.ndarray:
-    """Return `count` genes: each class's best, then its second best, and so on, so that rare classes have some."""
-    fisher = from_moments(classes, "fisher")
-    return pd.unique(top_columns(fisher.by_class[classes.n[:, 0] > 0], max(count, 1)).T.ravel())[:count]
+def rank_in_bands(cells: Cells, method: str, n_bins: int | None) -> Iterator[tuple[slice, Ranking]]:
+    """Yield the scores of as many genes at a time as the budget allows. Usually that is all of them."""
+    if method != "mutual_info":
+        for band, found in cells.moments_by_band(Folds.whole(len(cells))):
+            yield band, from_moments(pooled(found), method)
+        return
+    n_bins = n_bins or int(np.clip(round(len(cells) ** (1 / 3)), 2, MOST_BINS))  # more bins would fit the noise
+    gene_bytes = cells.classes.count * (12 * n_bins + 40) + 200 * n_bins
+    for band in gene_bands(np.full(cells.matrix.shape[1], gene_bytes)):
+        some = cells.of_genes(band)
+        yield band, mutual_info(some, quantile_edges(some.matrix, n_bins))
+
+
+def most_variable(matrix: Matrix, scatter: np.ndarray, log_base: float | None) -> np.ndarray:
+    """Return the genes that vary, the most first: by normalised dispersion with a `log_base`, else by variance."""
+    varying, spread = np.flatnonzero(scatter > 0), scatter
+    if log_base:
+        table = by_dispersion(matrix, "seurat", None, 1, Cutoffs(0, 0, 0, 0), 20, log_base)
+        spread = table["dispersions_norm"].to_numpy()
+    return varying[np.argsort(-spread[varying], kind="stable")]

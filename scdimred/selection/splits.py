@@ -1,5 +1,6 @@
 """Labelled cells, and the ways of dividing them into folds."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from numbers import Integral
@@ -12,12 +13,14 @@ from ..errors import InputError
 from ..matrix.long_tasks import with_long_tasks
 from ..matrix.matrix import Matrix
 from ..metrics.labels import encode_labels
+from ..stats.bands import gene_bands
 from ..stats.grouped import grouped_moments
 from ..stats.moments import Groups, Moments
 
 Labels: TypeAlias = np.ndarray | pd.Series | pd.Categorical
 Splitting = Any  # a number of folds, "loo", a scikit-learn splitter, its splits, or each cell's fold
 
+FOLD_BYTES, SCORING_BYTES = 72, 100  # for each class and gene, with the temporaries
 MOST_SINGLE_FOLDS = 2000  # for leave-one-out where each cell needs a fit of its own
 
 
@@ -25,7 +28,8 @@ class TooFewError(InputError):
     """The error for rows that are too few to be divided into the folds that were asked for."""
 
 
-def _coded(values: Labels, n_rows: int, role: str) -> tuple[Groups, pd.Index]:
+def coded(values: Labels, n_rows: int, role: str) -> tuple[Groups, pd.Index]:
+    """Return each row's group and the groups' names. `role` names the argument in errors."""
     codes, names = encode_labels(values, None, role)
     if len(codes) != n_rows or (codes < 0).any():
         raise InputError(f"{role}= must have a value for each of the {n_rows} cells. Leave out those that have none.")
@@ -44,10 +48,10 @@ class Cells:
     @classmethod
     def of(cls, matrix: Matrix, labels: Labels, groups: Labels | None = None) -> Self:
         """Return the cells for a class and a donor for each row of the matrix."""
-        classes, names = _coded(labels, matrix.shape[0], "labels")
+        classes, names = coded(labels, matrix.shape[0], "labels")
         if np.count_nonzero(classes.sizes()) < 2:
             raise InputError("labels= has only one class among these cells, and two are needed.")
-        return cls(matrix, classes, names, None if groups is None else _coded(groups, matrix.shape[0], "groups")[0])
+        return cls(matrix, classes, names, None if groups is None else coded(groups, matrix.shape[0], "groups")[0])
 
     def __len__(self) -> int:
         return self.matrix.shape[0]
@@ -57,17 +61,28 @@ class Cells:
         classes = Groups(self.classes.codes[rows], self.classes.count)
         return replace(self, matrix=self.matrix.take(rows), classes=classes, donors=donors)
 
-    def of_genes(self, genes: np.ndarray) -> Self:
+    def of_genes(self, genes: np.ndarray | slice) -> Self:
         return replace(self, matrix=self.matrix.take(genes=genes))
 
     @cached_property
     def sizes(self) -> np.ndarray:
         return self.classes.sizes()
 
+    def for_moments(self, folds: Groups, n_genes: int) -> Self:
+        """Return the cells in tasks that suit the moments of so many genes. Any subset then gets the same bits."""
+        return replace(self, matrix=with_long_tasks(self.matrix, 16 * folds.count * self.classes.count * n_genes))
+
+    def moments_by_band(self, folds: Groups) -> Iterator[tuple[slice, Moments]]:
+        """Yield the `moments` of as many genes at a time as can be scored within the budget, in a pass each."""
+        n_genes = self.matrix.shape[1]
+        cells = self.for_moments(folds, n_genes)
+        for band in gene_bands(np.full(n_genes, self.classes.count * (FOLD_BYTES * folds.count + SCORING_BYTES))):
+            yield band, cells.of_genes(band).moments(folds)
+
     def moments(self, folds: Groups) -> Moments:
         """Return the moments of each fold, class and gene, in one pass."""
         groups, shape = group_pairs(folds, self.classes), (folds.count, self.classes.count, -1)
-        found = grouped_moments(with_long_tasks(self.matrix, 16 * groups.count * self.matrix.shape[1]), groups)
+        found = grouped_moments(self.for_moments(folds, self.matrix.shape[1]).matrix, groups)
         return Moments(found.n.reshape(shape), found.mean.reshape(shape), found.scatter.reshape(shape))
 
 
@@ -113,10 +128,19 @@ def require_trainable(sizes: np.ndarray) -> None:
         )
 
 
-def split(cells: Cells, cv: Splitting, seed: int) -> Folds:
-    """Return the folds for `cv`: a number, "loo", a scikit-learn splitter, its splits, or each cell's fold."""
+def is_rule(cv: Splitting) -> bool:
+    """Return whether `cv` says how to split any cells, and does not list the folds of particular ones."""
+    return isinstance(cv, str | Integral) or hasattr(cv, "get_n_splits")
+
+
+def check_seed(seed: int) -> None:
     if not isinstance(seed, Integral) or not 0 <= int(seed) < 2**32:
         raise InputError(f"random_state={seed!r} must be a whole number, 0 or more.")
+
+
+def split(cells: Cells, cv: Splitting, seed: int) -> Folds:
+    """Return the folds for `cv`: a number, "loo", a scikit-learn splitter, its splits, or each cell's fold."""
+    check_seed(seed)
     if isinstance(cv, str) and cv == "loo":
         folds = Folds.whole(len(cells), single=True) if cells.donors is None else _numbered(cells.donors.codes)
     elif isinstance(cv, Integral) and int(cv) >= 2:

@@ -1,26 +1,26 @@
 """How well some genes, or an embedding, predict the classes of cells that the model has not seen."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from ..adapter.labelled import Labelled, labelled, refuse_split_donors, values_for
+from ..adapter.labelled import Labelled, labelled, refuse_split_donors
 from ..adapter.lazy.array import as_element
 from ..adapter.records.leaks import leak_reason, selection_behind
-from ..adapter.records.selections import Record, arguments_from, named_genes, needs_true_zero, selector_for
+from ..adapter.records.selections import Record, arguments_from, named_genes, options_for, values_to_select_on
 from ..adapter.steps.decorator import step
-from ..adapter.values.matrices import embedding_of
+from ..adapter.values.matrices import embedding_of, matrix_of
 from ..errors import InputError
 from ..matrix.matrix import Matrix
 from ..matrix.source import array_source
 from ..metrics.classification import ClassificationReport, Scoring, labelled_confusion, report_of
 from ..metrics.labels import IGNORED, IgnoreLabels
 from ..selection.classifiers.models import RIDGE, Model
-from ..selection.evaluation.cross_validation import Validation, on_all_rows, validate
-from ..selection.selectors import GeneSelector
+from ..selection.evaluation.cross_validation import Evaluation, Validation, on_all_rows, validate
+from ..selection.options import SelectionOptions
 from ..selection.splits import split
 
 
@@ -30,9 +30,14 @@ class CrossValidation:
 
     Attributes
     ----------
-    scores, mean
-        The score of each fold, and their mean. With `cv="loo"` a fold is too small to score by class, so `mean` is
-        the score of all predictions together; a single cell's score is 1 if it was predicted rightly, else 0.
+    mean
+        The score of the held-out predictions of all the folds together. For a selection, it is the `held_out_score`.
+    interval
+        Its 95% interval. With `groups`, it counts donors and not cells as the independent units.
+    pvalue
+        With `n_permutations`, the chance of so high a score if the labels had nothing to do with the values.
+    scores
+        The score of each fold. With `cv="loo"`, a single cell's score is 1 if it was predicted rightly, else 0.
     scoring, model
         Their names.
     confusion
@@ -51,6 +56,8 @@ class CrossValidation:
 
     scores: np.ndarray = field(repr=False)
     mean: float
+    interval: tuple[float, float]
+    pvalue: float | None
     scoring: str
     model: str
     confusion: pd.DataFrame = field(repr=False)
@@ -100,6 +107,7 @@ def cross_validate(
     ridge: float = RIDGE,
     diagonal: bool | None = None,
     probabilities: bool = False,
+    n_permutations: int = 0,
     reselect: bool = True,
     layer: str | None = None,
     ignore_labels: IgnoreLabels = IGNORED,
@@ -125,7 +133,7 @@ def cross_validate(
         or its splits; or an array of each cell's fold. A number above the size of every class means "loo".
     scoring, positive
         "balanced_accuracy" or "accuracy"; "precision", "recall" or "f1" of the class `positive`; or one of those
-        three with "_macro", "_micro" or "_weighted".
+        three with "_macro", "_micro" or "_weighted"; or "roc_auc", of `positive` or else averaged over the classes.
     groups
         A column of `obs`, or each cell's donor: donors are held out whole. Without it, labels that are constant
         within a column named like "donor", "patient" or "sample" are refused; False says that those are not donors.
@@ -142,6 +150,9 @@ def cross_validate(
         can support.
     probabilities
         Also give the held-out probabilities, and write them to `obsm[key_added + "_probabilities"]`.
+    n_permutations
+        Repeat everything, a selection included, with the labels shuffled up to this many times, and give a p-value.
+        With `groups`, whole donors exchange labels. 99 is enough to show 0.01.
     reselect
         False states that the genes were chosen without these cells, whatever `uns` records.
     layer
@@ -155,7 +166,7 @@ def cross_validate(
         use_rep = "X_pca"
     if use_rep is not None and (genes is not None or layer is not None):
         raise InputError("use_rep= and n_pcs= take the place of genes= and layer=. Give one kind or the other.")
-    selector: GeneSelector | None = None
+    options: SelectionOptions | None = None
     if use_rep not in (None, "X"):
         matrix = Matrix.of(array_source(f"obsm[{use_rep!r}]", embedding_of(adata, use_rep, n_pcs)))
         found, columns = labelled(adata, matrix, labels, groups, ignore_labels), np.arange(matrix.shape[1])
@@ -167,17 +178,17 @@ def cross_validate(
         columns = np.arange(adata.n_vars) if genes is None else named_genes(adata, genes)
         if not len(columns):
             raise InputError("genes= names no gene. Give at least one.")
-        found = labelled(adata, values_for(adata, layer, False), labels, groups, ignore_labels)
+        found = labelled(adata, matrix_of(adata, layer), labels, groups, ignore_labels)
         if reselect and (record := selection_behind(adata, found, adata.var_names[columns].to_numpy())):
             arguments = arguments_from(record["params"], estimator)
             if groups is None:
                 groups = _inherited_groups(adata, record)
             if layer not in (None, arguments.get("layer")):
                 raise InputError(f"These genes were not selected on layer={layer!r}. Leave it out, or select again.")
-            matrix = values_for(adata, arguments.get("layer"), needs_true_zero(arguments))
+            matrix, log_base = values_to_select_on(adata, arguments)
             found = labelled(adata, matrix, labels, groups, ignore_labels)
-            selector = selector_for(adata, found, arguments)
-    allowed = None if selector is None else selector.options.allowed_genes(adata.n_vars)
+            options = options_for(adata, found, arguments, log_base)
+    allowed = None if options is None else options.allowed_genes(adata.n_vars)
     if reselect and (reason := leak_reason(adata, found, allowed)):
         raise InputError(reason)
     refuse_split_donors(adata, found, groups)
@@ -186,20 +197,28 @@ def cross_validate(
     model, score = Model.of(priors, ridge, estimator, cells.names), Scoring.of(scoring, positive, cells.names)
     if diagonal and estimator is not None:
         raise InputError("diagonal= belongs to the default model, not to estimator=.")
-    folds = split(cells, found.per_cell(cv), random_state)
-    chosen = columns if selector is None else selector.genes_by_fold(cells, folds)
-    done = validate(cells, folds, chosen, model, score, diagonal, probabilities, random_state)
-    if isinstance(cv, str):
-        done = replace(done, mean=done.pooled)
-    return _store(adata, found, done, score.name, positive, len(columns), key_added)
+    how = Evaluation(found.per_cell(cv), model, score, diagonal, probabilities, n_permutations, random_state)
+    done = validate(cells, split(cells, how.cv, random_state), options or columns, how)
+    classified = "genes" if use_rep in (None, "X") else str(use_rep)
+    return _store(adata, found, done, score.name, positive, len(columns), classified, key_added)
 
 
 def _store(
-    adata: AnnData, found: Labelled, done: Validation, scoring: str, positive: Any, dimensions: int, key: str
+    adata: AnnData,
+    found: Labelled,
+    done: Validation,
+    scoring: str,
+    positive: Any,
+    dimensions: int,
+    classified: str,
+    key: str,
 ) -> CrossValidation:
     confusion = labelled_confusion(done.confusion, found.cells.names)
     report = report_of(confusion, positive)
-    record = found.record | {"scores": done.scores, "mean": done.mean, "pooled_score": done.pooled, "scoring": scoring}
+    record = found.record | {"mean": done.score, "interval": np.array(done.interval), "scoring": scoring}
+    record |= {"scores": done.fold_scores, "pooled_score": done.score, "classified": classified}
+    if done.pvalue is not None:
+        record |= {"pvalue": done.pvalue, "shuffled_scores": done.shuffled_scores}
     record |= {"model": done.model, "dimensions": dimensions, "reselected": done.fold_genes is not None}
     record |= {"confusion": done.confusion, **{name: values.to_numpy() for name, values in report.classes.items()}}
     by_donor = fold_genes = chances = None
@@ -215,7 +234,17 @@ def _store(
     if done.probabilities is not None:
         chances = adata.obsm[f"{key}_probabilities"] = as_element(on_all_rows(done.probabilities, found.mask))
     adata.uns[key] = record
-    recall = report.classes["recall"]
     return CrossValidation(
-        done.scores, done.mean, scoring, done.model, confusion, report, recall, by_donor, fold_genes, chances
+        done.fold_scores,
+        done.score,
+        done.interval,
+        done.pvalue,
+        scoring,
+        done.model,
+        confusion,
+        report,
+        report.classes["recall"],
+        by_donor,
+        fold_genes,
+        chances,
     )

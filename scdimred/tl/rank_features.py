@@ -4,8 +4,8 @@ from typing import Any
 
 from anndata import AnnData
 
-from ..adapter.labelled import labelled, values_for
-from ..adapter.records.selections import store_ranking
+from ..adapter.labelled import labelled
+from ..adapter.records.selections import store_ranking, values_to_select_on
 from ..adapter.steps.decorator import step
 from ..metrics.labels import IGNORED, IgnoreLabels
 from ..selection.ranking import RANKINGS
@@ -48,5 +48,6 @@ def rank_features(
         Labels that mean "no class".
     """
     ranker = GeneRanker(method, n_bins)
-    found = labelled(adata, values_for(adata, layer, method == "mutual_info"), labels, None, ignore_labels)
+    matrix, _ = values_to_select_on(adata, {"method": method, "layer": layer})
+    found = labelled(adata, matrix, labels, None, ignore_labels)
     store_ranking(adata, found, ranker.fit(found.cells.matrix, found.labels), layer)

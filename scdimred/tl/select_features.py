@@ -4,14 +4,18 @@ from typing import Any
 
 from anndata import AnnData
 
-from ..adapter.labelled import labelled, refuse_split_donors, values_for
+from ..adapter.labelled import donors_of, labelled, refuse_split_donors
 from ..adapter.records.leaks import leak_reason
-from ..adapter.records.selections import needs_true_zero, selector_for, store_selection
+from ..adapter.records.selections import Record, options_for, store_selection, values_to_select_on
 from ..adapter.steps.decorator import step
 from ..engine.progress import log
+from ..errors import InputError, check_numbers
 from ..metrics.labels import IGNORED, IgnoreLabels
-from ..selection.classifiers.models import RIDGE
 from ..selection.options import METHODS, WRAPPERS
+from ..selection.selectors import GeneSelector
+
+WRAPPER_ARGUMENTS = ("estimator", "scoring", "positive", "priors", "ridge", "tol")
+NAMED_PAIRS = 5
 
 
 @step(
@@ -22,25 +26,30 @@ from ..selection.options import METHODS, WRAPPERS
 )
 def select_features(
     adata: AnnData,
-    labels: Any,
-    method: str = "forward",
+    labels: Any = None,
+    method: str | None = None,
     *,
     n_features: int | None = None,
     cv: Any = 5,
-    scoring: str = "balanced_accuracy",
+    scoring: str | None = None,
     positive: Any = None,
     groups: Any = None,
     candidates: Any = None,
     keep: Any = None,
     exclude: Any = None,
     max_expression: float | None = None,
+    min_detection: float | None = None,
+    max_total_expression: float | None = None,
+    gene_loss: float | None = None,
+    capture: float | None = None,
     max_candidates: int | None = None,
     estimator: Any = None,
     priors: Any = None,
-    ridge: float = RIDGE,
+    ridge: float | None = None,
     tol: float | None = None,
     n_bins: int | None = None,
     held_out: bool = True,
+    n_permutations: int = 0,
     layer: str | None = None,
     ignore_labels: IgnoreLabels = IGNORED,
     random_state: int = 0,
@@ -48,29 +57,43 @@ def select_features(
     """Choose the few genes that best tell the classes apart, and score that choice on cells it never saw.
 
     Writes `var["selected"]`, and in `uns["select_features"]` the `genes` in the order chosen, the `scores` along the
-    way and the `held_out_score`. The genes come from all the cells. The held-out score comes from repeating the whole
-    selection without a fold and testing on that fold. Where it is absent, `held_out_note` says why.
+    way, and the `held_out_score` with its `held_out_interval`. The genes come from all the cells. The held-out score
+    is that of :func:`cross_validate`, which repeats the whole selection without each fold. Where it is absent,
+    `held_out_note` says why. "panel" also writes the table `panel`, with each gene's classes and its spare, and the
+    table `unseparated` if there are pairs of classes that no genes tell apart.
 
     Parameters
     ----------
     labels
-        A column of `obs`, or a class for each cell. Cells without one are left out.
+        A column of `obs`, or a class for each cell. Cells without one are left out. With None, the panel is the one
+        that best keeps apart the neighbourhoods of the cells.
     method
-        "forward" or "backward" add or remove the gene that cross-validation likes best. "mrmr" trades relevance
-        against redundancy. A method of :func:`rank_features` takes its top genes.
+        "panel" adds the gene that most separates the pairs of classes that still overlap, so its first k genes are
+        the panel of size k. "forward" or "backward" add or remove the gene that cross-validation likes best. "mrmr"
+        trades relevance against redundancy. A method of :func:`rank_features` takes its top genes. Default: "panel";
+        but "forward" if `estimator`, `scoring`, `positive`, `priors`, `ridge` or `tol` is given.
     n_features
         How many genes, those of `keep` included. By default "forward" and "backward" go on while the score does not
         suffer, and the other methods take 50.
-    cv, scoring, positive, groups, estimator, priors, ridge
-        As for :func:`cross_validate`.
+    cv, scoring, positive, groups, estimator, priors, ridge, n_permutations
+        As for :func:`cross_validate`. With `groups`, "panel" also prefers genes that hold in every donor.
     candidates, keep, exclude
         The genes to choose from, those that must be in the panel, and those that must not unless they are in `keep`.
         Each is a list of symbols, ids and patterns such as "RPL*", a mask, or a boolean column of `var`.
     max_expression
         Leave out the genes whose mean in any class is above this, in the units of X before scaling.
+    min_detection
+        For "panel": leave out the genes that are not detected in this share of the cells of at least one class.
+    max_total_expression
+        For "panel": the most that the panel's genes may add up to in the average cell of any class. The units are
+        those of X before the logarithm, such as counts per 10,000.
+    gene_loss
+        For "panel": the share of the genes that may fail in the assay. No pair of classes then rests on one gene.
+    capture
+        For "panel": the share of these counts that the assay will detect. Genes are chosen on counts thinned to that.
     max_candidates
-        Narrow the candidates to this many, taking each class's best in turn. Default: 50 a class, between 500 and
-        2,000, where there are over 2,000 genes and over 2²² values; and 200 for "backward" or an `estimator`.
+        Narrow the candidates to this many, taking each class's best in turn. Default: 500 to 2,000, by the number
+        of classes; and 200 for "backward" or a search with an `estimator`.
     tol
         Without `n_features`, stop when the best move gains less than this. It may be negative.
     n_bins
@@ -84,17 +107,50 @@ def select_features(
     random_state
         Seed of the folds, and of the sample that is scored on large data.
     """
-    arguments = {"method": method, "n_features": n_features, "cv": cv, "scoring": scoring, "positive": positive}
+    arguments = {"n_features": n_features, "cv": cv, "scoring": scoring, "positive": positive}
     arguments |= {"candidates": candidates, "keep": keep, "exclude": exclude, "max_expression": max_expression}
-    arguments |= {"max_candidates": max_candidates, "estimator": estimator, "priors": priors, "ridge": ridge}
+    arguments |= {"min_detection": min_detection, "max_total_expression": max_total_expression}
+    arguments |= {"gene_loss": gene_loss, "capture": capture, "max_candidates": max_candidates}
+    arguments |= {"estimator": estimator, "priors": priors, "ridge": ridge}
     arguments |= {"tol": tol, "n_bins": n_bins, "layer": layer, "random_state": random_state}
-    found = labelled(adata, values_for(adata, layer, needs_true_zero(arguments)), labels, groups, ignore_labels)
-    selector = selector_for(adata, found, arguments)
-    if held_out or method in WRAPPERS:
-        refuse_split_donors(adata, found, groups)
-    allowed = selector.options.allowed_genes(adata.n_vars)
-    why_unscored = leak_reason(adata, found, allowed) if held_out else "held_out=False was passed."
-    selector.fit(found.cells.matrix, found.labels, found.donors, held_out=why_unscored is None)
-    if n_features and (count := len(selector.selection.genes)) < n_features:
-        log.warning(f"Only {count} candidates vary, so those were chosen in place of {n_features}.")
+    if method is None:
+        method = "forward" if any(arguments[name] is not None for name in WRAPPER_ARGUMENTS) else "panel"
+    arguments["method"] = method
+    check_numbers(0, whole=True, n_permutations=n_permutations)
+    if n_permutations and (labels is None or not held_out):
+        raise InputError("n_permutations= tests the held-out score, so it needs labels= and held_out=True.")
+    if labels is None and (given := [name for name in WRAPPER_ARGUMENTS if arguments[name] is not None]):
+        raise InputError(f"{given[0]}= is about predicting classes, so it needs labels=.")
+
+    matrix, log_base = values_to_select_on(adata, arguments, has_labels=labels is not None)
+    found = None if labels is None else labelled(adata, matrix, labels, groups, ignore_labels)
+    selector = GeneSelector(options_for(adata, found, arguments, log_base))
+    why_unscored: str | None
+    if found is None:
+        donors, why_unscored = donors_of(adata, groups)[0], "It was chosen without labels."
+        selector.fit(matrix, None, None if donors is None else donors.codes)
+    else:
+        if held_out or method in WRAPPERS:
+            refuse_split_donors(adata, found, groups)
+        allowed = selector.options.allowed_genes(adata.n_vars)
+        why_unscored = leak_reason(adata, found, allowed) if held_out else "held_out=False was passed."
+        scored = why_unscored is None
+        selector.fit(found.cells.matrix, found.labels, found.donors, held_out=scored, n_permutations=n_permutations)
     store_selection(adata, found, selector, arguments, groups, why_unscored)
+    _warn(adata.uns["select_features"])
+
+
+def _warn(record: Record) -> None:
+    params, count = record["params"], len(record["genes"])
+    if count < params.get("n_features", 0):
+        reason = "fit within max_total_expression" if "max_total_expression" in params else "vary"
+        log.warning(f"Only {count} candidates {reason}, so those were chosen in place of {params['n_features']}.")
+    if size := record.get("stopped_gaining_at"):
+        if params["method"] == "forward":
+            log.warning(f"forward stopped gaining at {size} of {count} genes. For large panels, use method='panel'.")
+        else:
+            log.warning(f"backward stopped gaining at {size} genes: removing the next one lowered the score.")
+    if (pairs := record.get("unseparated")) is not None:
+        named = "; ".join((pairs["first"] + " and " + pairs["second"])[:NAMED_PAIRS])
+        more = f"; and {len(pairs) - NAMED_PAIRS} more pairs" if len(pairs) > NAMED_PAIRS else ""
+        log.warning(f"No panel separates these classes well, even with genes chosen for them alone: {named}{more}.")

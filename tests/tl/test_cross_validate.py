@@ -31,7 +31,7 @@ def test_equals_scikit_learn(form, tmp_path):
     chances = cross_val_predict(LDA, values, labels, cv=FOLDS, method="predict_proba")
     np.testing.assert_allclose(result.probabilities, chances, atol=1e-4)
     assert (result.confusion.to_numpy() == confusion_matrix(labels, np.unique(labels)[chances.argmax(1)])).all()
-    assert result.mean == result.scores.mean()
+    assert result.mean == pytest.approx(balanced_accuracy_score(labels, np.unique(labels)[chances.argmax(1)]))
 
 
 @pytest.mark.parametrize("scoring", ["accuracy", "f1_macro", "f1_micro", "recall_weighted", "precision_macro"])
@@ -139,12 +139,12 @@ def test_compare_agrees_with_the_single_steps():
     values, labels = cell_types(600, 80)
     adata = annotated(values, labels, sparse=True)
     table = sd.tl.compare(adata, "label", n_features=[3, 8]).set_index(["method", "dimensions"])
-    assert len(table) == 21
+    assert len(table) == 23
     assert table.notna().all(axis=None)
     assert (table.loc["all", "model"].item(), table.loc[("fisher", 3), "bytes"]) == ("diagonal LDA", 600 * 3 * 4)
     everything = sd.tl.cross_validate(adata, "label", diagonal=True).report
     assert table.loc["all", "balanced_accuracy"].item() == everything.balanced_accuracy
-    for method in ("mutual_info", "mrmr", "forward"):
+    for method in ("panel", "mutual_info", "mrmr", "forward"):
         sd.tl.select_features(adata, "label", method, n_features=3)
         assert table.loc[(method, 3), "balanced_accuracy"] == adata.uns["select_features"]["held_out_score"]
         assert table.loc[(method, 3), "accuracy"] == sd.tl.cross_validate(adata, "label").report.accuracy

@@ -165,7 +165,7 @@ def test_a_class_that_one_fold_cannot_learn(scoring):
     values, labels = cell_types(300, 10, 7)
     labels[0] = "t9"
     result = selected(adata := annotated(values, labels), n_features=3, scoring=scoring)
-    expected = sd.tl.cross_validate(adata, "label", scoring=scoring, reselect=False).mean
+    expected = sd.tl.cross_validate(adata, "label", scoring=scoring, reselect=False).scores.mean()
     assert result["scores"][-1] == pytest.approx(expected)
 
 

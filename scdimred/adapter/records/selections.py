@@ -12,20 +12,25 @@ from anndata import AnnData
 
 from ...engine.progress import log
 from ...errors import InputError
+from ...matrix.matrix import Matrix
 from ...selection.classifiers.models import Classifier, describe_estimator
-from ...selection.evaluation.held_out import HeldOut, repeatable_cv
-from ...selection.options import WRAPPERS, SelectionOptions
-from ...selection.ranking import top_columns
+from ...selection.evaluation.cross_validation import Validation
+from ...selection.options import SelectionOptions
+from ...selection.result import PanelNotes
 from ...selection.selectors import GeneRanker, GeneSelector
 from ..annotations import find_genes, gene_aliases, gene_mask, match_genes
 from ..labelled import Labelled
+from ..lazy.array import as_element
+from ..values.expression import unscaled
+from ..values.held import require_logged
+from ..values.matrices import matrix_of
 
 Arguments = Mapping[str, Any]  # of tl.select_features
 Record = Mapping[str, Any]  # a selection or ranking as it is stored in uns
 Genes = str | Collection[str] | Collection[bool]
 
 GENE_LISTS = ("candidates", "keep", "exclude")
-LISTED_BY_CLASS = 100
+NEED_TRUE_ZERO = ("max_expression", "min_detection", "max_total_expression", "capture")
 REMEMBERED = ("labels", "labels_digest", "classes", "n_cells", "genes", "n_genes", "n_eligible", "params", "groups")
 
 
@@ -45,32 +50,49 @@ def named_genes(adata: AnnData, genes: Genes) -> np.ndarray:
     return np.array(list(dict.fromkeys(found)), np.int64)
 
 
-def needs_true_zero(arguments: Arguments) -> bool:
-    """Return whether the selection must read the values from before scaling."""
-    return arguments["method"] == "mutual_info" or arguments.get("max_expression") is not None
+def values_to_select_on(adata: AnnData, arguments: Arguments, has_labels: bool = True) -> tuple[Matrix, float | None]:
+    """Return the matrix, and the base of its logarithm where that matters.
+
+    Scaling a gene changes no score, but bins, limits on expression and the search for clusters need the true zero.
+    """
+    layer = arguments.get("layer")
+    limited = any(arguments.get(name) is not None for name in NEED_TRUE_ZERO)
+    if has_labels and not limited and arguments["method"] != "mutual_info":
+        return matrix_of(adata, layer), None
+    values = unscaled(adata, layer)
+    if not has_labels and values.held.kind in ("counts", "normalized"):
+        require_logged(values.element, "select_features without labels")
+    return values.matrix, values.held.base if values.held.kind == "log" else None
 
 
-def selector_for(adata: AnnData, found: Labelled, arguments: Arguments) -> GeneSelector:
-    """Return the selector for these arguments, with the names of genes turned into positions."""
-    options = {name: value for name, value in arguments.items() if name != "layer"}
-    for name in GENE_LISTS:
-        if (genes := options.pop(name, None)) is not None:
-            options[name] = named_genes(adata, genes)
-    return GeneSelector(SelectionOptions(**options | {"cv": found.per_cell(options.get("cv", 5))}))
+def options_for(
+    adata: AnnData, found: Labelled | None, arguments: Arguments, log_base: float | None
+) -> SelectionOptions:
+    """Return the checked options for these arguments, with the names of genes turned into positions."""
+    unset = {name for name in ("scoring", "ridge", *GENE_LISTS) if arguments.get(name) is None}
+    options = {name: value for name, value in arguments.items() if name != "layer" and name not in unset}
+    options |= {name: named_genes(adata, options[name]) for name in GENE_LISTS if name in options}
+    if found is not None and "cv" in options:
+        options["cv"] = found.per_cell(options["cv"])
+    return SelectionOptions(**options, log_base=log_base)
 
 
-def _stored_arguments(adata: AnnData, found: Labelled, options: SelectionOptions, arguments: Arguments) -> Record:
+def _stored_arguments(
+    adata: AnnData, found: Labelled | None, options: SelectionOptions, arguments: Arguments
+) -> Record:
     """Return the arguments in a form that anndata can write, without those that are None."""
-    params, model = {**arguments, "cv": repeatable_cv(options)}, options.model(found.cells.names)
+    params = {**arguments, "cv": options.repeatable_cv, "scoring": options.scoring, "ridge": options.ridge}
     for name in GENE_LISTS:
         if arguments[name] is not None:
             params[name] = adata.var_names[getattr(options, name)].to_numpy(object)
-    if model.priors is not None:
-        params["priors"] = json.dumps(dict(zip(found.record["classes"], model.priors.tolist(), strict=True)))
-    if model.estimator is not None:
-        params["estimator"] = json.dumps(describe_estimator(model.estimator) or repr(model.estimator))
-    if options.positive is not None:
-        params["positive"] = str(options.positive)
+    if found is not None:
+        model = options.model(found.cells.names)
+        if model.priors is not None:
+            params["priors"] = json.dumps(dict(zip(found.record["classes"], model.priors.tolist(), strict=True)))
+        if model.estimator is not None:
+            params["estimator"] = json.dumps(describe_estimator(model.estimator) or repr(model.estimator))
+        if options.positive is not None:
+            params["positive"] = str(options.positive)
     return {name: value for name, value in params.items() if value is not None}
 
 
@@ -99,53 +121,82 @@ def _earlier_selections(adata: AnnData) -> dict[str, Record]:
 
 
 def store_selection(
-    adata: AnnData, found: Labelled, fitted: GeneSelector, arguments: Arguments, groups: object, note: str | None
+    adata: AnnData, found: Labelled | None, fitted: GeneSelector, arguments: Arguments, groups: object, note: str | None
 ) -> None:
     """Write `var["selected"]` and `uns["select_features"]`. `note` says why no held-out score was asked for."""
     names, selection, options = adata.var_names.to_numpy(object), fitted.selection, fitted.options
-    record = found.record | {
+    record = _without_labels(adata) if found is None else dict(found.record)
+    record |= {
         "genes": names[selection.genes],
         "scores": selection.scores,
         "sizes": selection.sizes,
-        "criterion": options.scoring if options.method in WRAPPERS else options.method,
+        "criterion": options.criterion,
         "removed": names[selection.removed],
         "n_genes": adata.n_vars,
         "n_eligible": selection.n_eligible,
         "n_candidates": selection.n_candidates,
         "n_scored_cells": selection.n_scored_cells,
+        "stopped_gaining_at": selection.stopped_gaining_at,
+        "neighbors_kept": selection.neighbors_kept,
         "earlier": _earlier_selections(adata),
         "params": _stored_arguments(adata, found, options, arguments),
     }
     if groups is not None:
         record["groups"] = groups if isinstance(groups, str | bool) else ""
-    if isinstance(tested := fitted.held_out, HeldOut):
-        record |= {"held_out_score": tested.score, "held_out_confusion": tested.confusion}
-        record |= {"held_out_model": tested.model}
-        record |= {"n_held_out_cells": int(tested.confusion.sum()), "n_held_out_folds": tested.n_folds}
+    if selection.notes is not None:
+        record |= _stored_notes(selection.notes, names, selection.genes, None if found is None else record["classes"])
+    if isinstance(tested := fitted.held_out, Validation):
+        record |= {
+            "held_out_score": tested.score,
+            "held_out_interval": np.array(tested.interval),
+            "held_out_pvalue": tested.pvalue,
+            "held_out_confusion": tested.confusion,
+            "held_out_model": tested.model,
+            "n_held_out_cells": int(tested.confusion.sum()),
+            "n_held_out_folds": len(tested.fold_scores),
+        }
     else:
         record["held_out_note"] = note or tested
     adata.var["selected"] = np.isin(np.arange(adata.n_vars), selection.genes)
-    adata.uns["select_features"] = record
+    adata.uns["select_features"] = {key: value for key, value in record.items() if value is not None}
+
+
+def _without_labels(adata: AnnData) -> dict[str, Any]:
+    return {"labels": "", "labels_digest": "", "classes": np.array([], object), "n_cells": adata.n_obs, "n_left_out": 0}
+
+
+def _stored_notes(notes: PanelNotes, names: np.ndarray, genes: np.ndarray, classes: np.ndarray | None) -> Record:
+    """Return a panel's tables. Without labels, the classes were clusters that the user never sees."""
+    columns = {"gene": names[genes]}
+    if classes is not None:
+        columns["high_in"] = np.array(["; ".join(classes[codes]) for codes in notes.high_in], object)
+        columns["low_in"] = np.array(["; ".join(classes[codes]) for codes in notes.low_in], object)
+    columns["spare"] = np.where(notes.spares < 0, "", names[notes.spares])
+    record = {"panel": pd.DataFrame(columns, dtype=object).assign(spare_correlation=notes.spare_correlations)}
+    if classes is not None and notes.unseparated:
+        first, second, accuracy = map(list, zip(*notes.unseparated, strict=True))
+        pairs = pd.DataFrame({"first": classes[first], "second": classes[second]}, dtype=object)
+        record["unseparated"] = pairs.assign(accuracy=accuracy)
+    return record | {"total_expression": notes.total_expression}
 
 
 def store_ranking(adata: AnnData, found: Labelled, fitted: GeneRanker, layer: str | None) -> None:
     """Write the scores to `var` and `varm`, and the order of the genes to `uns["rank_features"]`."""
-    method, scores = fitted.method, fitted.scores
-    adata.var[method], adata.varm[method] = scores.overall, scores.by_class.T
+    method, best = fitted.method, fitted.best
+    adata.var[method], adata.varm[method] = fitted.scores, as_element(fitted.by_class)
     if fitted.edges is not None:
         adata.varm["mutual_info_edges"] = fitted.edges
     if fitted.pvalues is not None:
         adata.var["f_test_pvalue"] = fitted.pvalues
 
-    names, best = adata.var_names.to_numpy(object), top_columns(scores.by_class, LISTED_BY_CLASS)
-    by_class = pd.DataFrame({"class": found.record["classes"].repeat(best.shape[1]), "gene": names[best].ravel()})
-    by_class = by_class.astype(object).assign(score=np.take_along_axis(scores.by_class, best, axis=1).ravel())
+    names, classes = adata.var_names.to_numpy(object), found.record["classes"].repeat(best.genes.shape[1])
+    by_class = pd.DataFrame({"class": classes, "gene": names[best.genes].ravel()}, dtype=object)
     arguments = {"method": method, "n_bins": fitted.n_bins, "layer": layer}
     record = found.record | {
         "genes": names[fitted.order],
         "n_genes": adata.n_vars,
-        "n_eligible": int(np.count_nonzero(scores.overall)),
-        "by_class": by_class,
+        "n_eligible": int(np.count_nonzero(fitted.scores)),
+        "by_class": by_class.assign(score=best.scores.ravel()),
         "params": {name: value for name, value in arguments.items() if value},
     }
     adata.uns["rank_features"] = {**adata.uns.get("rank_features", {}), method: record}

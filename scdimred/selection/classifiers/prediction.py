@@ -165,7 +165,7 @@ def _by_estimator(
     size = cells.matrix.dtype.itemsize * len(cells) * cells.matrix.shape[1]
     budget.require(4 * size, f"estimator= on {cells.matrix.shape[1]:,} genes")
     if len(outputs) > 1 and not hasattr(estimator, "predict_proba"):
-        raise InputError(f"probabilities=True needs an estimator with predict_proba, and {estimator!r} has none.")
+        raise InputError(f"Probabilities and roc_auc need an estimator with predict_proba, and {estimator!r} has none.")
     values, names = load_dense(cells.matrix), class_names(cells.names)
     results = [np.zeros(output.shape, output.dtype) for output in outputs]
     results[0][:] = -1

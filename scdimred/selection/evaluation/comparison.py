@@ -17,12 +17,12 @@ from ...matrix.source import array_source
 from ...metrics.agreement import clustering_scores
 from ...metrics.classification import ClassCounts, Scoring
 from ...preprocessing.scaling import scaled
-from ...stats.pooling import pooled
+from ...stats.moments import moments
 from ..by_fold import FoldSelector
 from ..classifiers.prediction import GenesByFold, needs_diagonal, predict_folds
 from ..options import METHODS, SelectionOptions
+from ..ranking import most_variable
 from ..splits import Cells, Folds
-from ..variable_genes import Cutoffs, by_dispersion
 
 COMPARABLE = ("all", "variance", "highly_variable", *METHODS, "pca", "random")
 SCORES = ("balanced_accuracy", "accuracy", "f1_macro")
@@ -48,21 +48,19 @@ class _Comparison:
         self.tested, self.selector = range(folds.count), FoldSelector(cells, folds)
         self.model = options.model(cells.names)
         started = perf_counter()
-        shared = self.selector if self.selector.can_leave_out(options) else FoldSelector(cells, Folds.whole(len(cells)))
-        self.spread = pooled(pooled(shared.moments)).scatter
+        self.spread = moments(cells.matrix).scatter
         self.shared_seconds = perf_counter() - started
         self.varying = np.flatnonzero(self.spread > 0)
         self.embedded = cells
 
     def _by_variance(self) -> np.ndarray:
-        return self.varying[np.argsort(-self.spread[self.varying], kind="stable")]
+        return most_variable(self.cells.matrix, self.spread, None)
 
     def _by_dispersion(self) -> np.ndarray:
-        table = by_dispersion(self.cells.matrix, "seurat", None, 1, Cutoffs(0, 0, 0, 0), 20, self.log_base)
-        return self.varying[np.argsort(-table["dispersions_norm"].to_numpy()[self.varying], kind="stable")]
+        return most_variable(self.cells.matrix, self.spread, self.log_base)
 
     def _components(self) -> np.ndarray:
-        genes = (self._by_dispersion() if self.log_base else self._by_variance())[:PCA_GENES]
+        genes = self._by_dispersion()[:PCA_GENES]
         matrix = with_cache(scaled(self.cells.matrix.take(genes=np.sort(genes)))[0])
         wanted = min(max(self.sizes), len(self.cells) - 1, len(genes))
         embedding = scores(matrix, fit_pca(matrix, wanted if wanted > 50 else None, seed=self.options.random_state))

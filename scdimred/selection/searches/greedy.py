@@ -34,6 +34,8 @@ class SearchPath:
 
     moved: list[int] = field(default_factory=list)
     scores: list[float] = field(default_factory=list)
+    backward: bool = False
+    last_gain: int | None = None  # the position in `scores` before the first move that gained too little
 
 
 def greedy_search(
@@ -44,7 +46,7 @@ def greedy_search(
     By default, a gene must raise the score to be added, and must not lower it to be removed. Of equally good moves,
     the one that keeps the higher Fisher score wins.
     """
-    path, movable = SearchPath(), np.ones(len(fisher), bool)
+    path, movable = SearchPath(backward=backward), np.ones(len(fisher), bool)
     movable[required] = False
     if backward:
         path.scores.append(search.score())
@@ -59,8 +61,11 @@ def greedy_search(
         scores = search.scores(genes)
         best = np.flatnonzero(scores >= scores.max() - SAME_SCORE)
         choice = best[(fisher[genes[best]].argmin if backward else fisher[genes[best]].argmax)()]
-        if size is None and path.scores and scores[choice] - path.scores[-1] < least_gain - SAME_SCORE:
-            break
+        if path.scores and scores[choice] - path.scores[-1] < least_gain - SAME_SCORE:
+            if size is None:
+                break
+            if path.last_gain is None:
+                path.last_gain = len(path.scores) - 1
         search.move(gene := int(genes[choice]))
         movable[gene] = False
         path.moved.append(gene)

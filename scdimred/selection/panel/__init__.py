@@ -1,0 +1,1 @@
+"""Gene panels for an assay: the genes that best separate every pair of classes."""

@@ -1,0 +1,75 @@
+"""What the designer of an assay needs beside the genes: spares, and the classes that genes cannot separate."""
+
+import numpy as np
+import scipy.linalg
+
+from ..ranking import top_columns
+from .profiles import ClassProfiles
+from .sample import Sample, row_moments
+from .separation import RIDGE
+
+SEPARATED = 0.8  # the held-out balanced accuracy between two classes
+PAIR_GENES = 50
+FEWEST_CELLS, MOST_CELLS = 4, 400  # of a class, in the test of a pair
+MOST_TESTED = 200
+ENOUGH_SEPARATED = 5  # after this many pairs in a row, the more distant ones are not tested
+
+
+def find_spares(profiles: ClassProfiles, genes: list[int]) -> tuple[np.ndarray, np.ndarray]:
+    """Return for each gene the unused candidate that is most correlated with it, and that correlation.
+
+    Classes weigh equally. No spare serves two genes, and earlier genes choose first.
+    """
+    means = profiles.means
+    lengths = np.sqrt(1 + (means**2).mean(axis=0))
+    correlations = (profiles.covariance[genes] + means[:, genes].T @ means / len(means)) / lengths
+    correlations /= lengths[genes, None]
+    correlations[:, genes] = -np.inf
+    spares, strengths = np.full(len(genes), -1), np.full(len(genes), np.nan)
+    for number, row in enumerate(correlations[: len(lengths) - len(genes)]):
+        spares[number], strengths[number] = row.argmax(), row.max()
+        correlations[:, spares[number]] = -np.inf
+    return spares, strengths
+
+
+def unseparated_pairs(
+    sample: Sample, eligible: np.ndarray, closest: list[tuple[int, int]], seed: int
+) -> list[tuple[int, int, float]]:
+    """Return the pairs that stay confused even with genes that are chosen for that pair alone, the worst first.
+
+    `closest` lists pairs of positions in `sample.classes`, from the closest under the panel.
+    """
+    rng = np.random.default_rng(seed)
+    cells = [sample.rows[rng.permutation(members)[:MOST_CELLS]] for members in sample.members]
+    testable = [pair for pair in closest if min(len(cells[line]) for line in pair) >= FEWEST_CELLS]
+    found, in_a_row = [], 0
+    for first, second in testable[:MOST_TESTED]:
+        halves = [(cells[first][half::2], cells[second][half::2]) for half in (0, 1)]
+        accuracy = (_accuracy(sample, eligible, *halves) + _accuracy(sample, eligible, *halves[::-1])) / 2
+        if accuracy < SEPARATED:
+            found.append((int(sample.classes[first]), int(sample.classes[second]), accuracy))
+        in_a_row = 0 if accuracy < SEPARATED else in_a_row + 1
+        if in_a_row == ENOUGH_SEPARATED:
+            break
+    return sorted(found, key=lambda pair: pair[2])
+
+
+Rows = tuple[np.ndarray, np.ndarray]  # of each of two classes
+
+
+def _accuracy(sample: Sample, eligible: np.ndarray, training: Rows, tested: Rows) -> float:
+    """Choose genes and a discriminant on the training rows, and return their balanced accuracy on the others."""
+    first, second = (row_moments(sample.values, rows) for rows in training)
+    gap = first.mean - second.mean
+    variance = (first.scatter / first.n + second.scatter / second.n + gap**2 / (first.n + second.n)) / 2
+    variance[variance == 0] = 1
+    strengths = np.where(eligible, gap**2 / variance, -1)
+    genes = top_columns(strengths[None], min(PAIR_GENES, eligible.sum()))[0]
+    covariance = np.diag(RIDGE * variance[genes])
+    for rows, found in zip(training, (first, second), strict=True):
+        residuals = sample.values[rows][:, genes].toarray() - found.mean[genes]
+        covariance += residuals.T @ residuals / (2 * len(rows))
+    weights = scipy.linalg.solve(covariance, gap[genes], assume_a="pos")
+    middle = (first.mean + second.mean)[genes] @ weights / 2
+    is_first = [sample.values[rows][:, genes] @ weights > middle for rows in tested]
+    return float(is_first[0].mean() + 1 - is_first[1].mean()) / 2
