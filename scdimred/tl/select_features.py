@@ -90,7 +90,8 @@ def select_features(
     gene_loss
         For "panel": the share of the genes that may fail in the assay. No pair of classes then rests on one gene.
     capture
-        For "panel": the share of these counts that the assay will detect. Genes are chosen on counts thinned to that.
+        For "panel": the genes must also work with only this share of the counts, as in a less sensitive assay.
+        Default: a third, if the values come from counts. 1 chooses for the full depth alone.
     max_candidates
         Narrow the candidates to this many, taking each class's best in turn. Default: 500 to 2,000, by the number
         of classes; and 200 for "backward" or a search with an `estimator`.

@@ -57,9 +57,15 @@ def values_to_select_on(adata: AnnData, arguments: Arguments, has_labels: bool =
     """
     layer = arguments.get("layer")
     limited = any(arguments.get(name) is not None for name in NEED_TRUE_ZERO)
-    if has_labels and not limited and arguments["method"] != "mutual_info":
+    needs_zero = limited or not has_labels or arguments["method"] == "mutual_info"
+    if not needs_zero and arguments["method"] != "panel":
         return matrix_of(adata, layer), None
-    values = unscaled(adata, layer)
+    try:
+        values = unscaled(adata, layer)
+    except InputError:  # scaling has clipped them away; a panel can do without thinning its counts
+        if needs_zero:
+            raise
+        return matrix_of(adata, layer), None
     if not has_labels and values.held.kind in ("counts", "normalized"):
         require_logged(values.element, "select_features without labels")
     return values.matrix, values.held.base if values.held.kind == "log" else None

@@ -14,10 +14,13 @@ from ..options import NO_GENES, SelectionOptions, require_eligible
 from ..result import PanelNotes, Selection
 from ..splits import Cells, Folds
 from .notes import find_spares, unseparated_pairs
-from .profiles import ClassProfiles, class_profiles, thinned
+from .profiles import ClassProfiles, class_profiles
 from .sample import TILE_ROWS, Sample, balanced_rows, load_rows, sample_size
 from .separation import PanelPath, choose_genes
 from .shortlist import PanelShortlist, shortlist, table_bytes
+from .thinning import holds_counts, with_thinned_copy
+
+DEFAULT_CAPTURE = 1 / 3
 
 
 def design_panels(
@@ -26,7 +29,7 @@ def design_panels(
     """Return the panel without each fold of `left_out`. None stands for the one from all the cells, which has notes.
 
     The first pass loads a sample with equal numbers from each class, which gives the candidates and their covariance.
-    Unless the sample is all the cells, the second gives the candidates' exact means and variances in each class.
+    Unless the sample is all the cells, the second gives the candidates' exact means in each class.
     """
     n_classes, n_genes = cells.classes.count, cells.matrix.shape[1]
     tables, allowed = table_bytes(n_classes, n_genes), options.allowed_genes(n_genes)
@@ -35,7 +38,8 @@ def design_panels(
     shortlists = thread_map(lambda sample: shortlist(sample, options, allowed), samples, task_bytes=tables)
     genes = np.unique(np.concatenate([each.genes for each in shortlists]))
     width = max(len(each.genes) for each in shortlists)
-    work = width * (12 * width + 16 * TILE_ROWS + 80 * n_classes + 8 * options.size) + 40 * n_classes**2 + held // 2
+    own_values = 4 * held * np.isin(samples[0].values.indices[:: 2**8], genes).mean()  # with the thinned copy
+    work = width * (8 * width + 12 * TILE_ROWS + 80 * n_classes + 8 * options.size) + 40 * n_classes**2 + own_values
     budget.require(held + work, f"A panel from {width:,} candidates")
 
     candidates, exact, amounts = cells.of_genes(genes), None, None
@@ -91,11 +95,7 @@ def _design(
     amounts: Moments | None,
     with_notes: bool,
 ) -> Selection:
-    candidates = sample.of_genes(short.genes)
-    if options.capture is not None and options.capture < 1:
-        candidates, exact = thinned(candidates, sample, options.capture, options.log_base, options.random_state), None
-    profiles = class_profiles(candidates, exact)
-    del candidates
+    profiles = _profiles(sample, short.genes, options, exact)
     path = _within_limit(profiles, options, amounts)
     notes = None
     if with_notes:
@@ -110,6 +110,16 @@ def _design(
         )
     sizes, counts = np.arange(1, len(path.genes) + 1), (int(short.eligible.sum()), len(short.genes), len(sample.rows))
     return Selection(short.genes[path.genes], np.array(path.scores), sizes, NO_GENES, *counts, notes=notes)
+
+
+def _profiles(sample: Sample, genes: np.ndarray, options: SelectionOptions, exact: Moments | None) -> ClassProfiles:
+    candidates = with_copies = sample.of_genes(genes)
+    capture = DEFAULT_CAPTURE if options.capture is None else options.capture
+    if capture < 1 and holds_counts(sample, options.log_base):
+        with_copies = with_thinned_copy(candidates, sample, capture, options.log_base, options.random_state)
+    elif capture < 1 and options.capture is not None:
+        raise InputError("capture= needs counts, which may be normalised and logged, and these are not. Leave it out.")
+    return class_profiles(candidates, with_copies, None if exact is None else exact.mean)
 
 
 def _within_limit(profiles: ClassProfiles, options: SelectionOptions, amounts: Moments | None) -> PanelPath:

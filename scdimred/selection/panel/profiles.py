@@ -1,11 +1,10 @@
 """The model that a panel is chosen under: each class's mean and variance, and one covariance within classes."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from ...engine.threads import spans
-from ...errors import InputError
 from ...stats.moments import Moments
 from .sample import TILE_ROWS, Sample, row_moments
 
@@ -22,19 +21,21 @@ class ClassProfiles:
     covariance: np.ndarray
 
 
-def class_profiles(sample: Sample, exact: Moments | None = None) -> ClassProfiles:
-    """Return the profiles of the sample's classes, which all weigh the same.
+def class_profiles(cells: Sample, with_copies: Sample, exact_means: np.ndarray | None) -> ClassProfiles:
+    """Return the profiles of the classes, which all weigh the same.
 
-    `exact` gives the moments of all the cells of each class, which then take the place of the sample's.
+    `with_copies` is `cells` and any thinned copies of them. `exact_means` are those of all the cells of each class,
+    and take the sample's error out of its means.
     """
-    sampled = sample.class_moments()
-    classes = exact or sampled
-    means = classes.mean - classes.mean.mean(axis=0)
-    overall = (classes.scatter / classes.n + means**2).mean(axis=0)
+    plain = cells.class_moments()
+    sample, sampled = with_copies, plain if with_copies is cells else with_copies.class_moments()
+    means = sampled.mean if exact_means is None else sampled.mean + (exact_means - plain.mean)
+    means, variances = means - means.mean(axis=0), sampled.scatter / sampled.n
+    overall = (variances + means**2).mean(axis=0)
     # One imagined cell of the overall variance keeps a class of a few like cells from seeming free of noise.
-    variances = (classes.scatter + np.where(overall > 0, overall, 1)) / classes.n
-    if sample.donors is not None:
-        variances += DONOR_PENALTY * _between_donors(sample, sample.donors, sampled)
+    variances += np.where(overall > 0, overall, 1) / plain.n
+    if cells.donors is not None:
+        variances += DONOR_PENALTY * _between_donors(cells, cells.donors, plain)
     unit = np.sqrt(variances.mean(axis=0))
 
     lines = np.searchsorted(sample.classes, sample.labels)
@@ -46,9 +47,6 @@ def class_profiles(sample: Sample, exact: Moments | None = None) -> ClassProfile
         residuals = residuals.astype(np.float32, copy=False)
         residuals *= (weights / unit).astype(np.float32)[lines[tile]]
         covariance += residuals.T @ residuals
-    # The sample's variances may exceed the exact ones, and only a diagonal that is raised keeps this a covariance.
-    shrink = np.maximum(covariance.diagonal(), 1) ** -0.5
-    covariance *= shrink * shrink[:, None]
     np.fill_diagonal(covariance, 1)
     return ClassProfiles((means / unit).astype(np.float32), (variances / unit**2).astype(np.float32), covariance)
 
@@ -65,26 +63,3 @@ def _between_donors(sample: Sample, donors: np.ndarray, classes: Moments) -> np.
             votes += vote
         between[line] /= votes
     return np.maximum(between, 0)
-
-
-def thinned(sample: Sample, whole: Sample, capture: float, log_base: float | None, seed: int) -> Sample:
-    """Return the sample as an assay would see it that captures this share of the counts.
-
-    `whole` is the same cells with all their genes. A cell's smallest value there is taken to be one count.
-    """
-    smallest = np.ones(len(whole.rows))
-    for number, row in enumerate(whole.rows):
-        values = whole.values.data[whole.values.indptr[row] : whole.values.indptr[row + 1]]
-        if (values < 0).any():
-            raise InputError("capture= needs counts or their logarithms, and these values are negative. Leave it out.")
-        smallest[number] = values[values > 0].min(initial=np.inf)
-    scale = np.log(log_base or np.e)
-    amounts = sample.values.data
-    if log_base:
-        amounts, smallest = np.expm1(amounts * scale), np.expm1(smallest * scale)
-    one_count = np.repeat(np.where(np.isfinite(smallest), smallest, 1), np.diff(sample.values.indptr))
-    counts = np.random.default_rng(seed).binomial(np.rint(amounts / one_count).astype(np.int64), capture)
-    amounts = counts * one_count / capture
-    values = sample.values.copy()
-    values.data[:] = np.log1p(amounts) / scale if log_base else amounts
-    return replace(sample, values=values)

@@ -14,7 +14,7 @@ from ..options import SelectionOptions
 from .profiles import ClassProfiles
 from .shortlist import candidates_at
 
-SCALE = 12.0
+SCALE = 9.0
 RIDGE = 0.5  # added to each gene's variance of 1
 MOST_PAIRS = 2048  # a step looks at this many of the closest pairs
 NAMED_CLASSES = 5  # on each side of a gene
