@@ -119,6 +119,7 @@ def main():
         ours(X[:WARM_UP_CELLS], y[:WARM_UP_CELLS])  # loads the kernels
         seconds, _ = timed(ours, X, y, 0, clock)
         for counterpart, theirs in counterparts.items():
+            theirs(X[:WARM_UP_CELLS], y[:WARM_UP_CELLS])  # starts any workers
             other, stopped = timed(theirs, X, y, options.limit, clock)
             over = "over " * stopped
             cells = [f"{X.shape[1]:,}", f"{seconds:.2f}", counterpart, f"{over}{other:.2f}"]

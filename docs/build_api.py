@@ -37,6 +37,8 @@ def page():
         module = getattr(sd, space)
         own = [name for name in module.__all__ if f".{space}." in getattr(module, name).__module__]
         parts += [f"## sd.{space}\n", *(_entry(f"sd.{space}.{name}", getattr(module, name)) for name in own)]
+    parts += ["## sd.estimators\n"]
+    parts += [_entry(f"sd.estimators.{name}", getattr(sd.estimators, name)) for name in sd.estimators.__all__]
     return "\n".join(parts)
 
 

@@ -3,7 +3,7 @@
 from .clusterer import Leiden
 from .log_normalize import LogNormalize
 from .pca import PCA
-from .supervised import RankSelector, SequentialSelector
+from .supervised import PanelSelector, RankSelector, SequentialSelector
 from .variance_filter import VarianceFilter
 
-__all__ = ["PCA", "Leiden", "LogNormalize", "RankSelector", "SequentialSelector", "VarianceFilter"]
+__all__ = ["PCA", "Leiden", "LogNormalize", "PanelSelector", "RankSelector", "SequentialSelector", "VarianceFilter"]

@@ -81,6 +81,11 @@ def kind_of(matrix: Matrix) -> Held:
     return held_in(Element("X", matrix, var, {}, lambda: pd.RangeIndex(matrix.shape[0])))
 
 
+def check_optional(**numbers: Any) -> None:
+    """Check that each parameter is None or a number that is not negative."""
+    check_numbers(0, **{name: value for name, value in numbers.items() if value is not None})
+
+
 def seed_from(random_state: Seed) -> int:
     """Return an integer seed. None and a RandomState give a new one at each call, as in scikit-learn."""
     if isinstance(random_state, Integral):

@@ -90,7 +90,7 @@ class Leiden(ClusterMixin, MatrixEstimator):
         return self
 
     def predict(self, X: Data) -> np.ndarray:
-        """Return each cell's cluster, by a vote of its nearest fitted cells. At a border it may differ from `labels_`."""
+        """Return the cluster that each cell's nearest fitted cells vote for. At borders it may not be `labels_`."""
         check_is_fitted(self, "labels_")
         _, matrix = self._read(X, reset=False)
         points = self._pca.transform(matrix) if self._pca else _DenseRows(matrix)

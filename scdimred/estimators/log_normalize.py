@@ -9,11 +9,11 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from ..adapter.values.matrices import array_like
-from ..errors import InputError, check_numbers
+from ..errors import InputError
 from ..matrix.matrix import Matrix
 from ..preprocessing.normalization import Logarithm, Normalizer
 from ..stats.totals import cell_totals, numbers_in
-from .base import Data, MatrixEstimator, kind_of
+from .base import Data, MatrixEstimator, check_optional, kind_of
 from .csr_in_memory import plain_totals, transformed
 
 
@@ -78,8 +78,7 @@ class LogNormalize(OneToOneFeatureMixin, TransformerMixin, MatrixEstimator):
         return _Counts(X, matrix, totals)
 
     def _fit(self, counts: _Counts) -> None:
-        numbers = {"target_sum": self.target_sum, "max_fraction": self.max_fraction, "base": self.base}
-        check_numbers(0, **{name: value for name, value in numbers.items() if value is not None})
+        check_optional(target_sum=self.target_sum, max_fraction=self.max_fraction, base=self.base)
         max_fraction = self.max_fraction if self.exclude_highly_expressed else None
         self._logarithm = Logarithm(self.base).fit(counts.matrix)
         self._normalizer = Normalizer(self.target_sum, max_fraction).fit(counts.matrix, counts.totals)

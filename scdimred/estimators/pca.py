@@ -9,9 +9,9 @@ from sklearn.utils.validation import check_array, check_is_fitted
 
 from ..adapter.lazy.array import as_element
 from ..decomposition import pca as fitted
-from ..errors import InputError, check_choice, check_numbers
+from ..errors import InputError, check_choice
 from ..pp.pca import SOLVERS
-from .base import Data, MatrixEstimator, Seed, renaming, seed_from
+from .base import Data, MatrixEstimator, Seed, check_optional, renaming, seed_from
 
 NAMES = {"n_comps": "n_components", "solver": "svd_solver"}
 
@@ -100,8 +100,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, MatrixEstimator):
 
     def _unfitted(self) -> fitted.PCA:
         check_choice("svd_solver", self.svd_solver, SOLVERS)
-        numbers = {"max_value": self.max_value, "tol": self.tol}
-        check_numbers(0, **{name: value for name, value in numbers.items() if value is not None})
+        check_optional(max_value=self.max_value, tol=self.tol)
         if self.max_value is not None and not self.scale:
             raise InputError("max_value= clips standardised values, so it needs scale=True.")
         solver = None if self.svd_solver in ("auto", "arpack") else self.svd_solver

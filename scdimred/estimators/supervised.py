@@ -15,9 +15,10 @@ from ..errors import InputError, check_choice, check_count
 from ..matrix.matrix import Matrix
 from ..selection.classifiers.models import RIDGE, Classifier, Priors
 from ..selection.options import DEFAULT_SIZE, WRAPPERS, SelectionOptions
+from ..selection.result import Selection
 from ..selection.selectors import GeneRanker, GeneSelector
 from ..selection.splits import Labels, Splitting
-from .base import ColumnSelector, Data, Seed, renaming, seed_from
+from .base import ColumnSelector, Data, Seed, kind_of, renaming, seed_from
 
 Columns: TypeAlias = Collection[int] | Collection[bool] | Collection[str] | None
 
@@ -96,28 +97,26 @@ class SearchSelector(LabelledSelector):
 
     __metadata_request__fit: ClassVar = {"groups": True}  # as scikit-learn's splitters by group do
 
-    def _search(self, matrix: Matrix, y: Any, groups: Any, **arguments: Any) -> None:
-        arguments |= {
-            name: self._positions(name, given) for name in GENE_LISTS if (given := arguments.pop(name)) is not None
-        }
-        options = SelectionOptions(**arguments | {"random_state": seed_from(arguments["random_state"])})
-        labels = self._labels(y, matrix.shape[0])
+    def _search(self, matrix: Matrix, labels: Labels | None, groups: Any, arguments: dict[str, Any]) -> Selection:
+        for name in GENE_LISTS:
+            if (given := arguments.pop(name)) is not None:
+                arguments[name] = self._positions(name, given)
+        arguments["random_state"] = seed_from(arguments["random_state"])
         donors = None if groups is None else _one_each("groups", groups, matrix.shape[0])
         with renaming(labels="y"):
-            selection = GeneSelector(options).fit(matrix, labels, donors).selection
+            selection = GeneSelector(SelectionOptions(**arguments)).fit(matrix, labels, donors).selection
         self.genes_, self.scores_ = selection.genes, selection.scores
         self._select(self.genes_)
+        return selection
 
     def _positions(self, name: str, genes: Any) -> np.ndarray:
         """Return the positions of columns that are given by position, by a mask, or by name."""
-        given, n_genes = np.atleast_1d(list(genes) if isinstance(genes, set) else genes), self.n_features_in_
-        if given.dtype == bool and given.shape == (n_genes,):
+        given, n_genes = np.ravel(sorted(genes) if isinstance(genes, set) else genes), self.n_features_in_
+        if given.dtype == bool and len(given) == n_genes:
             return np.flatnonzero(given)
-        if given.ndim == 1 and (
-            not len(given) or (given.dtype.kind in "iu" and 0 <= given.min() <= given.max() < n_genes)
-        ):
+        if not len(given) or (given.dtype.kind in "iu" and 0 <= given.min() <= given.max() < n_genes):
             return pd.unique(given.astype(np.int64))
-        if given.ndim == 1 and given.dtype.kind in "OUT" and hasattr(self, "feature_names_in_"):
+        if given.dtype.kind in "OUT" and hasattr(self, "feature_names_in_"):
             return named_genes(AnnData(var=pd.DataFrame(index=self.feature_names_in_)), given)
         raise InputError(
             f"{name}= must be positions from 0 to {n_genes - 1}, or a mask of the {n_genes} features of X. "
@@ -188,7 +187,68 @@ class SequentialSelector(SearchSelector):
         arguments = self.get_params(deep=False)
         check_choice("direction", method := arguments.pop("direction"), WRAPPERS)
         _, matrix = self._read(X, reset=True, min_cells=2)
-        self._search(
-            matrix if self.max_expression is None else matrix.unscaled(), y, groups, method=method, **arguments
-        )
+        matrix = matrix if self.max_expression is None else matrix.unscaled()
+        self._search(matrix, self._labels(y, matrix.shape[0]), groups, arguments | {"method": method})
         return self
+
+
+class PanelSelector(SearchSelector):
+    """Choose a panel of genes that tells all pairs of classes apart, as `tl.select_features` does with "panel".
+
+    Without `y`, it chooses the genes that best keep the cells' neighbourhoods apart, and X must be logged. `fit` sets
+    `genes_` (the selected columns in the order chosen, so the first k are the panel of size k), `scores_` (along the
+    way), `spares_` (a column to stand in for each, or −1) and `support_`.
+
+    Parameters
+    ----------
+    n_features
+        How many genes, those of `keep` included. Default: 50, or all that vary if they are fewer.
+    candidates, keep, exclude
+        As for `SequentialSelector`.
+    max_expression, min_detection, max_total_expression, gene_loss, capture, max_candidates, random_state
+        As for `tl.select_features`.
+    """
+
+    def __init__(
+        self,
+        n_features: int | None = None,
+        *,
+        candidates: Columns = None,
+        keep: Columns = None,
+        exclude: Columns = None,
+        max_expression: float | None = None,
+        min_detection: float | None = None,
+        max_total_expression: float | None = None,
+        gene_loss: float | None = None,
+        capture: float | None = None,
+        max_candidates: int | None = None,
+        random_state: Seed = 0,
+    ) -> None:
+        self.n_features = n_features
+        self.candidates = candidates
+        self.keep = keep
+        self.exclude = exclude
+        self.max_expression = max_expression
+        self.min_detection = min_detection
+        self.max_total_expression = max_total_expression
+        self.gene_loss = gene_loss
+        self.capture = capture
+        self.max_candidates = max_candidates
+        self.random_state = random_state
+
+    def fit(self, X: Data, y: Any = None, groups: Any = None) -> Self:
+        """Choose the panel. With `groups`, it prefers genes that hold in every donor."""
+        matrix = self._read(X, reset=True, min_cells=2)[1].unscaled()
+        labels, held = None if y is None else self._labels(y, matrix.shape[0]), kind_of(matrix)
+        if y is None and held.kind in ("counts", "normalized"):
+            raise InputError(f"Without y, X must be logged, but it holds {held}. Put LogNormalize first.")
+        arguments = self.get_params(deep=False) | {"log_base": held.base if held.kind == "log" else None}
+        notes = self._search(matrix, labels, groups, arguments | {"method": "panel"}).notes
+        assert notes is not None
+        self.spares_ = notes.spares
+        return self
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.required = False
+        return tags
