@@ -95,6 +95,8 @@ class ArrayVector(Vector):
 
 
 class CsrSource(Source):
+    block_entries: int | None = None  # in place of BLOCK_ENTRIES
+
     def __init__(self, name: str, shape: tuple[int, int], indptr: Vector, indices: Vector, data: Vector) -> None:
         self.name, self.shape, self.dtype = name, (int(shape[0]), int(shape[1])), data.dtype
         self.indptr, self.indices, self.data = indptr, indices, data
@@ -126,7 +128,8 @@ class CsrSource(Source):
         offsets = self.offsets(first, int(rows[-1]) + 1)
 
         def stop_after(row: int) -> int:
-            full = int(np.searchsorted(offsets, offsets[row - first] + BLOCK_ENTRIES, side="right")) - 1
+            last_entry = offsets[row - first] + (self.block_entries or BLOCK_ENTRIES)
+            full = int(np.searchsorted(offsets, last_entry, side="right")) - 1
             return min(first + full, row + BLOCK_ROWS)
 
         with self.indices.open() as read_indices, self.data.open() as read_data:
@@ -153,7 +156,7 @@ class CsrSource(Source):
             raise self._damaged(f"indices in row {start + row} point outside its {n_genes} columns")
         if rising or not has_repeats(block.indptr, block.indices, n_genes):
             return block
-        summed = block.to_csr(n_genes)
+        summed = block.to_csr(n_genes).copy()
         summed.sum_duplicates()
         return Block(summed.indptr.astype(np.int64), summed.indices.astype(np.uint32), summed.data)
 
