@@ -7,12 +7,14 @@ import warnings
 from functools import cache
 from pathlib import Path
 
+import anndata as ad
 import numpy as np
 from run import WORK, markdown, simulated
 from sklearn import decomposition, feature_selection
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.model_selection import StratifiedKFold
-from sklearn.preprocessing import Normalizer
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import FunctionTransformer, Normalizer
 
 import scdimred as sd
 from scdimred.estimators import PCA, LogNormalize, RankSelector, SequentialSelector, VarianceFilter
@@ -45,7 +47,16 @@ def calling(estimator):
 
 # By name: the number of logged variable genes that it gets (None for the counts of all), ours, and the counterparts.
 RACES = {
-    "LogNormalize": (None, calling(LogNormalize(1e4)), {"Normalizer, log1p": normalize_and_log}),
+    "LogNormalize": (
+        None,
+        calling(LogNormalize(1e4)),
+        {
+            "Normalizer, log1p": calling(
+                make_pipeline(Normalizer("l1"), FunctionTransformer(lambda X: np.log1p(1e4 * X)))
+            ),
+            "Normalizer, log1p in place": normalize_and_log,
+        },
+    ),
     "VarianceFilter": (
         None,
         calling(VarianceFilter()),
@@ -76,8 +87,8 @@ def stop(*_):
 
 def timed(function, X, y, limit, clock):
     """The best of up to three runs, and whether a run was stopped at the limit."""
-    times, began = [], time.perf_counter()
-    while len(times) < 3 and time.perf_counter() - began < 4:
+    times, began = [], clock()
+    while len(times) < 3 and clock() - began < 5:
         start = clock()
         signal.alarm(limit)
         try:
@@ -92,7 +103,7 @@ def timed(function, X, y, limit, clock):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, help="counts with obs['cell_type'], in place of simulated ones")
+    parser.add_argument("--data", type=Path, help="an h5ad of counts with obs['cell_type'], in place of simulated ones")
     parser.add_argument("--cells", type=int, default=100_000)
     parser.add_argument("--only", nargs="+", choices=RACES, default=list(RACES))
     parser.add_argument("--limit", type=int, default=25, help="seconds after which a run is stopped")
@@ -103,13 +114,14 @@ def main():
     signal.signal(signal.SIGALRM, stop)
     warnings.simplefilter("ignore")  # SelectKBest names every constant gene
 
-    adata = sd.read(options.data or simulated(WORK, "atlas", options.cells, 0, "h5ad"))[: options.cells]
+    path = options.data or simulated(WORK, "atlas", options.cells, 0, "h5ad")
+    adata = sd.read(path)[: options.cells]
     y, rows = adata.obs["cell_type"].cat.codes.to_numpy(), []
 
     @cache
     def values(n_genes):
         if n_genes is None:
-            return adata.to_memory().X
+            return ad.read_h5ad(path, backed="r").X[: options.cells]
         logged = LogNormalize(1e4).fit_transform(adata.X)
         return VarianceFilter(n_features=n_genes, flavor="seurat").fit_transform(logged).compute()
 

@@ -23,6 +23,7 @@ from ..adapter.values.notes import Element
 from ..errors import InputError, check_numbers
 from ..matrix.matrix import Matrix
 from ..matrix.source import array_source
+from .csr_in_memory import read_in_place
 
 Data = Any  # cells × genes: an array, a sparse matrix, a DataFrame, a lazy X or another dask array
 Seed: TypeAlias = int | np.random.RandomState | None
@@ -64,7 +65,7 @@ class ColumnSelector(SelectorMixin, MatrixEstimator):
         few_sparse = sp.issparse(X) and X.dtype in (np.float32, np.float64) and 0 < support.mean() < 0.5
         if few_sparse or isinstance(X, Array | AnnData):  # a scan picks a few columns faster than scipy does
             X, matrix = self._read(X, reset=False)
-            return array_like(X, matrix.take(genes=support))
+            return array_like(X, read_in_place(X, matrix).take(genes=support))
         return super().transform(X)
 
     def _select(self, columns: np.ndarray) -> None:

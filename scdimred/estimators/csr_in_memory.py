@@ -1,4 +1,6 @@
-"""Normalising a CSR matrix that is in memory, where a scan's copies of each block would cost more than the work."""
+"""Shortcuts for a CSR matrix in memory, where the usual copies of each block would cost as much as the work."""
+
+from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 import scipy.sparse as sp
@@ -7,10 +9,30 @@ from ..engine.jit import kernel
 from ..engine.threads import thread_map
 from ..matrix.block import Block, has_repeats, survey_indices
 from ..matrix.matrix import Matrix
-from ..matrix.source import CsrSource
+from ..matrix.source import ArrayVector, CsrSource, Read
 
 PIECE_ENTRIES = 2**17  # a piece stays in a core's own cache from one transform to the next
 TASK_PIECES = 32
+
+
+class _ViewVector(ArrayVector):
+    def open(self) -> AbstractContextManager[Read]:
+        view = self.array.view()
+        view.flags.writeable = False
+        return nullcontext(lambda start, stop: view[start:stop])
+
+
+class _ViewSource(CsrSource):
+    block_entries = 2**23  # so many rows of each class that its sums stay in cache
+
+
+def read_in_place(X: object, matrix: Matrix) -> Matrix:
+    """Return the Matrix of X, with large read-only views for blocks where X allows it. It can take no transform."""
+    if not (isinstance(X, sp.csr_matrix | sp.csr_array) and X.dtype == matrix.dtype and X.indices.dtype == np.int32):
+        return matrix
+    source = _ViewSource("X", X.shape, *map(_ViewVector, (X.indptr, X.indices, X.data)))
+    source.reader_bytes = max(source.reader_bytes, 8 * min(source.block_entries, X.nnz))  # for a subset of a block
+    return Matrix.of(source)
 
 
 @kernel(fast=True)

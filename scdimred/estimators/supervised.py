@@ -19,6 +19,7 @@ from ..selection.result import Selection
 from ..selection.selectors import GeneRanker, GeneSelector
 from ..selection.splits import Labels, Splitting
 from .base import ColumnSelector, Data, Seed, kind_of, renaming, seed_from
+from .csr_in_memory import read_in_place
 
 Columns: TypeAlias = Collection[int] | Collection[bool] | Collection[str] | None
 
@@ -82,10 +83,10 @@ class RankSelector(LabelledSelector):
     def fit(self, X: Data, y: Any) -> Self:
         """Score the genes against the classes `y`, in one pass."""
         check_count("n_features", self.n_features)
-        ranker, (_, matrix) = GeneRanker(self.method, self.n_bins), self._read(X, reset=True, min_cells=2)
+        ranker, (X, matrix) = GeneRanker(self.method, self.n_bins), self._read(X, reset=True, min_cells=2)
         with renaming(labels="y"):
             binned = self.method == "mutual_info"  # bins need the true zero
-            ranker.fit(matrix.unscaled() if binned else matrix, self._labels(y, matrix.shape[0]))
+            ranker.fit(matrix.unscaled() if binned else read_in_place(X, matrix), self._labels(y, matrix.shape[0]))
         self.scores_, self.pvalues_ = ranker.scores, ranker.pvalues
         self.genes_ = ranker.order[: self.n_features or DEFAULT_SIZE]
         self._select(self.genes_)

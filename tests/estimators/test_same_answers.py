@@ -77,6 +77,12 @@ def test_any_csr_matrix_is_normalised_in_pieces_and_shares_nothing(dtype, layout
     assert not any(np.shares_memory(getattr(found, part), getattr(X, part)) for part in ("data", "indices", "indptr"))
 
 
+def test_repeated_entries_are_summed_and_x_is_left_as_it_was():
+    X = sp.csr_array((CELLS.X.data.repeat(2), CELLS.X.indices.repeat(2), 2 * CELLS.X.indptr), shape=CELLS.shape)
+    assert_array_equal(RankSelector(9).fit_transform(X, Y).toarray(), RankSelector(9).fit_transform(2 * COUNTS, Y))
+    assert_array_equal([X.data, X.indices], [CELLS.X.data.repeat(2), CELLS.X.indices.repeat(2)])
+
+
 def test_fractional_counts_are_taken_even_one_cell_at_a_time():
     values = COUNTS[:40] * np.random.default_rng(0).uniform(0.5, 1, (40, 600))
     model = LogNormalize(1e4).fit(values)
