@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -11,6 +11,7 @@ import scipy.linalg
 from scipy.special import softmax
 
 from ...engine import budget
+from ...engine.jit import kernel
 from ...engine.scratch import ScratchArray, allocate
 from ...engine.threads import spans, thread_map
 from ...errors import InputError
@@ -29,13 +30,13 @@ MOST_GENES_FOR_COVARIANCE = 3000
 SUMS_BYTES = 2**28  # past this, folds are summed one at a time
 CACHE_BYTES = 2**29
 
-GenesByFold = Mapping[int, np.ndarray]  # a fold that is absent is not tested
+GenesByFold = Mapping[int, np.ndarray]
 Fits = dict[int, list[tuple[np.ndarray, Linear]]]  # for each fold, the genes and model of each panel
 
 
 @dataclass(frozen=True)
 class Predictions:
-    classes: np.ndarray | ScratchArray  # cells × panels; −1 where a cell was not tested
+    classes: np.ndarray | ScratchArray  # cells × panels
     probabilities: np.ndarray | ScratchArray | None = None  # cells × classes, of the first panel
 
     def confusions(self, cells: Cells, folds: Groups, panel: int = 0) -> np.ndarray:
@@ -44,8 +45,8 @@ class Predictions:
         counts = np.zeros((folds.count * count, count), np.int64)
         for rows in spans(len(cells), 2**20):
             predicted = self.classes[rows][:, panel]
-            true = (folds.codes[rows].astype(np.int64) * count + cells.classes.codes[rows])[predicted >= 0]
-            counts += cross_table(Groups(true, len(counts)), Groups(predicted[predicted >= 0], count))
+            true = folds.codes[rows].astype(np.int64) * count + cells.classes.codes[rows]
+            counts += cross_table(Groups(true, len(counts)), Groups(predicted, count))
         return counts.reshape(folds.count, count, count)
 
 
@@ -106,22 +107,63 @@ def _fits_in_turn(
         yield fold, [(genes[columns], linear) for columns, linear in fits]
 
 
-def _predict(fits: Fits, probabilities: bool, part: Matrix, codes: np.ndarray) -> tuple[Any, ...]:
-    first = next(iter(fits.values()))
-    predicted = np.full((len(codes), len(first)), -1, np.int32)
-    chances = np.full((len(codes) * probabilities, len(first[0][1].intercept)), np.nan, np.float32)
-    offset = np.zeros(part.shape[1]) if part.offset is None else part.offset
+class _Stacked(NamedTuple):
+    """One panel's models for all the folds, as the kernel takes them."""
+
+    slots: np.ndarray  # folds × genes: the gene's row of `weights`, or −1 if it is not in the fold's panel
+    weights: np.ndarray  # rows × classes
+    intercepts: np.ndarray  # folds × classes
+
+
+def _stacked(fits: Fits, panel: int, n_folds: int, matrix: Matrix) -> _Stacked:
+    offset = np.zeros(matrix.shape[1]) if matrix.offset is None else matrix.offset
+    weights = np.vstack([own[panel][1].weights for own in fits.values()])
+    slots, intercepts = np.full((n_folds, matrix.shape[1]), -1, np.int32), np.zeros((n_folds, weights.shape[1]))
+    done = 0
+    for fold, own in fits.items():
+        genes, linear = own[panel]
+        slots[fold, genes], intercepts[fold] = (
+            done + np.arange(len(genes)),
+            linear.intercept + offset[genes] @ linear.weights,
+        )
+        done += len(genes)
+    return _Stacked(slots, np.ascontiguousarray(weights), intercepts)
+
+
+@kernel(fast=True)
+def _class_scores(
+    indptr: np.ndarray,
+    indices: np.ndarray,
+    data: np.ndarray,
+    folds: np.ndarray,
+    slots: np.ndarray,
+    weights: np.ndarray,
+    intercepts: np.ndarray,
+) -> np.ndarray:
+    """Return each row's score for each class, by the model of its fold."""
+    scores = np.zeros((len(folds), weights.shape[1]))
+    for row in np.argsort(folds):  # fold by fold, so that its weights stay in the cache
+        line, own, intercept = scores[row], slots[folds[row]], intercepts[folds[row]]
+        for entry in range(indptr[row], indptr[row + 1]):
+            slot = own[indices[entry]]
+            if slot >= 0:
+                value, factors = np.float64(data[entry]), weights[slot]
+                for label in range(len(line)):
+                    line[label] += value * factors[label]
+        for label in range(len(line)):
+            line[label] += intercept[label]
+    return scores
+
+
+def _predict(panels: list[_Stacked], probabilities: bool, part: Matrix, codes: np.ndarray) -> tuple[Any, ...]:
+    predicted = np.empty((len(codes), len(panels)), np.int32)
+    chances = np.empty((len(codes) * probabilities, panels[0].weights.shape[1]), np.float32)
     for rows, block in part.blocks():
-        values = block.to_csr(part.shape[1])
-        for fold in fits.keys() & np.unique(codes[rows]).tolist():
-            tested = np.flatnonzero(codes[rows] == fold)
-            some = values[tested]
-            for panel, (genes, (weights, intercept)) in enumerate(fits[fold]):
-                every = len(genes) == part.shape[1]  # panels are sorted
-                scores = (some if every else some[:, genes]) @ weights + (intercept + offset[genes] @ weights)
-                predicted[rows][tested, panel] = scores.argmax(axis=1)
-                if probabilities and not panel:
-                    chances[rows][tested] = softmax(scores, axis=1)
+        for number, panel in enumerate(panels):
+            scores = _class_scores(*block, codes[rows].astype(np.int64), *panel)
+            predicted[rows, number] = scores.argmax(axis=1)
+            if probabilities and not number:
+                chances[rows] = softmax(scores, axis=1)
     return (None, predicted, chances) if probabilities else (None, predicted)
 
 
@@ -147,9 +189,11 @@ def predict_folds(
         fits = _fits(cells, folds, wanted, model, diagonal)
     else:
         weights = sum(len(each) for panels in wanted.values() for each in panels) * cells.classes.count
-        budget.require(8 * weights + 4 * fold_bytes, f"A model for each of {folds.count} folds")
+        budget.require(16 * weights + 4 * fold_bytes, f"A model for each of {folds.count} folds")
         fits = dict(_fits_in_turn(cells, folds, wanted, model, diagonal))
-    function = partial(_predict, fits, probabilities)
+    function = partial(
+        _predict, [_stacked(fits, n, folds.count, cells.matrix) for n in range(len(panels))], probabilities
+    )
     scan(cells.matrix, function, per_cell=[folds.codes], into=outputs, label="Predicting")
     return Predictions(*outputs)
 
@@ -168,7 +212,6 @@ def _by_estimator(
         raise InputError(f"Probabilities and roc_auc need an estimator with predict_proba, and {estimator!r} has none.")
     values, names = load_dense(cells.matrix), class_names(cells.names)
     results = [np.zeros(output.shape, output.dtype) for output in outputs]
-    results[0][:] = -1
 
     def predict(fold: int) -> None:
         test = folds.codes == fold

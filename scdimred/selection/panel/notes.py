@@ -1,18 +1,29 @@
 """What the designer of an assay needs beside the genes: spares, and the classes that genes cannot separate."""
 
-import numpy as np
-import scipy.linalg
+from functools import lru_cache
+from typing import NamedTuple
 
+import numpy as np
+
+from ...stats.moments import Moments
 from ..ranking import top_columns
 from .profiles import ClassProfiles
-from .sample import Sample, row_moments
+from .sample import Sample, dense_rows, row_moments
 from .separation import RIDGE
 
 SEPARATED = 0.8  # the held-out balanced accuracy between two classes
 PAIR_GENES = 50
 FEWEST_CELLS, MOST_CELLS = 4, 400  # of a class, in the test of a pair
-MOST_TESTED = 200
-ENOUGH_SEPARATED = 5  # after this many pairs in a row, the more distant ones are not tested
+MOST_TESTED = 100
+REMEMBERED_CLASSES = 4
+ENOUGH_SEPARATED = 3  # after this many pairs in a row, the more distant ones are not tested
+
+
+class _Half(NamedTuple):
+    """Half of the cells of one class."""
+
+    rows: np.ndarray
+    moments: Moments
 
 
 def find_spares(profiles: ClassProfiles, genes: list[int]) -> tuple[np.ndarray, np.ndarray]:
@@ -42,10 +53,15 @@ def unseparated_pairs(
     rng = np.random.default_rng(seed)
     cells = [sample.rows[rng.permutation(members)[:MOST_CELLS]] for members in sample.members]
     testable = [pair for pair in closest if min(len(cells[line]) for line in pair) >= FEWEST_CELLS]
+
+    @lru_cache(REMEMBERED_CLASSES)
+    def halves(line: int) -> list[_Half]:
+        return [_Half(rows, row_moments(sample.values, rows)) for rows in (cells[line][::2], cells[line][1::2])]
+
     found, in_a_row = [], 0
     for first, second in testable[:MOST_TESTED]:
-        halves = [(cells[first][half::2], cells[second][half::2]) for half in (0, 1)]
-        accuracy = (_accuracy(sample, eligible, *halves) + _accuracy(sample, eligible, *halves[::-1])) / 2
+        one, other = zip(halves(first), halves(second), strict=True)
+        accuracy = (_accuracy(sample, eligible, one, other) + _accuracy(sample, eligible, other, one)) / 2
         if accuracy < SEPARATED:
             found.append((int(sample.classes[first]), int(sample.classes[second]), accuracy))
         in_a_row = 0 if accuracy < SEPARATED else in_a_row + 1
@@ -54,22 +70,21 @@ def unseparated_pairs(
     return sorted(found, key=lambda pair: pair[2])
 
 
-Rows = tuple[np.ndarray, np.ndarray]  # of each of two classes
-
-
-def _accuracy(sample: Sample, eligible: np.ndarray, training: Rows, tested: Rows) -> float:
-    """Choose genes and a discriminant on the training rows, and return their balanced accuracy on the others."""
-    first, second = (row_moments(sample.values, rows) for rows in training)
+def _accuracy(
+    sample: Sample, eligible: np.ndarray, training: tuple[_Half, _Half], tested: tuple[_Half, _Half]
+) -> float:
+    """Choose genes and a discriminant on the training halves, and return their balanced accuracy on the others."""
+    first, second = (half.moments for half in training)
     gap = first.mean - second.mean
     variance = (first.scatter / first.n + second.scatter / second.n + gap**2 / (first.n + second.n)) / 2
     variance[variance == 0] = 1
     strengths = np.where(eligible, gap**2 / variance, -1)
     genes = top_columns(strengths[None], min(PAIR_GENES, eligible.sum()))[0]
     covariance = np.diag(RIDGE * variance[genes])
-    for rows, found in zip(training, (first, second), strict=True):
-        residuals = sample.values[rows][:, genes].toarray() - found.mean[genes]
+    for rows, found in training:
+        residuals = dense_rows(sample.values, rows, genes) - found.mean[genes]
         covariance += residuals.T @ residuals / (2 * len(rows))
-    weights = scipy.linalg.solve(covariance, gap[genes], assume_a="pos")
+    weights = np.linalg.solve(covariance, gap[genes])
     middle = (first.mean + second.mean)[genes] @ weights / 2
-    is_first = [sample.values[rows][:, genes] @ weights > middle for rows in tested]
+    is_first = [dense_rows(sample.values, rows, genes) @ weights > middle for rows, _ in tested]
     return float(is_first[0].mean() + 1 - is_first[1].mean()) / 2

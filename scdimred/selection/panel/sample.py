@@ -10,7 +10,7 @@ import scipy.sparse as sp
 
 from ...engine import budget
 from ...engine.jit import kernel
-from ...engine.threads import spans
+from ...matrix.block import Block, Buffers, take
 from ...matrix.matrix import Matrix
 from ...matrix.scan import load_sparse, scan
 from ...stats.moments import Groups, Moments
@@ -18,7 +18,7 @@ from ...stats.moments import Groups, Moments
 MOST_CELLS = 30_000
 MOST_ENTRIES = 25_000_000  # stored values
 FEWEST_IN_A_CLASS = 50  # sampled even where that passes the two limits
-TILE_ROWS = 1024
+TILE_ROWS = 2048
 ROUNDING = 1e-12  # of a sum of squares
 
 
@@ -33,6 +33,25 @@ def _add_sums(indptr: np.ndarray, indices: np.ndarray, data: np.ndarray, rows: n
             sums[gene, 2] += value != 0
 
 
+@kernel
+def _fill(
+    indptr: np.ndarray, indices: np.ndarray, data: np.ndarray, rows: np.ndarray, columns: np.ndarray, out: np.ndarray
+) -> None:
+    for number, row in enumerate(rows):
+        line = out[number]
+        for entry in range(np.uint64(indptr[row]), np.uint64(indptr[row + 1])):
+            line[columns[np.uint64(indices[entry])]] = data[entry]
+
+
+def dense_rows(values: sp.csr_matrix, rows: np.ndarray, genes: np.ndarray) -> np.ndarray:
+    """Return `values[rows][:, genes].toarray()`, without the sparse copies."""
+    columns = np.full(values.shape[1], len(genes), np.uint32)  # other genes go to a last column, which is dropped
+    columns[genes] = np.arange(len(genes))
+    out = np.zeros((len(rows), len(genes) + 1), values.dtype)
+    _fill(values.indptr, values.indices, values.data, rows, columns, out)
+    return out[:, :-1]
+
+
 def row_moments(values: sp.csr_matrix, rows: np.ndarray) -> Moments:
     """Return the moments of each gene over some rows, with the number of rows in which it is detected."""
     sums = np.zeros((values.shape[1], 3))
@@ -41,6 +60,10 @@ def row_moments(values: sp.csr_matrix, rows: np.ndarray) -> Moments:
     mean = total / len(rows)
     scatter = squares - total * mean
     return Moments(np.array([len(rows)]), mean, np.where(scatter > ROUNDING * squares, scatter, 0), detected)
+
+
+def stacked(parts: list[Moments]) -> Moments:
+    return Moments(*(np.array([getattr(each, name) for each in parts]) for name in ("n", "mean", "scatter")))
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,13 +91,15 @@ class Sample:
 
     def class_moments(self) -> Moments:
         """Return the moments of each class and gene."""
-        found = list(self.each_class())
-        return Moments(*(np.array([getattr(each, name) for each in found]) for name in ("n", "mean", "scatter")))
+        return stacked(list(self.each_class()))
 
     def of_genes(self, genes: np.ndarray) -> Self:
         """Return a copy with only its own rows, and these genes."""
-        tiles = [self.values[self.rows[tile]][:, genes] for tile in spans(len(self.rows), TILE_ROWS)]
-        return replace(self, values=sp.vstack(tiles, format="csr"), rows=np.arange(len(self.rows)))
+        columns = np.full(self.values.shape[1], -1, np.int32)
+        columns[genes] = np.arange(len(genes))
+        block = Block(self.values.indptr.astype(np.int64), self.values.indices.view(np.uint32), self.values.data)
+        values = take(block, self.rows, columns, Buffers()).to_csr(len(genes))
+        return replace(self, values=values, rows=np.arange(len(self.rows)))
 
 
 def sample_size(matrix: Matrix) -> int:
@@ -102,8 +127,7 @@ def balanced_rows(classes: Groups, order: np.ndarray, size: int) -> np.ndarray:
 
 
 def _partition_rows(part: Matrix, positions: np.ndarray) -> list[tuple[np.ndarray, sp.csr_matrix]]:
-    blocks = [block.to_csr(part.shape[1]).copy() for _, block in part.blocks()]
-    return [(positions, sp.vstack(blocks, format="csr"))]
+    return [(positions[rows], block.to_csr(part.shape[1]).copy()) for rows, block in part.blocks()]
 
 
 def load_rows(matrix: Matrix, rows: np.ndarray, work_bytes: float, purpose: str) -> tuple[sp.csr_matrix, np.ndarray]:
@@ -121,5 +145,6 @@ def load_rows(matrix: Matrix, rows: np.ndarray, work_bytes: float, purpose: str)
         piece = pieces.pop()[1]
         start = stop - piece.nnz
         indices[start:stop], data[start:stop], stop = piece.indices, piece.data, start
-        budget.give_back(collect=False)
+        if stop * 8 // max(len(data), 1) != (stop + piece.nnz) * 8 // max(len(data), 1):
+            budget.give_back(collect=False)
     return sp.csr_matrix((data, indices, indptr), shape=(len(rows), matrix.shape[1])), places

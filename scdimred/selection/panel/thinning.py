@@ -59,7 +59,10 @@ def _smallest(indptr: np.ndarray, data: np.ndarray, rows: np.ndarray) -> np.ndar
 
 
 def _unlogged(values: np.ndarray, log_base: float | None) -> np.ndarray:
-    return np.expm1(values * values.dtype.type(np.log(log_base))) if log_base else values.copy()
+    if not log_base:
+        return values.copy()
+    amounts = values * values.dtype.type(np.log(log_base))
+    return np.expm1(amounts, out=amounts)
 
 
 def holds_counts(sample: Sample, log_base: float | None) -> bool:
@@ -71,19 +74,13 @@ def holds_counts(sample: Sample, log_base: float | None) -> bool:
     return bool(len(counts) and counts.min() > 0 and np.mean(np.abs(counts - np.rint(counts)) < 0.01) > 0.5)
 
 
-def with_thinned_copy(candidates: Sample, whole: Sample, capture: float, log_base: float | None, seed: int) -> Sample:
-    """Return the cells of `candidates`, followed by each again with that share of its counts.
-
-    `whole` is the same cells with all their genes.
-    """
+def thinned(candidates: Sample, whole: Sample, capture: float, log_base: float | None, seed: int) -> Sample:
+    """Return the cells of `candidates` with that share of their counts. `whole` is the same cells with all genes."""
     values = candidates.values
     one_count = _unlogged(_smallest(whole.values.indptr, whole.values.data, whole.rows), log_base)
     amounts = _unlogged(values.data, log_base)
     _thin(values.indptr, values.indices, amounts, one_count, float(capture), int(seed))
     if log_base:
         np.log1p(amounts, out=amounts)
-        amounts /= np.log(log_base)
-    both = sp.vstack([values, sp.csr_matrix((amounts, values.indices, values.indptr), values.shape)], format="csr")
-    return replace(
-        candidates, values=both, rows=np.arange(both.shape[0]), labels=np.tile(candidates.labels, 2), donors=None
-    )
+        amounts /= amounts.dtype.type(np.log(log_base))
+    return replace(candidates, values=sp.csr_matrix((amounts, values.indices, values.indptr), values.shape))
