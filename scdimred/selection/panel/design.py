@@ -65,9 +65,8 @@ def design_panels(
             within_limit = means_of(averaged).max(axis=0) <= options.max_expression
             short = short._replace(genes=short.genes[within_limit | np.isin(short.genes, options.keep)])
             require_eligible(len(short.genes))
-        return _design(
-            sample, short, options, averaged and means_of(averaged), amounts and means_of(amounts), fold is None
-        )
+        means, totals = (None if each is None else means_of(each) for each in (averaged, amounts))
+        return _design(sample, short, options, means, totals, fold is None)
 
     budget.give_back(collect=False)
     return thread_map(design, range(len(samples)), label="Choosing genes", task_bytes=work)
