@@ -13,7 +13,7 @@ PACKAGE = Path(scdimred.__file__).parent
 ORDER = [
     *("cli", "pipeline", "report"),
     *("estimators", "pl", "tl", "pp", "get", "files", "adapter"),
-    "differential",
+    *("differential", "qc"),
     *("drawing", "integration", "markers", "selection", "metrics", "graph", "clustering", "decomposition"),
     *("preprocessing", "stats", "io", "matrix", "engine", "errors"),
 ]

@@ -1,1 +1,1 @@
-"""Integrating samples: doublets, batch correction, and mapping new cells onto a reference."""
+"""Integrating samples: batch correction, and mapping new cells onto a reference."""

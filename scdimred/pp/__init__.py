@@ -1,5 +1,7 @@
 """Preprocessing, with scanpy's names."""
 
+from .cell_quality import call_cells, filter_damaged
+from .doublets import doublets, scrublet
 from .drop_correlated import drop_correlated
 from .filters import filter_cells, filter_genes, subset, variance_threshold
 from .harmony_integrate import harmony_integrate
@@ -8,14 +10,16 @@ from .pca import pca
 from .quality import calculate_qc_metrics
 from .regress_out import regress_out
 from .restore_counts import restore_counts
-from .scrublet import scrublet
 from .transforms import log1p, normalize_total, scale
 from .variable_genes import highly_variable_genes
 
 __all__ = [
     "calculate_qc_metrics",
+    "call_cells",
+    "doublets",
     "drop_correlated",
     "filter_cells",
+    "filter_damaged",
     "filter_genes",
     "harmony_integrate",
     "highly_variable_genes",

@@ -20,7 +20,8 @@ USUAL_TOPS = (50, 100, 200, 500)
 _BY_GENE = ("n_cells_by_", "mean_", "log1p_mean_", "pct_dropout_by_", "total_", "log1p_total_")
 
 
-def _gene_sets(adata: AnnData, qc_vars: Collection[str] | str | None) -> dict[str, np.ndarray]:
+def gene_sets(adata: AnnData, qc_vars: Collection[str] | str | None) -> dict[str, np.ndarray]:
+    """Return a mask for each of `qc_vars`. By default that is of the mitochondrial genes, if there are any."""
     names = ["mt"] if qc_vars is None else [qc_vars] if isinstance(qc_vars, str) else qc_vars
     sets = {}
     for name in names:
@@ -83,7 +84,7 @@ def calculate_qc_metrics(
     genes_of = AnnData(var=adata.raw.var) if use_raw else adata
     if inplace and not genes_of.var_names.equals(adata.var_names):
         raise InputError("raw has other genes than X, so its metrics do not fit in var. Use inplace=False.")
-    sets = _gene_sets(genes_of, qc_vars)
+    sets = gene_sets(genes_of, qc_vars)
     tops = sorted(top for top in percent_top or () if percent_top is not USUAL_TOPS or top <= matrix.shape[1])
     if tops and not 0 < tops[0] <= tops[-1] <= matrix.shape[1]:
         raise InputError(f"percent_top={percent_top} must lie between 1 and the {matrix.shape[1]} genes.")

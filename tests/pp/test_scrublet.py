@@ -11,9 +11,9 @@ from support import as_form
 from support.cell_types import typed_cells
 
 import scdimred as sd
-from scdimred.integration import doublets
 from scdimred.matrix.matrix import Matrix
 from scdimred.matrix.source import array_source
+from scdimred.qc import scrublet_scores
 
 
 def with_doublets(n=900, seed=0):
@@ -54,7 +54,7 @@ def test_each_sample_is_scored_alone_from_its_counts(tmp_path):
 
 
 def test_a_large_sample_is_scored_in_parts(monkeypatch):
-    monkeypatch.setattr(doublets, "LARGEST_PART", 500)
+    monkeypatch.setattr(scrublet_scores, "LARGEST_PART", 500)
     adata = with_doublets()
     sd.pp.scrublet(adata)
     assert roc_auc_score(adata.obs["planted"], adata.obs["doublet_score"]) > 0.98
@@ -81,8 +81,8 @@ def test_doublets_are_still_found_at_a_high_expected_rate():
 
 def test_the_valley_lies_between_two_modes():
     rng = np.random.default_rng(0)
-    assert 0.13 < doublets.valley(np.r_[rng.normal(0.05, 0.03, 9000), rng.normal(0.4, 0.08, 5000)]) < 0.22
-    assert doublets.valley(np.full(100, 0.1)) is None
+    assert 0.13 < scrublet_scores.valley(np.r_[rng.normal(0.05, 0.03, 9000), rng.normal(0.4, 0.08, 5000)]) < 0.22
+    assert scrublet_scores.valley(np.full(100, 0.1)) is None
 
 
 def test_values_that_are_not_counts_are_refused():
@@ -95,5 +95,5 @@ def test_values_that_are_not_counts_are_refused():
 def test_few_cells_get_the_same_components_by_their_own_products():
     values = np.random.default_rng(0).normal(size=(60, 40)) * np.geomspace(30, 0.1, 40)
     values -= values.mean(axis=0)
-    scores = doublets._principal_scores(Matrix.of(array_source("X", values)), 5, 0)
+    scores = scrublet_scores._principal_scores(Matrix.of(array_source("X", values)), 5, 0)
     np.testing.assert_allclose(np.abs(scores[:, ::-1]), np.abs(PCA(5).fit_transform(values)), atol=1e-8)

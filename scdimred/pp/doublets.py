@@ -1,20 +1,71 @@
 """Finding doublets."""
 
+from collections.abc import Collection
 from itertools import groupby
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from anndata import AnnData
 
 from ..adapter.annotations import batches_of
+from ..adapter.sample_columns import sample_key, samples_of
 from ..adapter.steps.decorator import step
 from ..adapter.values.expression import counts_of
 from ..adapter.values.held import require_counts
 from ..engine.progress import log
 from ..errors import InputError
 from ..graph.points import METRICS
-from ..integration.doublets import SMALLEST_SAMPLE, Options, doublet_scores, threshold_for
+from ..qc.doublet_classifier import classifier_scores, rate_from_size, threshold_at
+from ..qc.samples import SMALLEST_SAMPLE
+from ..qc.scrublet_scores import ScrubletOptions, scrublet_scores, threshold_for
 from ..stats.moments import Groups
+
+
+def _report_unscored(method: str, batch_key: str | None, samples: Collection[str], scored: Collection[str]) -> None:
+    if not scored:
+        raise InputError(
+            f"{method} needs a sample of {SMALLEST_SAMPLE} cells that differ. Check the data and batch_key."
+        )
+    if skipped := [name for name in samples if name not in scored]:
+        log.warning(f"Not scored, for want of {SMALLEST_SAMPLE} cells that differ: {batch_key} {', '.join(skipped)}.")
+
+
+@step(needs=["obs/{batch_key}"], makes=["obs/doublet_score", "obs/predicted_doublet", "uns/doublets"])
+def doublets(
+    adata: AnnData, batch_key: str | None = None, *, expected_rate: float | None = None, random_state: int = 0
+) -> None:
+    """Find doublets with a classifier that is trained on sums of two cells of each sample. It reads the counts.
+
+    Writes `obs["doublet_score"]`, from 0 to 1, and `obs["predicted_doublet"]`, and drops no cell.
+    `uns["doublets"]["samples"]` has each sample's expected rate, threshold and number of doublets. Cells with under
+    3 genes, and samples with under 30 cells, get the score NaN and are not called doublets.
+
+    Parameters
+    ----------
+    batch_key
+        The column of `obs` that names the samples, each one capture. Default: the samples that `sd.read` joined.
+    expected_rate
+        The share of doublets that the experiment should give. Default: 0.008 for every 1,000 cells of the sample.
+        The share that is called lies between this and the share that the scores show, and never above the latter.
+    random_state
+        Seed of the artificial doublets and of the training.
+    """
+    if expected_rate is not None and not 0 <= expected_rate < 1:
+        raise InputError(f"expected_rate={expected_rate} must lie in 0 to 1.")
+    samples, names = samples_of(adata, key := sample_key(adata, batch_key))
+    counts = counts_of(adata, "doublets")
+    require_counts(counts, "doublets")
+    scores, called, records = np.full(adata.n_obs, np.nan, np.float32), np.zeros(adata.n_obs, bool), {}
+    for found in classifier_scores(counts.matrix, samples, random_state):
+        rate = rate_from_size(len(found.rows)) if expected_rate is None else expected_rate
+        threshold = threshold_at(found, rate)
+        scores[found.rows], called[found.rows] = found.scores, found.scores > threshold
+        records[names[found.sample]] = names[found.sample], len(found.rows), called[found.rows].sum(), rate, threshold
+    _report_unscored("pp.doublets", key, names, records)
+    table = pd.DataFrame(records.values(), columns=["sample", "cells", "doublets", "expected_rate", "threshold"])
+    adata.obs["doublet_score"], adata.obs["predicted_doublet"] = scores, called
+    adata.uns["doublets"] = {"samples": table.astype({"sample": object}), "batch_key": key or ""}
 
 
 @step(
@@ -71,13 +122,13 @@ def scrublet(
     keys = [str(name).replace("/", "|") for name in names]  # a file would take a slash for a folder
     counts = counts_of(adata, "scrublet")
     require_counts(counts, "scrublet")
-    options = Options(
+    options = ScrubletOptions(
         sim_doublet_ratio, expected_doublet_rate, n_prin_comps, n_neighbors, knn_dist_metric, random_state
     )
     parameters = {"expected_doublet_rate": expected_doublet_rate, "sim_doublet_ratio": sim_doublet_ratio}
     scores, called = np.full(adata.n_obs, np.nan, np.float32), np.zeros(adata.n_obs, bool)
     records: dict[str, Any] = {}
-    for sample, found in groupby(doublet_scores(counts.matrix, samples, options), lambda part: part.sample):
+    for sample, found in groupby(scrublet_scores(counts.matrix, samples, options), lambda part: part.sample):
         parts = list(found)
         simulated = np.concatenate([part.simulated for part in parts])
         observed = np.concatenate([part.scores for part in parts])
@@ -90,12 +141,7 @@ def scrublet(
             "parameters": parameters | {"n_neighbors": parts[0].n_neighbors, "random_state": random_state},
             "threshold": limit,
         }
-    if not records:
-        raise InputError(
-            f"Scrublet needs a sample of {SMALLEST_SAMPLE} cells that differ. Check the data and batch_key."
-        )
-    if skipped := [key for key in keys if key not in records]:
-        log.warning(f"Not scored, for want of {SMALLEST_SAMPLE} cells that differ: {batch_key} {', '.join(skipped)}.")
+    _report_unscored("Scrublet", batch_key, keys, records)
     adata.obs["doublet_score"], adata.obs["predicted_doublet"] = scores, called
     adata.uns["scrublet"] = {"batches": records, "batched_by": batch_key} if batch_key else records[""]
     return adata if copy else None

@@ -6,7 +6,6 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-import scipy.sparse as sp
 
 from ..decomposition.krylov import krylov_components
 from ..engine import budget
@@ -14,34 +13,30 @@ from ..engine.jit import kernel
 from ..engine.threads import spans, thread_map
 from ..graph.knn import Index
 from ..matrix.matrix import Matrix
-from ..matrix.scan import load_dense, scan
+from ..matrix.scan import load_dense
 from ..matrix.source import csr_source
-from ..matrix.transforms import Normalize
 from ..preprocessing.normalization import Normalizer
 from ..preprocessing.scaling import Scaler
 from ..selection.variable_genes import Cutoffs, binned_dispersions
-from ..stats.bands import cut_by_weight
 from ..stats.grouped import grouped_moments
 from ..stats.matmul import project
 from ..stats.moments import Groups
 from ..stats.totals import cell_totals
+from .samples import TASK_BYTES, LoadedPart, Part, map_parts, scorable_samples
 
-FEWEST_GENES, FEWEST_CELLS = 3, 3  # of a cell that is scored, and of a gene that is used
-SMALLEST_SAMPLE = 30
+FEWEST_CELLS = 3  # of a gene that is used
 LARGEST_PART = 2**15  # a larger sample is scored in random parts, as the search grows faster than the cells
-PARTS_AT_ONCE = 64  # whose genes are chosen in one pass
 VARIABLE = Cutoffs(0.0125, 3, 0.5, np.inf)
 GENES_PER_COMPONENT = 10  # at least, however few pass the cutoffs
 PCA_TOLERANCE = 0.03
 FEW_CELLS = 256  # whose PCs come more quickly, and exactly, from their own products
 SEARCH_ROWS = 4096
-TASK_BYTES = 150 * 10**6
 # Scores level off near 0.5, as real doublets are among the neighbours. At this one, a third of cells are doublets.
 CEILING, CEILING_RATE = 0.25, 0.05  # the highest default threshold, at this expected rate
 
 
 @dataclass(frozen=True)
-class Options:
+class ScrubletOptions:
     ratio: float  # simulated doublets a cell
     rate: float  # the expected share of doublets
     n_comps: int
@@ -61,29 +56,15 @@ class Scored(NamedTuple):
     n_neighbors: int
 
 
-def _parts(samples: Groups, usable: np.ndarray, seed: int) -> Iterator[tuple[int, np.ndarray]]:
-    order = np.argsort(samples.codes, kind="stable")
-    for sample, rows in enumerate(np.split(order, np.cumsum(samples.sizes())[:-1])):
-        rows = rows[usable[rows]].astype(np.int32)
-        if len(rows) >= SMALLEST_SAMPLE:
-            shuffled = np.random.default_rng(seed).permutation(rows)
-            yield from ((sample, np.sort(part)) for part in np.array_split(shuffled, -(-len(rows) // LARGEST_PART)))
+def _parts(counts: Matrix, samples: Groups, seed: int) -> Iterator[Part]:
+    for sample, rows in scorable_samples(counts, samples):
+        shuffled = np.random.default_rng(seed).permutation(rows)
+        yield from (Part(sample, np.sort(part)) for part in np.array_split(shuffled, -(-len(rows) // LARGEST_PART)))
 
 
-def _together(counts: Matrix, parts: list[np.ndarray]) -> tuple[Matrix, np.ndarray, Groups]:
-    """The cells of some parts in the matrix's order, their rows in it, and their parts."""
-    rows = np.concatenate(parts)
-    order = np.argsort(rows)
-    codes = np.repeat(np.arange(len(parts), dtype=np.int16), list(map(len, parts)))
-    return counts.take(rows[order]), rows[order], Groups(codes[order], len(parts))
-
-
-def _variable_genes(counts: Matrix, parts: list[np.ndarray], fewest: int) -> tuple[np.ndarray, np.ndarray]:
-    """Parts × genes: those to use. And how many entries each part has among them."""
-    totals = cell_totals(counts).total
-    matrix, rows, groups = _together(counts, parts)
-    medians = np.array([np.median(totals[part]) for part in parts])
-    found = grouped_moments(matrix.then(Normalize(medians[groups.codes] / totals[rows])), groups, detected=True)
+def _variable_genes(fewest: int, normalized_cells: Matrix, parts: Groups) -> tuple[np.ndarray, np.ndarray]:
+    """Return the genes to use as a mask of parts × genes, and how many entries each part has among them."""
+    found = grouped_moments(normalized_cells, parts, detected=True)
     assert found.detected is not None
     chosen = (found.detected >= FEWEST_CELLS) & (found.scatter > 0)
     for mask, mean, variance in zip(chosen, found.mean, found.variance(), strict=True):
@@ -96,19 +77,8 @@ def _variable_genes(counts: Matrix, parts: list[np.ndarray], fewest: int) -> tup
     return chosen, (found.detected * chosen).sum(axis=1)
 
 
-def _own_genes(chosen: np.ndarray, part: Matrix, codes: np.ndarray, numbers: np.ndarray) -> dict[int, list[tuple]]:
-    """For each part, its cells here and their counts of its genes."""
-    pieces = []
-    for rows, block in part.blocks():
-        kept = np.flatnonzero(chosen[np.repeat(codes[rows], np.diff(block.indptr)), block.indices])
-        arrays = block.data[kept], block.indices[kept].view(np.int32), np.searchsorted(kept, block.indptr)
-        pieces.append(sp.csr_matrix(arrays, shape=(block.n_rows, part.shape[1])))
-    whole, cells = sp.vstack(pieces, format="csr"), {code: codes == code for code in np.unique(codes).tolist()}
-    return {code: [(numbers[own], whole[own][:, chosen[code]])] for code, own in cells.items()}
-
-
 def _principal_scores(matrix: Matrix, n_comps: int, seed: int) -> np.ndarray:
-    """Of a Matrix whose genes are centred."""
+    """Return the PCs of a Matrix whose genes are centred."""
     if matrix.shape[0] <= FEW_CELLS:
         dense = load_dense(matrix)
         squares, directions = np.linalg.eigh(dense @ dense.T)
@@ -117,11 +87,8 @@ def _principal_scores(matrix: Matrix, n_comps: int, seed: int) -> np.ndarray:
     return project(matrix, found.center, found.axes)[:]
 
 
-def _score(options: Options, loaded: dict[int, list[tuple]], task: tuple[int, int]) -> Scored | None:
-    number, sample = task
-    row_pieces, pieces = zip(*loaded.pop(number), strict=True)
-    rows, counts = np.concatenate(row_pieces), Matrix.of(csr_source("the sample", sp.vstack(pieces, format="csr")))
-    del pieces
+def _score(options: ScrubletOptions, part: LoadedPart) -> Scored | None:
+    counts = Matrix.of(csr_source("the sample", part.counts))
     n, n_genes = counts.shape
     if n_genes < 2:
         return None
@@ -143,27 +110,14 @@ def _score(options: Options, loaded: dict[int, list[tuple]], task: tuple[int, in
     share = (np.concatenate(hits) + 1) / (k + 2)
     doublet = share * options.rate / ratio
     scores = (doublet / (doublet + (1 - share) * (1 - options.rate))).astype(np.float32)
-    return Scored(sample, rows, scores[:n], scores[n:], rows[parents], n_neighbors)
+    return Scored(part.sample, part.rows, scores[:n], scores[n:], part.rows[parents], n_neighbors)
 
 
-def doublet_scores(counts: Matrix, samples: Groups, options: Options) -> Iterator[Scored]:
-    """Samples share their passes over the counts, and are then scored in parallel. Those too small are left out."""
+def scrublet_scores(counts: Matrix, samples: Groups, options: ScrubletOptions) -> Iterator[Scored]:
+    """Score the cells of each sample. Samples that are too small are left out."""
     budget.require(TASK_BYTES + (40 + 12 * options.ratio) * counts.shape[0], "Scrublet")
-    parts = list(_parts(samples, cell_totals(counts).detected >= FEWEST_GENES, options.seed))
-    for some in spans(len(parts), PARTS_AT_ONCE):
-        owners, rows = (list(each) for each in zip(*parts[some], strict=True))
-        chosen, entries = _variable_genes(counts, rows, GENES_PER_COMPONENT * options.n_comps)
-        for wave in cut_by_weight(8 * entries, 0.3 * budget.room()):
-            matrix, numbers, groups = _together(counts, rows[wave])
-            own_genes = partial(_own_genes, chosen[wave])
-            loaded = scan(matrix, own_genes, per_cell=[groups.codes, numbers], label="Loading samples")
-            score, tasks = partial(_score, options, loaded), list(enumerate(owners[wave]))
-            task_bytes = TASK_BYTES + 16 * entries[wave].max()
-            # A lone sample runs outside a task, so that its own steps get the threads.
-            found = (
-                thread_map(score, tasks, label="Doublets", task_bytes=task_bytes) if tasks[1:] else map(score, tasks)
-            )
-            yield from (each for each in found if each is not None)
+    choose_genes = partial(_variable_genes, GENES_PER_COMPONENT * options.n_comps)
+    return map_parts(counts, list(_parts(counts, samples, options.seed)), choose_genes, partial(_score, options))
 
 
 def threshold_for(observed: np.ndarray, simulated: np.ndarray, rate: float) -> float:

@@ -1,0 +1,1 @@
+"""Quality control: telling cells from empty droplets, damaged cells and doublets."""

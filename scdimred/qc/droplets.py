@@ -1,0 +1,173 @@
+"""Telling cells from empty droplets: by the knee of the barcode ranks, and below it by a test against ambient RNA."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from ..engine import budget
+from ..engine.threads import spans
+from ..markers.cell_tests import benjamini_hochberg
+from ..matrix.matrix import Matrix
+from ..matrix.scan import scan
+from ..stats.grouped import grouped_sums
+from .ambient import ambient_test, departures
+from .samples import PARTS_AT_ONCE, rows_by_sample, together
+
+FEWEST_BARCODES = 100  # of a sample that may be unfiltered, and of the empty droplets behind a profile
+OUTLIERS = 10  # the largest barcodes, which have no more say in the size of cells than the next
+# A sample may be unfiltered if its median barcode has at most this total, and this share of a typical cell's.
+MAYBE_EMPTY, SURELY_EMPTY = (500, 1 / 8), (30, 1 / 50)
+LEAST_LIKENESS, MOST_EXCESS = 0.8, 2.0  # where that is in doubt: of the small barcodes' profile, and of their statistic
+LOWER = 100  # barcodes up to this total are taken to be empty, as in emptyDrops
+LOWEST_PLATEAU, HIGHEST_PLATEAU = 10, 2000
+PLATEAU_BARCODES = 20_000  # more than a channel has cells of one size
+POOL_BARCODES, POOL_CELLS = 50_000, 2_000  # that are read for the two profiles
+BIN, SMOOTHING = 0.05, 0.1  # in natural logarithms of the total
+VALLEY_DEPTH = 0.25  # a valley's density, as a share of the lower of the peaks beside it
+UNLIKE_AMBIENT, CELLS_PER_EMPTY = (
+    0.01,
+    4,
+)  # the knee comes down while this many have such a p-value, for one that has not
+
+
+class Plan(NamedTuple):
+    """What the totals of one unfiltered sample decide. The arrays hold row numbers."""
+
+    sample: int
+    lower: float
+    knee: float
+    in_doubt: bool  # whether the small barcodes may be cells
+    pool: np.ndarray  # the empty droplets that give the ambient profile
+    plateau: np.ndarray  # those of them that calibrate the test
+    tested: np.ndarray  # between `lower` and `knee`
+    large: np.ndarray  # from `knee` up
+
+
+class Called(NamedTuple):
+    """The cells of one unfiltered sample."""
+
+    sample: int
+    cells: np.ndarray  # row numbers
+    lower: float
+    knee: float
+    profile: np.ndarray  # each gene's share of the ambient RNA
+
+
+def middle_by_weight(totals: np.ndarray, power: int) -> float:
+    """Return the median of the totals, each weighed by this power of itself. A few huge barcodes do not decide it."""
+    ordered = np.sort(totals[totals > 0])
+    if not len(ordered):
+        return 0.0
+    weights = np.minimum(ordered, ordered[-min(OUTLIERS, len(ordered))], dtype=np.float64) ** power
+    return float(ordered[np.searchsorted(np.cumsum(weights, out=weights), weights[-1] / 2)])
+
+
+def _mostly_below(totals: np.ndarray, most: float, share_of_cell: float) -> bool:
+    def half_below(limit: float) -> bool:
+        return 2 * np.count_nonzero(totals <= limit) > len(totals)
+
+    return half_below(most) and half_below(share_of_cell * middle_by_weight(totals, 2))
+
+
+def looks_unfiltered(totals: np.ndarray) -> bool:
+    """Return whether most barcodes of a sample are far smaller than its cells."""
+    return len(totals) > FEWEST_BARCODES and totals.any() and _mostly_below(totals, *MAYBE_EMPTY)
+
+
+def _density(totals: np.ndarray, low: float, high: float) -> tuple[np.ndarray, np.ndarray]:
+    """Return a logarithmic grid of totals, and the smoothed number of barcodes at each."""
+    edges = np.exp(np.arange(np.log(low), np.log(max(high, low)) + 2 * BIN, BIN))
+    heights = np.histogram(totals[totals >= low], edges)[0]
+    distances = BIN * np.subtract.outer(np.arange(len(heights)), np.arange(len(heights)))
+    return edges[:-1], np.exp(-((distances / SMOOTHING) ** 2) / 2) @ heights
+
+
+def _plateau(totals: np.ndarray, cell_total: float, lower: float) -> float:
+    """Return the usual total of an empty droplet. It exceeds `lower` only where so many barcodes cannot be cells."""
+    grid, density = _density(totals, LOWEST_PLATEAU, min(HIGHEST_PLATEAU, cell_total / 2))
+    level = grid[np.argmax(density * np.minimum(grid, lower))]
+    n_larger = np.count_nonzero(totals > 2 * level)
+    n_there = np.count_nonzero(totals > level / 2) - n_larger
+    return float(level if n_there >= max(PLATEAU_BARCODES, 2 * n_larger) and n_larger else min(level, lower))
+
+
+def _knee(totals: np.ndarray, plateau: float, lower: float) -> float:
+    """Return the upper edge of the last valley below the typical cell, or that cell's total if there is no valley."""
+    cell_total = max(middle_by_weight(totals[totals > 2 * lower], 2), 2 * lower)
+    grid, density = _density(totals, plateau / 2, totals.max())
+    peak_below, peak_above = np.maximum.accumulate(density), np.maximum.accumulate(density[::-1])[::-1]
+    in_valley = (density < VALLEY_DEPTH * np.minimum(peak_below, peak_above)) & (grid > lower) & (grid < cell_total)
+    if not in_valley.any():
+        return cell_total
+    bins = np.flatnonzero(in_valley)
+    last = np.split(bins, np.flatnonzero(np.diff(bins) > 1) + 1)[-1]
+    return float(grid[last[density[last] <= 2 * density[last].min() + 1][-1]])
+
+
+def _plan(sample: int, rows: np.ndarray, totals: np.ndarray, given_lower: float | None) -> Plan | None:
+    """Return None for a sample that is filtered already, or has too few empty droplets to give a profile."""
+    if given_lower is None and not looks_unfiltered(totals):
+        return None
+    in_doubt = given_lower is None and not _mostly_below(totals, *SURELY_EMPTY)
+    rows, totals = rows[totals > 0], totals[totals > 0]
+    cell_total = middle_by_weight(totals, 2)
+    lower = min(LOWER, cell_total / 10) if given_lower is None else given_lower
+    plateau = _plateau(totals, cell_total, lower)
+    lower = max(lower, plateau) if given_lower is None else lower
+    small = np.flatnonzero(totals <= lower)
+    if in_doubt and len(small) < FEWEST_BARCODES:
+        return None
+    pool = np.sort(small[np.argsort(totals[small], kind="stable")[-POOL_BARCODES:]])
+    on_plateau = (totals[pool] >= min(plateau, lower) / 2) & (totals[pool] <= 2 * plateau)
+    knee = _knee(totals, plateau, lower) if len(pool) >= FEWEST_BARCODES else np.floor(lower) + 1
+    tested, large = rows[(totals > lower) & (totals < knee)], rows[totals >= knee]
+    return Plan(sample, lower, knee, in_doubt, rows[pool], rows[pool[on_plateau]], tested, large)
+
+
+def _profiles(counts: Matrix, plans: list[Plan]) -> tuple[np.ndarray, np.ndarray]:
+    """Return the profiles of the empty droplets and those of the cells, each as samples × genes."""
+    cells = [plan.large[:: 1 + len(plan.large) // POOL_CELLS] for plan in plans]
+    matrix, _, groups = together(counts, [plan.pool for plan in plans] + cells)
+    sums = grouped_sums(matrix, groups)
+    shares = (sums / np.maximum(sums.sum(axis=1, keepdims=True), 1)).astype(np.float32)
+    return shares[: len(plans)], shares[len(plans) :]
+
+
+def _decide(plan: Plan, totals: np.ndarray, pvalues: np.ndarray, fdr: float) -> tuple[np.ndarray, float]:
+    """Return which tested barcodes are cells, and the knee, lowered to where empty droplets become common."""
+    order = np.argsort(-totals, kind="stable")
+    n_above = int(np.argmax(np.r_[0, np.where(pvalues[order] < UNLIKE_AMBIENT, 1, -CELLS_PER_EMPTY).cumsum()]))
+    knee = float(totals[order[n_above - 1]]) if n_above else plan.knee
+    is_cell = totals >= knee
+    is_cell[~is_cell] = benjamini_hochberg(pvalues[~is_cell]) <= fdr
+    return is_cell, knee
+
+
+def _call(counts: Matrix, totals: np.ndarray, plans: list[Plan], fdr: float) -> Iterator[Called]:
+    profiles, cell_profiles = _profiles(counts, plans)
+    matrix, numbers, groups = together(counts, [np.r_[plan.plateau, plan.tested] for plan in plans])
+    statistics = np.empty(len(numbers))
+    if len(numbers):
+        scan(matrix, partial(departures, profiles), per_cell=[groups.codes], into=[statistics], label="Testing")
+    for plan, own, profile, of_cells in zip(plans, rows_by_sample(groups), profiles, cell_profiles, strict=True):
+        rows, pvalues, excess = numbers[own], np.ones(len(own)), 0.0
+        empty = totals[rows] <= plan.lower
+        if not empty.all() or (plan.in_doubt and len(rows)):
+            pvalues, excess = ambient_test(statistics[own], totals[rows], profile, empty)
+        if plan.in_doubt and (excess > MOST_EXCESS or np.sqrt(profile * of_cells).sum() < LEAST_LIKENESS):
+            continue  # its small barcodes differ from each other or from a blend of its cells, so they are cells too
+        is_cell, knee = _decide(plan, totals[rows[~empty]], pvalues[~empty], fdr)
+        yield Called(plan.sample, np.r_[plan.large, rows[~empty][is_cell]], plan.lower, knee, profile)
+
+
+def called_cells(
+    counts: Matrix, totals: np.ndarray, samples: list[np.ndarray], lower: float | None, fdr: float
+) -> Iterator[Called]:
+    """Yield the cells of each unfiltered sample, given the rows of every sample. Only those samples are read."""
+    plans = [plan for number, rows in enumerate(samples) if (plan := _plan(number, rows, totals[rows], lower))]
+    for some in spans(len(plans), PARTS_AT_ONCE):
+        read = sum(len(plan.pool) + len(plan.tested) for plan in plans[some])
+        budget.require(24 * len(totals) + 48 * read + 4 * len(plans) * counts.shape[1], "Calling cells")
+        yield from _call(counts, totals, plans[some], fdr)
