@@ -7,20 +7,22 @@ the population that it most likely belongs to, not by its own counts alone.
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import logit
+from scipy.special import expit, logit
 
 from ..engine.threads import spans
 
 SMALLEST_SAMPLE_JUDGED = 50
 BULK_TOTAL = 5e6  # a median total from which the rows are taken for bulk samples, whose depth says nothing of damage
-MADS, LOWEST_LIMIT = 3, 0.15  # of the mitochondrial share
+MADS = 2.5  # of the mitochondrial share, on the logit scale
+LOWEST_LIMIT, HIGHEST_LIMIT = 0.15, 0.35
+NEGLIGIBLE = 0.01  # smaller shares count as this, so that their noise does not widen the limit
 STANDARD_ERRORS = 2  # by which a share must pass the limit, as that of a small cell is noisy
 DAMAGED_SIZE = 0.5  # a damaged population has under this share of the other cells' non-mitochondrial counts
 SIZES = np.log(DAMAGED_SIZE) + 0.2 * (np.arange(-12, 12) + 0.5)  # the populations' possible sizes, as log ratios
 SHARES, SHARE_SPREAD = np.arange(-2, 3.1, 0.5), 0.4  # their possible shares and the spread within each, as logits
 SIZE_SPREADS = 0.2, 0.6  # the least and most spread of log sizes within a population
 FITTED_CELLS, ITERATIONS = 2000, 40
-FEWEST_SAMPLES, OUTLIER_FOLD = 3, 2
+FEWEST_SAMPLES, OUTLIER_FOLD, OUTLIER_MADS = 3, 2, 3
 
 
 class Damage(NamedTuple):
@@ -61,7 +63,9 @@ def find_damage(totals: np.ndarray, mitochondrial: np.ndarray) -> Damage | None:
     if len(counted) < SMALLEST_SAMPLE_JUDGED or np.median(totals := totals[counted].astype(np.float64)) >= BULK_TOTAL:
         return None
     shares = np.minimum(mitochondrial[counted] / totals, 1)
-    limit = float(np.clip(np.median(shares) + MADS * _spread(shares), LOWEST_LIMIT, 1))
+    logits = logit(shares.clip(NEGLIGIBLE, 1 - NEGLIGIBLE))
+    highest = max(HIGHEST_LIMIT, np.median(shares) + LOWEST_LIMIT)  # many damaged cells widen the spread
+    limit = float(np.clip(expit(np.median(logits) + MADS * _spread(logits)), LOWEST_LIMIT, highest))
     suspect = shares > limit + STANDARD_ERRORS * np.sqrt(limit * (1 - limit) / totals)
     sizes = np.log1p(totals * (1 - shares))
     usual = np.median(sizes[~suspect])
@@ -76,4 +80,4 @@ def outliers(values: np.ndarray) -> np.ndarray:
     if len(values) < FEWEST_SAMPLES:
         return np.zeros(len(values), bool)
     logs = np.log(values)
-    return logs - np.median(logs) > max(MADS * _spread(logs), np.log(OUTLIER_FOLD))
+    return logs - np.median(logs) > max(OUTLIER_MADS * _spread(logs), np.log(OUTLIER_FOLD))

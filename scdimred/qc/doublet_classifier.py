@@ -25,7 +25,7 @@ from . import network
 from .samples import PARTS_AT_ONCE, TASK_BYTES, LoadedPart, Part, map_parts, own_genes, scorable_samples, together
 
 N_GENES, N_COMPS = 1500, 24
-TRAINING_CELLS, ARTIFICIAL_DOUBLETS = 8192, 8192  # of a sample
+TRAINING_CELLS, ARTIFICIAL_DOUBLETS = 6144, 8192  # of a sample
 PCA_CELLS, PCA_ITERATIONS = 2048, 3  # and half as many artificial doublets
 KEPT_SHARES = np.linspace(0.5, 1, 8)  # of two cells' counts: a real doublet yields less than their sum
 SIZE_WEIGHT = 1.25  # of each measure of size, beside the average PC

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..engine import budget
+from ..engine.progress import log
 from ..engine.threads import spans
 from ..markers.cell_tests import benjamini_hochberg
 from ..matrix.matrix import Matrix
@@ -16,20 +17,19 @@ from .ambient import ambient_test, departures
 from .samples import PARTS_AT_ONCE, rows_by_sample, together
 
 FEWEST_BARCODES = 100  # of a sample that may be unfiltered, and of the empty droplets behind a profile
-OUTLIERS = 10  # the largest barcodes, which have no more say in the size of cells than the next
-# A sample may be unfiltered if its median barcode has at most this total, and this share of a typical cell's.
-MAYBE_EMPTY, SURELY_EMPTY = (500, 1 / 8), (30, 1 / 50)
-LEAST_LIKENESS, MOST_EXCESS = 0.8, 2.0  # where that is in doubt: of the small barcodes' profile, and of their statistic
+OUTLIERS = 5  # the largest barcodes, which have no more say in the size of cells than the next
+# Signs of an unfiltered sample: a share of its barcodes have at most a total, and at most a share of a cell's.
+MAYBE_UNFILTERED = 0.5, 500, 1 / 8
+SURELY_UNFILTERED = (0.5, 30, 1 / 50), (0.1, 10, 1 / 200)
+LEAST_LIKENESS, MOST_EXCESS = 0.8, 0.5  # where that is in doubt: of the small barcodes' profile, and of their statistic
 LOWER = 100  # barcodes up to this total are taken to be empty, as in emptyDrops
 LOWEST_PLATEAU, HIGHEST_PLATEAU = 10, 2000
 PLATEAU_BARCODES = 20_000  # more than a channel has cells of one size
 POOL_BARCODES, POOL_CELLS = 50_000, 2_000  # that are read for the two profiles
 BIN, SMOOTHING = 0.05, 0.1  # in natural logarithms of the total
 VALLEY_DEPTH = 0.25  # a valley's density, as a share of the lower of the peaks beside it
-UNLIKE_AMBIENT, CELLS_PER_EMPTY = (
-    0.01,
-    4,
-)  # the knee comes down while this many have such a p-value, for one that has not
+# The knee is lowered for as long as this many barcodes have so small a p-value for each one that has not.
+CELLS_PER_EMPTY, UNLIKE_AMBIENT = 15, 0.01
 
 
 class Plan(NamedTuple):
@@ -64,16 +64,16 @@ def middle_by_weight(totals: np.ndarray, power: int) -> float:
     return float(ordered[np.searchsorted(np.cumsum(weights, out=weights), weights[-1] / 2)])
 
 
-def _mostly_below(totals: np.ndarray, most: float, share_of_cell: float) -> bool:
-    def half_below(limit: float) -> bool:
-        return 2 * np.count_nonzero(totals <= limit) > len(totals)
+def _many_small(totals: np.ndarray, share: float, most: float, share_of_cell: float) -> bool:
+    def many_below(limit: float) -> bool:
+        return bool(np.count_nonzero(totals <= limit) > share * len(totals))
 
-    return half_below(most) and half_below(share_of_cell * middle_by_weight(totals, 2))
+    return many_below(most) and many_below(share_of_cell * middle_by_weight(totals, 2))
 
 
 def looks_unfiltered(totals: np.ndarray) -> bool:
     """Return whether most barcodes of a sample are far smaller than its cells."""
-    return len(totals) > FEWEST_BARCODES and totals.any() and _mostly_below(totals, *MAYBE_EMPTY)
+    return len(totals) > FEWEST_BARCODES and bool(totals.any()) and _many_small(totals, *MAYBE_UNFILTERED)
 
 
 def _density(totals: np.ndarray, low: float, high: float) -> tuple[np.ndarray, np.ndarray]:
@@ -110,7 +110,7 @@ def _plan(sample: int, rows: np.ndarray, totals: np.ndarray, given_lower: float 
     """Return None for a sample that is filtered already, or has too few empty droplets to give a profile."""
     if given_lower is None and not looks_unfiltered(totals):
         return None
-    in_doubt = given_lower is None and not _mostly_below(totals, *SURELY_EMPTY)
+    in_doubt = given_lower is None and not any(_many_small(totals, *sign) for sign in SURELY_UNFILTERED)
     rows, totals = rows[totals > 0], totals[totals > 0]
     cell_total = middle_by_weight(totals, 2)
     lower = min(LOWER, cell_total / 10) if given_lower is None else given_lower
@@ -157,7 +157,11 @@ def _call(counts: Matrix, totals: np.ndarray, plans: list[Plan], fdr: float) -> 
         if not empty.all() or (plan.in_doubt and len(rows)):
             pvalues, excess = ambient_test(statistics[own], totals[rows], profile, empty)
         if plan.in_doubt and (excess > MOST_EXCESS or np.sqrt(profile * of_cells).sum() < LEAST_LIKENESS):
-            continue  # its small barcodes differ from each other or from a blend of its cells, so they are cells too
+            log.warning(
+                "Most barcodes of a sample are small, but they differ from each other or from a blend of its large "
+                f"ones, so they are kept as cells. If they are empty droplets, run pp.call_cells with lower={LOWER}."
+            )
+            continue
         is_cell, knee = _decide(plan, totals[rows[~empty]], pvalues[~empty], fdr)
         yield Called(plan.sample, np.r_[plan.large, rows[~empty][is_cell]], plan.lower, knee, profile)
 
