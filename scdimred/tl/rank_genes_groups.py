@@ -9,6 +9,7 @@ from anndata import AnnData
 
 from ..adapter.annotations import column_of, gene_mask
 from ..adapter.labelled import donor_column
+from ..adapter.records.ambient import ambient_shares
 from ..adapter.steps.decorator import step
 from ..adapter.values.expression import expression_of
 from ..engine import budget
@@ -76,7 +77,8 @@ def rank_genes_groups(
 
     Writes `uns["rank_genes_groups"]` in scanpy's layout: `names`, `scores`, `logfoldchanges`, `pvals`, `pvals_adj`,
     `pts` and `pts_rest`. It adds `skipped`, the groups too small to test; `n_left_out`, the cells without a group;
-    and for Wilcoxon's test `auc_error_bound`, which is 0 where the ranks are exact.
+    and for Wilcoxon's test `auc_error_bound`, which is 0 where the ranks are exact. After `pp.call_cells` has found
+    empty droplets, `ambient_share` says how much of each gene's counts in each group the ambient RNA would explain.
 
     Parameters
     ----------
@@ -143,6 +145,7 @@ def rank_genes_groups(
     numbers[slice(len(names)) if base == ALL_CELLS else base] = len(tested)
     numbers[tested] = np.arange(len(tested))
     codes = numbers[codes]
+    ambient = ambient_shares(adata, codes, [names[group] for group in tested]) if tested else None
     matrix, sides = matrix.take(codes >= 0), Groups(codes[codes >= 0], int(codes.max()) + 1)
     base = base if base == ALL_CELLS else len(tested)
     exact = matrix.shape[0] <= cell_tests.EXACT_CELLS if exact is None else exact
@@ -174,6 +177,8 @@ def rank_genes_groups(
     for key, table in zip(("pts", "pts_rest"), shares, strict=True):
         if pts and tested:
             result[key] = pd.DataFrame(table.T, index=var.index, columns=labels, copy=False)
+    if ambient is not None:
+        result["ambient_share"] = ambient
     params = {"groupby": groupby, "reference": str(reference), "method": method, "use_raw": from_raw}
     params |= {"layer": expression.layer, "corr_method": corr_method}
     if method == "wilcoxon":

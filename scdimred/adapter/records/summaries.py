@@ -13,6 +13,7 @@ from ...metrics.labels import IGNORED, IgnoreLabels, contingency, encode_labels
 from ..annotations import column_of
 from ..steps.declaration import Key, hint_for
 from ..steps.outdating import OUTDATED, is_current
+from .ambient import LIKELY_AMBIENT
 
 
 def stored(adata: AnnData, key: str) -> Mapping[str, Any]:
@@ -50,10 +51,12 @@ def top_markers(adata: AnnData, count: int) -> pd.DataFrame:
     for number, group in enumerate(groups := record["names"].dtype.names):
         fields = ("names", "scores", "logfoldchanges", "pvals", "pvals_adj")
         frame = pd.DataFrame({"group": group, **{field: record[field][group][:count] for field in fields}})
-        for shares in ("pts", "pts_rest"):
+        for shares in ("pts", "pts_rest", "ambient_share"):
             if shares in record and record[shares].index.is_unique:
                 # AnnData.rename_categories renames the groups everywhere but in these tables.
                 column = group if set(groups) <= set(record[shares]) else record[shares].columns[number]
                 frame[shares] = record[shares][column].reindex(frame["names"]).to_numpy()
+        if "ambient_share" in frame:
+            frame["likely_ambient"] = frame["ambient_share"] >= LIKELY_AMBIENT
         frames.append(frame.rename(columns={"names": "gene"}))
     return pd.concat(frames, ignore_index=True)
