@@ -9,7 +9,6 @@ from anndata import AnnData
 from ...adapter.values.expression import find_counts
 from ...adapter.values.held import held_in
 from ...adapter.values.matrices import element_of
-from ...engine.progress import log
 from ...stats.totals import MIN_GENES
 from .steps import Step
 
@@ -17,7 +16,6 @@ N_TOP_GENES = 2000
 N_NEIGHBORS = 15
 SHALLOW = 0.25  # a cell with this share of the median cell's genes is kept, however few they are
 MOST_DROPPED = 0.05  # of the cells: past that, few genes are the mark of a type or a sample, not of damage
-EMPTY = 0.1  # the median barcode is no cell if it has this share of the genes of those that hold most counts
 CELLS_PER_PC, FEWEST_PCS = 100, 30  # for the graph: the later components of a small data set are mostly noise
 SMALLEST_BATCH = 20  # that votes on variable genes
 MARKERS = {"method": "wilcoxon", "pts": True, "use_raw": False}
@@ -25,16 +23,28 @@ MARKERS = {"method": "wilcoxon", "pts": True, "use_raw": False}
 Arguments = dict[str, Any] | None
 
 
-def default_steps(batch: str | None, clusters: str = "leiden", corrected: bool = True) -> list[Step]:
+def default_steps(
+    batch: str | None, clusters: str = "leiden", corrected: bool = True, *, doublets: bool = False
+) -> list[Step]:
     """Return the default steps, none of which sees the labels.
 
-    UMAP comes before Leiden so that another resolution does not repeat it.
+    UMAP comes before Leiden so that another resolution does not repeat it. Damaged cells go after the gene filter,
+    which could otherwise not use the gene totals of the first pass.
     """
+    if_counts, by_sample = partial(_if_holding, {"counts"}), {"batch_key": batch} if batch else {}
+    doublet_filter = [
+        Step("doublets", by_sample),
+        Step("subset", {"obs": {"predicted_doublet": {"not": [True]}}}, _if_doublets_found),
+    ]
     return [
-        Step("calculate_qc_metrics", {"percent_top": None}, partial(_if_holding, {"counts"})),
+        Step("calculate_qc_metrics", {"percent_top": None}, if_counts),
+        Step("call_cells", by_sample, if_counts),
+        Step("calculate_qc_metrics", {"percent_top": None}, _if_droplets_dropped),  # of the genes, without them
         Step("filter_cells", adapt=_cell_limit),
         Step("filter_genes", adapt=_gene_limit),
-        Step("normalize_total", {"target_sum": 1e4}, partial(_if_holding, {"counts"})),
+        Step("filter_damaged", by_sample, if_counts),
+        *(doublet_filter if doublets else []),
+        Step("normalize_total", {"target_sum": 1e4}, if_counts),
         Step("log1p", adapt=partial(_if_holding, {"counts", "normalized"})),
         Step("highly_variable_genes", {"n_top_genes": N_TOP_GENES}, partial(_variable_genes, batch)),
         Step("pca", {"scale": True, "max_value": 10}),
@@ -76,6 +86,14 @@ def _if_holding(values: set[str], adata: AnnData) -> Arguments:
     return {} if _holds(adata) in values else None
 
 
+def _if_droplets_dropped(adata: AnnData) -> Arguments:
+    return _if_holding({"counts"}, adata) if "call_cells" in adata.uns else None
+
+
+def _if_doublets_found(adata: AnnData) -> Arguments:
+    return {} if "doublets" in adata.uns and adata.obs["predicted_doublet"].any() else None
+
+
 def _if_several(batch: str, adata: AnnData) -> Arguments:
     return {} if adata.obs[batch].nunique() > 1 else None
 
@@ -89,10 +107,6 @@ def _cell_limit(adata: AnnData) -> Arguments:
         return None
     detected = adata.obs["n_genes_by_counts"].to_numpy()
     low, median = np.quantile(detected, [MOST_DROPPED, 0.5], method="lower")
-    counts_up_to = np.bincount(detected, adata.obs["total_counts"].to_numpy()).cumsum()
-    if median < EMPTY * (typical := np.searchsorted(counts_up_to, counts_up_to[-1] / 2)) and median < MIN_GENES:
-        log.warning("Most barcodes are nearly empty, as in an unfiltered droplet matrix, so those are dropped.")
-        low = median = typical
     return {"min_genes": int(max(min(MIN_GENES, SHALLOW * median, low), 1))}
 
 

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from inspect import Parameter
 from itertools import product
 from math import prod
@@ -40,6 +41,7 @@ class Config:
     condition: str | None = None
     reference: str | None = None
     covariates: list[str] | None = None
+    doublets: bool = False
     ignore_labels: Sequence[Any] | None = IGNORED
     seed: int | None = None
     compute: Compute = field(default_factory=Compute)
@@ -121,6 +123,11 @@ def _run_config(given: dict[str, Any], base: Path) -> Config:
         else:
             steps.append(Step(name, check_arguments(name, arguments, base)))
     _check_condition(config, steps)
+    if config.doublets and "doublets" not in (step.name for step in steps):
+        raise InputError(
+            "doublets adds a filter to the default steps, which this config does not run. "
+            "Add the steps `doublets` and `subset: {obs: {predicted_doublet: false}}` instead."
+        )
     return replace(config, steps=tuple(_with_shared_arguments(step, config) for step in steps))
 
 
@@ -136,13 +143,14 @@ def _check_condition(config: Config, steps: list[Step]) -> None:
 
 def _defaults(config: Config, changes: object, base: Path) -> list[Step]:
     """Return the default steps, with the arguments in `changes`. A step that is set to false is left out."""
-    known, more = [step.name for step in default_steps(config.batch)], dict[str, Any]()
+    steps_with = partial(default_steps, config.batch, doublets=config.doublets)
+    known, more = [step.name for step in steps_with()], dict[str, Any]()
     known += CONDITION_STEPS if config.condition else ()
     for written, arguments in validate_value(changes or {}, dict[str, Any], "defaults", base).items():
         name = match_name(step_name(written), known, "among the default steps")
         more[name] = arguments is not False and check_arguments(name, None if arguments is True else arguments, base)
     clusters = (more.get("leiden") or {}).get("key_added", "leiden")
-    steps = default_steps(config.batch, clusters, corrected=more.get("harmony_integrate") is not False)
+    steps = steps_with(clusters, corrected=more.get("harmony_integrate") is not False)
     if config.condition:
         steps += condition_steps(*((more.get(name) or {}).get("groupby", clusters) for name in CONDITION_STEPS))
     return [

@@ -34,7 +34,7 @@ def with_value(config: dict[str, Any], key: str, value: Any, keys: Sequence[str]
     first = match_name(first, [*keys, *catalogue(), "defaults"], "a setting or a step")
     if first == "sweep" and rest:
         rest = [".".join(rest)]
-    if first in keys and not (first == "steps" and rest):
+    if first in keys and not (rest and first in ("steps", *catalogue())):  # `doublets` is both a key and a step
         return _replaced(config, [first, *rest], value)
     steps = listed_steps(config.get("steps"))
     number, path = _find_step([name for name, _ in steps], rest if first == "steps" else [first, *rest], key)

@@ -38,7 +38,8 @@ def _step(name: str) -> Schema:
 
 def schema() -> Schema:
     steps: dict[str, Schema] = {name: {"$ref": f"#/$defs/{name}"} for name in sorted(catalogue())}
-    changes = {step.name: {"anyOf": [steps[step.name], {"type": "boolean"}]} for step in default_steps("batch")}
+    defaults = default_steps("batch", doublets=True)
+    changes = {step.name: {"anyOf": [steps[step.name], {"type": "boolean"}]} for step in defaults}
     steps["defaults"] = {
         "description": "The default steps, with other arguments for some, or false to leave one out.",
         "anyOf": [_object(changes), {"type": "null"}],
