@@ -65,6 +65,7 @@ def _parser() -> argparse.ArgumentParser:
             "source", nargs="+", metavar="CONFIG|DATA", help="a YAML file, or data for the default steps"
         )
         added.add_argument("--covariates", action="append", metavar="A,B", help="columns that --condition adjusts for")
+        added.add_argument("--doublets", action="store_true", help="find doublets in each sample, and drop them")
         added.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="such as pca.n_comps=30")
         added.add_argument("--overwrite", action="store_true", help="delete an earlier result in the output folder")
         added.set_defaults(paths_from=None)
@@ -100,6 +101,7 @@ def _config(arguments: argparse.Namespace) -> "Config":
         overrides["covariates"] = [name.strip() for name in ",".join(arguments.covariates).split(",")]
     overrides |= {f"compute.{name}": value for name, value in _given(arguments, _RESOURCES).items()}
     overrides |= {key: value for key, value in (("output", arguments.out), ("overwrite", arguments.overwrite)) if value}
+    overrides |= {"doublets": True} if arguments.doublets else {}
     changes = [*from_command_line(overrides).items(), *map(parse_override, arguments.set)]
     if not any(Path(each).suffix.lower() in CONFIG_SUFFIXES for each in arguments.source):
         if not any(key == "output" for key, _ in changes):
@@ -142,7 +144,7 @@ def _submit(arguments: argparse.Namespace) -> int:
     config, file = _config(arguments), Path(arguments.source[0]).expanduser()
     options = _given(arguments, ["out"], _COLUMNS, _READING, _RESOURCES)
     words = [f"--{name}={value}" for name, value in options.items()] + [f"--set={each}" for each in arguments.set]
-    words += ["--overwrite"] * arguments.overwrite
+    words += ["--overwrite"] * arguments.overwrite + ["--doublets"] * arguments.doublets
     if file.suffix.lower() in CONFIG_SUFFIXES:
         job, folder = submit(config, file, words)
     else:
