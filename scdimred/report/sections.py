@@ -25,6 +25,11 @@ MAX_MARKER_GROUPS = 300
 MAX_LIMITS = 12  # filter limits drawn on one histogram
 MANY_DROPPED = 0.1
 _STYLE: Any = {"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9.5, "font.family": "DejaVu Sans"}
+_RULES = {
+    "empty droplets": "above the knee, or unlike the ambient RNA; see droplets.csv",
+    "damaged cells": "a usual mitochondrial share, or enough other RNA; see sample_quality.csv",
+    "predicted_doublet": "single cells",
+}
 _QC = {
     "genes detected": ("n_genes_by_counts", "n_genes"),
     "total counts": ("total_counts", "n_counts"),
@@ -51,7 +56,10 @@ def _current(adata: AnnData, key: str) -> Mapping[str, Any]:
 
 def notices(adata: AnnData, metrics: Metrics) -> list[str]:
     messages = list(metrics["notices"])
-    if (dropped := 1 - metrics["n_cells"] / metrics["n_cells_read"]) > MANY_DROPPED:
+    n_cells = metrics["n_cells_read"]
+    if "filters" in adata.uns:
+        n_cells -= adata.uns["filters"].query("column == 'empty droplets'")["failed"].sum()
+    if (dropped := 1 - metrics["n_cells"] / n_cells) > MANY_DROPPED:
         messages.append(f"{dropped:.0%} of the cells were dropped. See the filters under Quality.")
     if adata.uns.get("neighbors", {}).get("route") == "sketch":
         messages.append(
@@ -84,7 +92,7 @@ def quality(adata: AnnData) -> dict[str, Any] | None:
     ):
         ends = (("at least", own["min"].iloc[0]), ("at most", own["max"].iloc[0]))
         rule = ", ".join(f"{words} {limit:,.5g}" for words, limit in ends if np.isfinite(limit)) or "listed values"
-        rule = f"limits for each of {len(own)} samples" if len(own) > 1 else rule
+        rule = f"limits for each of {len(own)} samples" if len(own) > 1 else _RULES.get(column, rule)
         unit = "cells" if axis == "obs" else "genes"
         rows.append({"of": unit, "column": column, "rule": rule, "failed": failed, "tested": tested})
     return {"images": images, "filters": rows} if images or rows else None

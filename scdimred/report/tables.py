@@ -14,6 +14,7 @@ from .run_metrics import Metrics
 
 MARKERS_PER_GROUP = 100
 CHUNK_CELLS = 2**18
+SAMPLE_TABLES = {"call_cells": "droplets.csv", "filter_damaged": "sample_quality.csv", "doublets": "doublets.csv"}
 
 
 def _cell_chunks(adata: AnnData, columns: list[str]) -> Iterator[pd.DataFrame]:
@@ -27,6 +28,12 @@ def write_tables(adata: AnnData, metrics: Metrics, folder: Path) -> None:
         write_csv(_cell_chunks(adata, list(clusterings)), folder / "clusters.csv")
         scores = pd.json_normalize(list(clusterings.values()), sep="_").set_axis(list(clusterings))
         write_csv(scores.rename_axis("clustering"), folder / "scores.csv")
+    for key, name in SAMPLE_TABLES.items():
+        if key in adata.uns:
+            write_csv(adata.uns[key]["samples"], folder / name, index=False)
+    if "call_cells" in adata.uns and "ambient" in adata.varm:
+        samples = adata.uns["call_cells"]["samples"]["sample"].tolist()
+        write_csv(pd.DataFrame(adata.varm["ambient"], adata.var_names.rename("gene"), samples), folder / "ambient.csv")
     if "select_features" in adata.uns:
         panel = pd.Index(adata.uns["select_features"]["genes"]).unique()
         write_csv(adata.var.loc[panel].rename_axis("gene"), folder / "selected_genes.csv")
