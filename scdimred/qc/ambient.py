@@ -47,16 +47,20 @@ def departures(profiles: np.ndarray, partition: Matrix, codes: np.ndarray) -> tu
     return None, found
 
 
-def _null(profile: np.ndarray, totals: np.ndarray) -> Null:
-    """Sum the Poisson cumulants of each gene's term. Fixing the total lowers the mean a little."""
+def _null(profile: np.ndarray, pooled: float, totals: np.ndarray) -> Null:
+    """Sum the Poisson cumulants of each gene's term.
+
+    Fixing the total lowers the mean a little. The error of a profile from only `pooled` counts raises it.
+    """
     shares, n_genes = np.unique(profile[profile > 0].astype(np.float64), return_counts=True)
     grid = np.geomspace(totals.min(), totals.max() + 1, GRID)
     mu = grid[:, None] * shares
     offset = (mu**2 / (mu + 1)) @ n_genes
+    bias = np.interp(totals, grid, grid / pooled * (grid - offset))
     std = np.sqrt((2 * mu**2 / (mu + 1) ** 2) @ n_genes)
     skew = ((8 * mu**3 + 4 * mu**2) / (mu + 1) ** 3) @ n_genes / std**3
     offset, std, skew = (np.exp(np.interp(np.log(totals), np.log(grid), np.log(each))) for each in (offset, std, skew))
-    return Null(-offset * (1 + 1 / totals), std, skew)
+    return Null(bias - offset * (1 + 1 / totals), std * (1 + totals / pooled), skew)
 
 
 def _excess(z: np.ndarray, skew: np.ndarray) -> tuple[float, float]:
@@ -77,14 +81,14 @@ def _growth(z: np.ndarray, skew: np.ndarray, totals: np.ndarray, excess: float) 
 
 
 def ambient_test(
-    statistics: np.ndarray, totals: np.ndarray, profile: np.ndarray, empty: np.ndarray
+    statistics: np.ndarray, totals: np.ndarray, profile: np.ndarray, pooled: float, empty: np.ndarray
 ) -> tuple[np.ndarray, float]:
     """Return each barcode's p-value, and by how many standard deviations the `empty` ones exceed ideal droplets.
 
     Real empty droplets vary more than ideal ones. Part of their excess is the same at any total, as when molecules
     are counted twice, and part grows with the total, as when droplets differ. Both parts are measured and allowed for.
     """
-    null = _null(profile, totals)
+    null = _null(profile, pooled, totals)
     z, excess = (statistics - null.mean) / null.std, 0.0
     if empty.sum() >= CALIBRATION_BARCODES and (typical := np.median(totals[empty])) >= CALIBRATION_TOTAL:
         excess, spread = _excess(z[empty], null.skew[empty])

@@ -17,6 +17,7 @@ from ..engine.jit import kernel
 from ..engine.threads import spans
 from ..matrix.matrix import Matrix
 from ..matrix.scan import scan
+from ..matrix.source import BLOCK_ROWS
 from ..matrix.transforms import Log1p
 from ..stats.grouped import grouped_moments
 from ..stats.moments import Groups
@@ -25,6 +26,7 @@ from . import network
 from .samples import PARTS_AT_ONCE, TASK_BYTES, LoadedPart, Part, map_parts, own_genes, scorable_samples, together
 
 N_GENES, N_COMPS = 1500, 24
+FEWEST_COMPS, CELLS_PER_COMP = 3, 80  # further PCs would single out the cells that they were fitted on
 TRAINING_CELLS, ARTIFICIAL_DOUBLETS = 6144, 8192  # of a sample
 PCA_CELLS, PCA_ITERATIONS = 2048, 3  # and half as many artificial doublets
 KEPT_SHARES = np.linspace(0.5, 1, 8)  # of two cells' counts: a real doublet yields less than their sum
@@ -32,7 +34,8 @@ SIZE_WEIGHT = 1.25  # of each measure of size, beside the average PC
 HEAVIEST = 3  # a cell weighs in the PCA by its counts, up to this many times the median cell's
 ROWS = 128  # that are dense at a time, so that they stay in cache
 TOSSES = 2**16
-RATE_PER_CELL, HIGHEST_RATE = 0.008 / 1000, 0.2
+RATE_PER_CELL, HIGHEST_RATE = 0.008 / 1000, 0.3
+PRECISION = 0.6  # that further calls must have
 TRUST, MOST_OVER_EXPECTED = 0.6, 0.05  # how far the rate goes from the expected towards the measured one
 
 
@@ -136,11 +139,12 @@ def _fit_description(cells: np.ndarray, doublets: Iterator[np.ndarray], rng: np.
     centered = _logged(both[:, :-1], totals := both.sum(axis=1), target)
     centered -= (center := centered.mean(axis=0))
     centered *= np.sqrt(np.minimum(totals / target, HEAVIEST))[:, None]
-    basis = rng.standard_normal((len(center), N_COMPS + 8), np.float32)
+    n_comps = min(FEWEST_COMPS + len(some) // CELLS_PER_COMP, N_COMPS)
+    basis = rng.standard_normal((len(center), n_comps + 8), np.float32)
     for _ in range(PCA_ITERATIONS):
         basis = np.linalg.qr(centered.T @ (centered @ basis))[0]
     scores = centered @ basis
-    return Description(target, center, basis @ np.linalg.eigh(scores.T @ scores)[1][:, -N_COMPS:])
+    return Description(target, center, basis @ np.linalg.eigh(scores.T @ scores)[1][:, -n_comps:])
 
 
 def _standardizer(described: np.ndarray, n_comps: int) -> np.ndarray:
@@ -188,9 +192,10 @@ def classifier_scores(counts: Matrix, samples: Groups, seed: int) -> Iterator[Sa
     parts = [Part(sample, np.sort(drawn)) for sample, drawn in draws.items()]
     trained = map_parts(counts, parts, _variable_genes, partial(_train, totals, seed))
     while classifiers := list(islice(trained, PARTS_AT_ONCE)):
-        matrix, numbers, groups = together(counts, [rows[each.sample] for each in classifiers])
+        matrix, numbers, groups = together(counts.astype(np.float32), [rows[each.sample] for each in classifiers])
         scores, per_cell = np.empty(len(numbers), np.float32), [groups.codes, totals[numbers]]
-        scan(matrix.astype(np.float32), partial(_score, classifiers), per_cell=per_cell, into=[scores], label="Scoring")
+        score, dense_bytes = partial(_score, classifiers), 8 * BLOCK_ROWS * N_GENES
+        scan(matrix, score, per_cell=per_cell, into=[scores], label="Scoring", work_bytes=dense_bytes)
         for code, each in enumerate(classifiers):
             yield SampleScores(each.sample, rows[each.sample], scores[groups.codes == code], each.artificial)
 
@@ -204,8 +209,12 @@ def threshold_at(found: SampleScores, expected: float) -> float:
     """Return the score above which a cell is called a doublet.
 
     Half of all doublets score above the median artificial one, which gives an estimate of the sample's rate. Singlets
-    there make it too high, so it is a ceiling, and is drawn towards the expected rate.
+    there make it too high, so it is drawn towards the expected rate, and that share of the cells is called. More are
+    called for as long as the artificial doublets' scores imply that most of the further cells are doublets.
     """
-    measured = 2 * float(np.mean(found.scores > np.median(found.artificial)))
-    rate = min(measured, expected + min(TRUST * (measured - expected), MOST_OVER_EXPECTED), 1)
-    return max(float(np.quantile(found.scores, 1 - rate, method="higher")), 0.5)
+    measured = min(2 * float(np.mean(found.scores > np.median(found.artificial))), HIGHEST_RATE)
+    rate = min(measured, expected + min(TRUST * (measured - expected), MOST_OVER_EXPECTED))
+    ranked = np.sort(found.scores)[::-1]
+    recall = 1 - np.searchsorted(np.sort(found.artificial), ranked, side="right") / len(found.artificial)
+    gains = np.r_[0, measured * len(ranked) * recall - PRECISION * np.arange(1, len(ranked) + 1)]
+    return max(float(ranked[max(int(rate * len(ranked)), gains.argmax())]), 0.5)

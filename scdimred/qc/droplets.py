@@ -21,7 +21,7 @@ OUTLIERS = 5  # the largest barcodes, which have no more say in the size of cell
 # Signs of an unfiltered sample: a share of its barcodes have at most a total, and at most a share of a cell's.
 MAYBE_UNFILTERED = 0.5, 500, 1 / 8
 SURELY_UNFILTERED = (0.5, 30, 1 / 50), (0.1, 10, 1 / 200)
-LEAST_LIKENESS, MOST_EXCESS = 0.8, 0.5  # where that is in doubt: of the small barcodes' profile, and of their statistic
+LEAST_LIKENESS, MOST_EXCESS = 0.9, 0.5  # where that is in doubt: of the small barcodes' profile, and of their statistic
 LOWER = 100  # barcodes up to this total are taken to be empty, as in emptyDrops
 LOWEST_PLATEAU, HIGHEST_PLATEAU = 10, 2000
 PLATEAU_BARCODES = 20_000  # more than a channel has cells of one size
@@ -87,10 +87,10 @@ def _density(totals: np.ndarray, low: float, high: float) -> tuple[np.ndarray, n
 def _plateau(totals: np.ndarray, cell_total: float, lower: float) -> float:
     """Return the usual total of an empty droplet. It exceeds `lower` only where so many barcodes cannot be cells."""
     grid, density = _density(totals, LOWEST_PLATEAU, min(HIGHEST_PLATEAU, cell_total / 2))
-    level = grid[np.argmax(density * np.minimum(grid, lower))]
-    n_larger = np.count_nonzero(totals > 2 * level)
-    n_there = np.count_nonzero(totals > level / 2) - n_larger
-    return float(level if n_there >= max(PLATEAU_BARCODES, 2 * n_larger) and n_larger else min(level, lower))
+    level = float(grid[np.argmax(density * np.minimum(grid, lower))])
+    n_larger = int(np.count_nonzero(totals > 2 * level))
+    n_there = int(np.count_nonzero(totals > level / 2)) - n_larger
+    return level if n_larger and n_there >= max(PLATEAU_BARCODES, 2 * n_larger) else min(level, lower)
 
 
 def _knee(totals: np.ndarray, plateau: float, lower: float) -> float:
@@ -155,7 +155,7 @@ def _call(counts: Matrix, totals: np.ndarray, plans: list[Plan], fdr: float) -> 
         rows, pvalues, excess = numbers[own], np.ones(len(own)), 0.0
         empty = totals[rows] <= plan.lower
         if not empty.all() or (plan.in_doubt and len(rows)):
-            pvalues, excess = ambient_test(statistics[own], totals[rows], profile, empty)
+            pvalues, excess = ambient_test(statistics[own], totals[rows], profile, totals[plan.pool].sum(), empty)
         if plan.in_doubt and (excess > MOST_EXCESS or np.sqrt(profile * of_cells).sum() < LEAST_LIKENESS):
             log.warning(
                 "Most barcodes of a sample are small, but they differ from each other or from a blend of its large "

@@ -13,7 +13,7 @@ STEPS = 500
 LEARNING_RATE, WEIGHT_DECAY = 0.015, 0.3
 MOMENTUM, SQUARES_MOMENTUM = 0.9, 0.99
 NOISE = 0.4  # added to each coordinate in training, so that single points are not memorised
-SET_ASIDE, SET_ASIDE_STEP = 0.04, 100  # the share of the first set that most resembles the second then stops training
+SET_ASIDE, SET_ASIDE_STEP = 0.05, 80  # the share of the first set that most resembles the second then stops training
 
 Layers = list[np.ndarray]  # each has a row of weights for each input, and then a row of biases
 

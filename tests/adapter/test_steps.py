@@ -22,7 +22,10 @@ STEPS = {name.partition(".")[2]: function for name, function in public_steps().i
 CALLS = {
     "calculate_qc_metrics": {"inplace": True},
     "filter_cells": {"min_counts": 230},
+    "call_cells": {"lower": 235},
+    "filter_damaged": {},
     "filter_genes": {"min_cells": 40},
+    "doublets": {},
     "scrublet": {"n_prin_comps": 5},
     "subset": {"obs": {"total_counts": {"max_mads": 2}}},
     "normalize_total": {"key_added": "factor"},

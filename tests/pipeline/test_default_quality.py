@@ -18,7 +18,7 @@ def apply_defaults(adata, names):
     return adata
 
 
-FILTERS = {"calculate_qc_metrics", "filter_genes", "filter_cells"}
+FILTERS = {"calculate_qc_metrics", "call_cells", "filter_genes", "filter_cells", "filter_damaged"}
 TO_CLUSTERS = FILTERS | {"normalize_total", "log1p", "highly_variable_genes", "pca", "neighbors", "leiden"}
 
 
