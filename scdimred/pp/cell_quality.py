@@ -12,7 +12,7 @@ from ..adapter.values.held import require_counts
 from ..engine.progress import log
 from ..errors import InputError
 from ..qc.damage import LOWEST_LIMIT, find_damage, outliers
-from ..qc.droplets import called_cells, middle_by_weight
+from ..qc.droplets import ambient_counts, called_cells
 from ..qc.samples import rows_by_sample
 from ..stats.composition import Composition
 from ..stats.totals import cell_totals, survey
@@ -61,7 +61,7 @@ def call_cells(adata: AnnData, batch_key: str | None = None, *, lower: float | N
                 "lower": own_lower,
                 "knee": knee,
                 "ambient_share": empty.sum() / max(totals[rows].sum(), 1),
-                "ambient_counts": middle_by_weight(empty, 1),
+                "ambient_counts": ambient_counts(empty),
             }
         )
     if not is_cell.any():

@@ -24,6 +24,7 @@ SURELY_UNFILTERED = (0.5, 30, 1 / 50), (0.1, 10, 1 / 200)
 LEAST_LIKENESS, MOST_EXCESS = 0.9, 0.5  # where that is in doubt: of the small barcodes' profile, and of their statistic
 LOWER = 100  # barcodes up to this total are taken to be empty, as in emptyDrops
 LOWEST_PLATEAU, HIGHEST_PLATEAU = 10, 2000
+DROPLET_SHARE = 0.2  # of the ambient counts, that barcodes from LOWEST_PLATEAU up must hold to be the droplets
 PLATEAU_BARCODES = 20_000  # more than a channel has cells of one size
 POOL_BARCODES, POOL_CELLS = 50_000, 2_000  # that are read for the two profiles
 BIN, SMOOTHING = 0.05, 0.1  # in natural logarithms of the total
@@ -55,7 +56,7 @@ class Called(NamedTuple):
     profile: np.ndarray  # each gene's share of the ambient RNA
 
 
-def middle_by_weight(totals: np.ndarray, power: int) -> float:
+def _middle_by_weight(totals: np.ndarray, power: int) -> float:
     """Return the median of the totals, each weighed by this power of itself. A few huge barcodes do not decide it."""
     ordered = np.sort(totals[totals > 0])
     if not len(ordered):
@@ -64,11 +65,17 @@ def middle_by_weight(totals: np.ndarray, power: int) -> float:
     return float(ordered[np.searchsorted(np.cumsum(weights, out=weights), weights[-1] / 2)])
 
 
+def ambient_counts(empty_totals: np.ndarray) -> float:
+    """Return the total of a typical empty droplet. Millions of stray barcodes with a few counts do not decide it."""
+    droplets = empty_totals[empty_totals >= LOWEST_PLATEAU]
+    return _middle_by_weight(droplets if droplets.sum() > DROPLET_SHARE * empty_totals.sum() else empty_totals, 1)
+
+
 def _many_small(totals: np.ndarray, share: float, most: float, share_of_cell: float) -> bool:
     def many_below(limit: float) -> bool:
         return bool(np.count_nonzero(totals <= limit) > share * len(totals))
 
-    return many_below(most) and many_below(share_of_cell * middle_by_weight(totals, 2))
+    return many_below(most) and many_below(share_of_cell * _middle_by_weight(totals, 2))
 
 
 def looks_unfiltered(totals: np.ndarray) -> bool:
@@ -95,7 +102,7 @@ def _plateau(totals: np.ndarray, cell_total: float, lower: float) -> float:
 
 def _knee(totals: np.ndarray, plateau: float, lower: float) -> float:
     """Return the upper edge of the last valley below the typical cell, or that cell's total if there is no valley."""
-    cell_total = max(middle_by_weight(totals[totals > 2 * lower], 2), 2 * lower)
+    cell_total = max(_middle_by_weight(totals[totals > 2 * lower], 2), 2 * lower)
     grid, density = _density(totals, plateau / 2, totals.max())
     peak_below, peak_above = np.maximum.accumulate(density), np.maximum.accumulate(density[::-1])[::-1]
     in_valley = (density < VALLEY_DEPTH * np.minimum(peak_below, peak_above)) & (grid > lower) & (grid < cell_total)
@@ -112,7 +119,7 @@ def _plan(sample: int, rows: np.ndarray, totals: np.ndarray, given_lower: float 
         return None
     in_doubt = given_lower is None and not any(_many_small(totals, *sign) for sign in SURELY_UNFILTERED)
     rows, totals = rows[totals > 0], totals[totals > 0]
-    cell_total = middle_by_weight(totals, 2)
+    cell_total = _middle_by_weight(totals, 2)
     lower = min(LOWER, cell_total / 10) if given_lower is None else given_lower
     plateau = _plateau(totals, cell_total, lower)
     lower = max(lower, plateau) if given_lower is None else lower
