@@ -12,7 +12,7 @@ from scdimred.cli import main
 from scdimred.matrix.source import CsrSource
 from scdimred.pipeline.config.model import load_config
 
-QUICK = {"umap": False, "rank_genes_groups": False}
+QUICK = dict.fromkeys(("highly_variable_genes", "pca", "neighbors", "umap", "leiden", "rank_genes_groups"), False)
 
 
 def test_a_sheet_of_raw_and_filtered_samples_gives_healthy_single_cells(tmp_path):

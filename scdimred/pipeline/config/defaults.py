@@ -9,6 +9,7 @@ from anndata import AnnData
 from ...adapter.values.expression import find_counts
 from ...adapter.values.held import held_in
 from ...adapter.values.matrices import element_of
+from ...engine.progress import log
 from ...stats.totals import MIN_GENES
 from .steps import Step
 
