@@ -6,11 +6,12 @@ from functools import cached_property
 from typing import Self
 
 import numpy as np
-import scipy.sparse as sp
 
 from ..engine import budget
 from ..matrix.matrix import Matrix
+from ..stats.grouped import crossed
 from ..stats.moments import Groups
+from .batches import balanced_sample, cells_by_batch, parts_own_type
 from .borders import redraw_borders
 from .leiden import Level, aggregate, leiden_each
 from .likeness import WEIGHTS, Features, chance_of_one_type, embedding_features, marker_features
@@ -25,8 +26,6 @@ PLAIN_EVIDENCE = 3.0  # groups with more evidence are split at the fine level, h
 BYTES_PER_PROFILE_VALUE = 128
 OVERALL_SCORE = 1.25  # threshold for the root mean square of all genes' scores, which is up to 1 for noise
 N_MARKERS = 5
-OWN_SHARE = 0.9  # of a cluster's cells in one batch, for a type that only that batch may have
-FEWEST_CELLS = 10  # of a cluster in a batch, to count as present there
 
 
 @dataclass(frozen=True)
@@ -38,10 +37,22 @@ class Pieces:
     graph: Level
     genes: GeneProfiles | None
     places: Profiles
+    batch_counts: list[np.ndarray]  # joinable pieces × batches, for each corrected column
 
     @classmethod
-    def of(cls, graph: Level, embedding: np.ndarray, expression: Matrix | None, n_iterations: int, seed: int) -> Self:
-        """Over-cluster a graph and profile the pieces. `expression` holds normalised counts."""
+    def of(
+        cls,
+        graph: Level,
+        embedding: np.ndarray,
+        expression: Matrix | None,
+        n_iterations: int,
+        seed: int,
+        corrected: Sequence[Groups] = (),
+    ) -> Self:
+        """Over-cluster a graph and profile the pieces. `expression` holds normalised counts.
+
+        `corrected` gives the nodes' batches, for each column whose effect was removed before the graph was built.
+        """
         resolution = float(np.clip(np.sqrt(len(embedding)) / 100, *RESOLUTIONS))
         (labels,) = leiden_each(graph, [resolution], n_iterations=n_iterations, seed=seed)
         joinable, groups = _largest(graph, labels)
@@ -52,8 +63,10 @@ class Pieces:
         )
         moved = redraw_borders(graph, embedding, groups)
         joinable, groups = _largest(graph, labels := np.where(moved >= 0, joinable[moved], labels))
-        genes = GeneProfiles.of(expression, groups) if expression else None
-        return cls(labels, joinable, graph, genes, embedding_profiles(embedding, groups))
+        profiled = balanced_sample(groups, crossed(list(corrected))[0], seed) if corrected else groups
+        genes = GeneProfiles.of(expression, profiled) if expression else None
+        batch_counts = [cells_by_batch(groups, batches) for batches in corrected]
+        return cls(labels, joinable, graph, genes, embedding_profiles(embedding, groups), batch_counts)
 
     @property
     def rule(self) -> str:
@@ -95,11 +108,10 @@ class Splits:
     markers: list[tuple[np.ndarray, np.ndarray]]
 
 
-def join_pieces(pieces: Pieces, leaf_sizes: np.ndarray, corrected: Sequence[Groups] = ()) -> Splits:
+def join_pieces(pieces: Pieces, leaf_sizes: np.ndarray) -> Splits:
     """Merge the pieces into a tree by average linkage.
 
     A split's strength is the probability that two cells, one from each side, differ in type; 0 if it may be noise.
-    `corrected` gives the nodes' batches, for each column whose effect was removed before the graph was built.
     """
     sizes, n_joined = pieces.places.sizes, len(pieces.joinable)
     children, strengths = average_linkage(1 - pieces.likeness, sizes)
@@ -115,8 +127,8 @@ def join_pieces(pieces: Pieces, leaf_sizes: np.ndarray, corrected: Sequence[Grou
     if pieces.rule == "embedding":
         evidence = gap_evidence(pieces.places.joined(children), children)
 
-    for batches in corrected:
-        raised = _parts_own_type(pieces, children, batches) & (strengths >= LEVELS["_fine"])
+    for counts in pieces.batch_counts:
+        raised = parts_own_type(counts, children) & (strengths >= LEVELS["_fine"])
         strengths = np.where(raised, np.maximum(strengths, LEVELS[""]), strengths)
 
     heights = np.zeros(n_joined + len(children))
@@ -129,25 +141,6 @@ def join_pieces(pieces: Pieces, leaf_sizes: np.ndarray, corrected: Sequence[Grou
     nodes = np.append(pieces.joinable, len(leaf_sizes) + np.argsort(order))
     tree = Tree(leaf_sizes, nodes[children[order]], heights[n_joined:][order])
     return Splits(tree, evidence[order], [markers[split] for split in order])
-
-
-def _parts_own_type(pieces: Pieces, children: np.ndarray, batches: Groups) -> np.ndarray:
-    """Mark the splits that part cells of one batch from a group in which that batch mixes with others.
-
-    A batch effect would have moved both sides. So these cells are a type that the other batches lack.
-    """
-    ones = np.ones(len(pieces.labels))
-    table = sp.coo_array((ones, (pieces.labels, batches.codes))).tocsr()
-    counts, overall = list(table[pieces.joinable].toarray()), table.sum(axis=0) / len(ones)
-    found = np.zeros(len(children), bool)
-    for split, (left, right) in enumerate(children):
-        counts.append(counts[left] + counts[right])
-        for side, other in ((counts[left], counts[right]), (counts[right], counts[left])):
-            batch = side.argmax()
-            own, shared = side[batch] / side.sum(), other[batch] / other.sum()
-            mixes = overall[batch] / 2 <= shared <= own - 0.25
-            found[split] |= own >= OWN_SHARE and mixes and min(side[batch], other[batch]) >= FEWEST_CELLS
-    return found
 
 
 def _markers(scores: np.ndarray, means: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

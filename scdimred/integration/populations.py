@@ -8,7 +8,8 @@ import pandas as pd
 import scipy.sparse as sp
 from scipy.spatial.distance import cdist
 
-from ..clustering.auto import FEWEST_CELLS, OWN_SHARE, Pieces, join_pieces
+from ..clustering.auto import Pieces, join_pieces
+from ..clustering.batches import FEWEST_CELLS, OWN_SHARE
 from ..clustering.leiden import Level
 from ..clustering.tree import LEVELS
 from ..engine.scratch import read_rows

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..clustering.auto import FEWEST_CELLS
+from ..clustering.batches import FEWEST_CELLS
 from ..matrix.matrix import Matrix
 from ..metrics.mixing import POORLY_MIXED, batch_mixing
 from ..stats.moments import Groups

@@ -135,13 +135,14 @@ def leiden(
         embedding = graph.at_nodes(embedding_behind(adata, neighbors_key) if recorded else embedding_of(adata))
         embedding = embedding[nodes] if restriction else embedding
         expression, genes = normalized_expression(adata)
-        pieces = Pieces.of(level, embedding, expression and expression.take(nodes), n_iterations, random_state)
+        columns = batches_behind(adata, neighbors_key) if recorded else []
+        corrected = [Groups(column.codes[nodes], column.count) for column in columns]
+        expression = expression and expression.take(nodes)
+        pieces = Pieces.of(level, embedding, expression, n_iterations, random_state, corrected)
         if pieces.rule == "embedding":
             log.info("X holds no genes that are on in some cells and off in others, so gaps alone tell clusters apart.")
         leaves = graph.extend_labels(pieces.labels)
-        columns = batches_behind(adata, neighbors_key) if recorded else []
-        corrected = [Groups(column.codes[nodes], column.count) for column in columns]
-        splits = join_pieces(pieces, Groups(leaves, pieces.labels.max() + 1).sizes(), corrected)
+        splits = join_pieces(pieces, Groups(leaves, pieces.labels.max() + 1).sizes())
         adata.uns[key] = record("auto") | {"evidence": pieces.rule}
         store_tree(adata, key, splits, leaves, genes, restriction)
     return adata if copy else None

@@ -15,10 +15,8 @@ from scipy.spatial.distance import pdist, squareform
 from support.cell_types import typed_cells
 
 import scdimred as sd
-from scdimred.clustering.auto import Pieces, _parts_own_type
 from scdimred.clustering.profiles import Profiles
 from scdimred.clustering.tree import Tree, average_linkage
-from scdimred.stats.moments import Groups
 
 
 @pytest.fixture(scope="module")
@@ -197,19 +195,3 @@ def test_joined_profiles_are_those_of_the_joined_cells(spread):
     joined = profiles.joined(np.array([[0, 2], [1, 3]]))
     np.testing.assert_allclose(joined.means[-1], points.mean(axis=0))
     np.testing.assert_allclose(joined.spreads[-1], spread(points))
-
-
-@pytest.mark.parametrize(
-    ("by_batch", "expected"),
-    [
-        ([[200, 5], [300, 300]], True),
-        ([[200, 200], [300, 300]], False),  # both sides are mixed
-        ([[300, 5], [15, 300]], False),  # the batches were left apart
-        ([[8, 0], [300, 300]], False),  # too few cells
-        ([[200, 0], [300, 20]], False),  # the other batch is small everywhere
-    ],
-)
-def test_a_side_is_one_batchs_own_only_if_that_batch_mixes_on_the_other(by_batch, expected):
-    labels, batches = np.divmod(np.repeat(np.arange(4), np.ravel(by_batch)), 2)
-    pieces = Pieces(labels, np.arange(2), graph=None, genes=None, places=None)
-    assert _parts_own_type(pieces, np.array([[0, 1]]), Groups(batches, 2)).tolist() == [expected]
