@@ -4,7 +4,7 @@ import numpy as np
 
 from ..stats.moments import Groups
 
-OWN_SHARE = 0.9  # of a cluster's cells in one batch, for a type that only that batch may have
+MOSTLY = 0.75  # of a side's cells in one batch; correction draws a few of the others into its own type
 FEWEST_CELLS = 10  # of a cluster in a batch, to count as present there
 MIXED_GAP = 0.25  # by which that batch's share is smaller on the other side of a split
 LEAST_QUOTA = 0.5  # of the cells that a batch would have in a piece if all batches were mixed
@@ -49,5 +49,5 @@ def parts_own_type(counts: np.ndarray, children: np.ndarray) -> np.ndarray:
             batch = side.argmax()
             own, shared = side[batch] / side.sum(), other[batch] / other.sum()
             mixes = overall[batch] / 2 <= shared <= own - MIXED_GAP
-            found[split] |= own >= OWN_SHARE and mixes and min(side[batch], other[batch]) >= FEWEST_CELLS
+            found[split] |= own >= MOSTLY and mixes and min(side[batch], other[batch]) >= FEWEST_CELLS
     return found

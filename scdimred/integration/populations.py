@@ -9,7 +9,7 @@ import scipy.sparse as sp
 from scipy.spatial.distance import cdist
 
 from ..clustering.auto import Pieces, join_pieces
-from ..clustering.batches import FEWEST_CELLS, OWN_SHARE
+from ..clustering.batches import FEWEST_CELLS
 from ..clustering.leiden import Level
 from ..clustering.tree import LEVELS
 from ..engine.scratch import read_rows
@@ -21,6 +21,7 @@ from ..stats.moments import Groups
 
 SAMPLE_CELLS = 20_000
 N_NEIGHBORS = 14
+OWN_SHARE = 0.9  # of a cluster's cells in one batch, for a type that only that batch may have
 RIVAL_DISTANCE = 1.5  # times a cluster's own distance from the cells of other batches
 
 
