@@ -21,8 +21,8 @@ from .storage.containers import Container, is_array
 TEXT_READER_BYTES = 2**27
 
 OPTIONS_OF = {
-    "AnnData": (),
-    "loom": (),
+    "AnnData": ("feature_types",),
+    "loom": ("feature_types",),
     "10x HDF5": ("feature_types", "genome"),
     "Matrix Market": ("feature_types", "orientation"),
     "table": ("feature_types", "orientation", "annotations"),

@@ -26,6 +26,13 @@ _TYPES_BY_NAME = {
 }
 
 
+class NoGenesError(InputError):
+    """A file of other features than genes. The second argument lists their types."""
+
+    def __str__(self) -> str:
+        return self.args[0]
+
+
 def types_by_name(names: Sequence[str] | np.ndarray) -> dict[str, np.ndarray]:
     """Return the column `feature_types` if some names are those of control probes, blanks or antibodies."""
     types, joined = np.full(len(names), GENE_EXPRESSION, object), "\n".join(names)
@@ -44,9 +51,10 @@ def chosen_features(
         types = pd.Series(columns.get("feature_types", np.full(n_features, GENE_EXPRESSION)))
         present = types.unique().tolist()
         if options.feature_types is None and GENE_EXPRESSION not in present:
-            raise InputError(
+            raise NoGenesError(
                 f"{name} has no gene expression: its features are {' and '.join(present)}. To read them all the same, "
-                f"give feature_types={present[0]!r}."
+                f"give feature_types={present[0]!r}.",
+                present,
             )
         for each in (wanted := [wanted] if isinstance(wanted, str) else list(wanted)):
             check_choice("feature_types", each, present)
