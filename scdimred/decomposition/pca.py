@@ -16,18 +16,20 @@ from ..engine.settings import settings
 from ..errors import InputError, check_choice
 from ..matrix.matrix import Matrix
 from ..matrix.source import PARTITION_ROWS
-from ..preprocessing.fitted import check_genes
+from ..preprocessing.fitted import check_genes, ratio
 from ..preprocessing.scaling import Scaler
 from ..stats.gram import Scatter, scatter, scatter_bytes
 from ..stats.matmul import project
+from ..stats.totals import cell_totals
 from .components import Components, too_many
 from .covariance import covariance_components
-from .krylov import krylov_components
+from .krylov import krylov_bytes, krylov_components
 
 DEFAULT_COMPONENTS = 50
 # The randomized solver's default residual: where it is asked for, and where it stands in for the exact solver.
 RANDOMIZED_TOLERANCE, STAND_IN_TOLERANCE = 1e-2, 1e-3
 MOST_GENES_FOR_COVARIANCE = 5000  # by default; beyond, its G³ eigensolve outweighs a few more passes
+DEPTH_SAMPLE = 64, 64  # runs of cells, and their length
 
 
 @dataclass(eq=False)
@@ -36,7 +38,8 @@ class PCA:
 
     `solver` is "covariance_eigh", "randomized", "incremental", or None to choose by shape and budget. A fit sets
     `components_`, `solver_`, `scaler_` (None without `scale`) and `state_` (None unless incremental). With
-    `keep_sums`, `partial_fit` can also add to an unscaled "covariance_eigh" fit.
+    `keep_sums`, `partial_fit` can also add to an unscaled "covariance_eigh" fit. With
+    `max_depth_correlation` it also sets `depth_correlation_`, for the components that were dropped too.
     """
 
     n_comps: float | None = None
@@ -47,12 +50,16 @@ class PCA:
     tolerance: float | None = None
     seed: int = 0
     keep_sums: bool = False
+    max_depth_correlation: float | None = None
 
     def __post_init__(self) -> None:
         check_choice("solver", self.solver, (None, "covariance_eigh", "randomized", "incremental"))
+        if self.max_depth_correlation is not None and not 0 < self.max_depth_correlation <= 1:
+            raise InputError(f"max_depth_correlation={self.max_depth_correlation!r} must be above 0 and at most 1.")
         self.scaler_: Scaler | None = None
         self.state_: Scatter | None = None
         self._sums: Scatter | None = None
+        self.components_: Components
 
     def fit(self, matrix: Matrix) -> Self:
         self._fit(matrix)
@@ -74,20 +81,29 @@ class PCA:
         return self._scores(self.scaler_.transform(matrix) if self.scaler_ else matrix, dtype)
 
     def fit_transform(
-        self, matrix: Matrix, dtype: DTypeLike = np.float32, earlier: Sequence[Scatter] = ()
+        self,
+        matrix: Matrix,
+        dtype: DTypeLike = np.float32,
+        earlier: Sequence[Scatter] = (),
+        counts: Matrix | None = None,
     ) -> np.ndarray | ScratchArray:
-        """Fit and project, reading the cells once if they fit the budget. `earlier` are `state_`s to pool with."""
-        return self._scores(self._fit(matrix, earlier), dtype)
+        """Fit and project, reading the cells once if they fit the budget. `earlier` are `state_`s to pool with.
 
-    def _fit(self, matrix: Matrix, earlier: Sequence[Scatter] = ()) -> Matrix:
+        `counts` give the depths for `max_depth_correlation`, if the Matrix's own source has lost its zeros.
+        """
+        return self._scores(self._fit(matrix, earlier, counts), dtype)
+
+    def _fit(self, matrix: Matrix, earlier: Sequence[Scatter] = (), counts: Matrix | None = None) -> Matrix:
         """Fit, and return the cached Matrix that `_scores` takes."""
         if earlier or self.solver == "incremental":
             matrix = _with_cache(matrix.astype(np.float64))
             self._fit_pooled(matrix, earlier)
             return matrix
         self.state_, self.scaler_ = None, Scaler(self.zero_center, self.max_value) if self.scale else None
-        matrix = _with_cache(self.scaler_.fit_transform(matrix) if self.scaler_ else matrix)
         self.solver_ = self.solver or _default_solver(matrix.shape)
+        count = self.n_comps if isinstance(self.n_comps, int) else DEFAULT_COMPONENTS
+        reserved = krylov_bytes(matrix.shape[1], count, matrix.dtype) if self.solver_ == "randomized" else 0
+        matrix = _with_cache(self.scaler_.fit_transform(matrix) if self.scaler_ else matrix, reserved)
         tolerance = self.tolerance or (RANDOMIZED_TOLERANCE if self.solver else STAND_IN_TOLERANCE)
         summed: list[Scatter] = []
 
@@ -100,12 +116,29 @@ class PCA:
 
         self._choose(solve, matrix.shape, matrix.dtype)
         self._sums = summed[0] if self.keep_sums and summed and not self.scale else None
+        if self.max_depth_correlation is not None:
+            self._drop_depth(matrix, counts or matrix.before(), self.max_depth_correlation)
         return matrix
+
+    def _drop_depth(self, matrix: Matrix, counts: Matrix, limit: float) -> None:
+        """Drop the components whose scores follow the logarithm of the cells' detected genes, judged on a sample."""
+        rows, found = matrix.pilot_rows(*DEPTH_SAMPLE), self.components_
+        depth = np.log1p(cell_totals(counts.take(rows)).detected)
+        scores = self._scores(matrix.take(rows), np.float64)[:]
+        depth, scores = depth - depth.mean(), scores - scores.mean(axis=0)
+        self.depth_correlation_ = ratio(depth @ scores, np.linalg.norm(scores, axis=0) * np.linalg.norm(depth))
+        if not (kept := np.abs(self.depth_correlation_) <= limit).any():
+            raise InputError("Every component follows the cells' depth. Raise n_comps or max_depth_correlation.")
+        self.components_ = replace(found, axes=found.axes[:, kept], eigenvalues=found.eigenvalues[kept])
 
     def _fit_pooled(self, matrix: Matrix, earlier: Sequence[Scatter]) -> None:
         """Fit to the summed scatter of these cells and earlier ones. In float64, any split agrees to 1e-12."""
         if self.max_value is not None:
             raise InputError("An incremental fit cannot clip to max_value: clipping is not additive.")
+        if self.max_depth_correlation is not None:
+            raise InputError(
+                "An incremental fit cannot use max_depth_correlation: it keeps no depths of earlier cells."
+            )
         for each in earlier:
             check_genes(matrix, len(each.mean))
         with one_blas_thread():
@@ -145,13 +178,13 @@ def _default_solver(shape: tuple[int, int]) -> str:
     return "covariance_eigh" if n_genes <= MOST_GENES_FOR_COVARIANCE and affordable else "randomized"
 
 
-def _with_cache(matrix: Matrix) -> Matrix:
+def _with_cache(matrix: Matrix, reserved: float = 0) -> Matrix:
     """Cache the blocks for the projection and any further pass, in the memory that the fit leaves free."""
     n, n_genes = matrix.shape
     n_partials = 2 + settings.workers + (n // PARTITION_ROWS).bit_length()
     sums = scatter_bytes(min(n_genes, MOST_GENES_FOR_COVARIANCE)) * n_partials
     others = sums + 2 * settings.workers * matrix.source.reader_bytes + min(256 * n, budget.usable() // 4)
-    return matrix.cached(0.8 * (budget.free() - others))
+    return matrix.cached(0.8 * (budget.free() - others - reserved))
 
 
 def _chosen(

@@ -103,7 +103,8 @@ def find_counts_layer(dataset: Dataset, layer: str | None) -> str | None:
             f"It is unclear where the counts of {dataset.name} are: {listed}. A layer may hold corrected or ambient "
             "counts, so name the right one with `layer:` (--layer), or say what X holds with `values:` (--values)."
         )
-    if layer in found and found[layer].known_by in ("record", "mark") and found[layer].kind in DECLARABLE:
+    held = found.get(layer)
+    if held and held.known_by in ("record", "mark") and (held.kind in DECLARABLE or held.is_new_kind):
         return layer
     choose = " Choose another matrix with `layer:` (--layer)." if len(dataset.matrices()) > 1 else ""
     raise InputError(

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,8 @@ from anndata import AnnData
 
 from ..adapter.lazy.origin import Origin, record_origin, table_paths
 from ..adapter.lazy.provenance import remember_sources
+from ..adapter.modalities import feature_types, listed, main_modality, of_types
+from ..adapter.subsetting import keep
 from ..adapter.values.held import DECLARABLE, held_in
 from ..adapter.values.matrices import element_of
 from ..engine.progress import log, progress_log
@@ -19,6 +22,7 @@ from ..io.combine.concat import JOINS, join
 from ..io.combine.obs_table import with_labels
 from ..io.dataset import Dataset, FormatOptions, names_fit
 from ..io.discover.samples import locate
+from ..io.formats.features import NoGenesError
 from ..io.readers import read_samples
 from ..io.write.atomic import PathLike
 from .assembling import to_anndata, to_dataset
@@ -64,7 +68,8 @@ def read(
         Columns or rows of a table that hold numbers but are not expression. Those of text need no naming.
         An empty list says that every column of numbers is expression.
     feature_types
-        The feature types to keep, or "all". By default "Gene Expression", without control probes and antibodies.
+        The feature types to keep, or "all". By default "Gene Expression", without control probes and antibodies; but
+        all of an h5ad, zarr or loom file. There "Peaks" and "Antibody Capture" are also known by their names.
     genome
         The one genome to keep of a 10x HDF5 file. By default all of them.
     input
@@ -82,12 +87,29 @@ def read(
 def read_counts(
     source: Any, layer: Layer = None, obs: Any = None, values: str | None = None, join: str = "inner", **options: Any
 ) -> AnnData:
-    """Like `read`, but use whichever matrix holds counts as X. If none does, the user must give `values`."""
-    moved = options.pop("input", None)
-    adata = _read(source, values is None, layer, obs, values, join, moved, FormatOptions(**options))
+    """Like `read`, but X is whichever matrix holds counts, with the features of one type unless others are named.
+
+    If no matrix holds counts, the user must give `values`.
+    """
+    read_with = partial(_read, source, values is None, layer, obs, values, join, options.pop("input", None))
+    try:
+        adata = read_with(FormatOptions(**options))
+    except NoGenesError as error:
+        if (modality := main_modality(error.args[1])) not in error.args[1]:
+            raise
+        adata = read_with(FormatOptions(**options | {"feature_types": modality}))
+    if options.get("feature_types") is None:
+        _keep_main_modality(adata)
     if values is not None and (held := held_in(element_of(adata))).kind != values:
         raise InputError(f"values: {values} cannot be, since X holds {held}. Correct it, or leave it out.")
     return adata
+
+
+def _keep_main_modality(adata: AnnData) -> None:
+    kept = (types := feature_types(adata.var)) == main_modality(types)
+    if kept.any() and not kept.all():
+        log.info(f"Left out {listed(types[~kept])}; choose others with `feature_types:`.")
+        keep(adata, genes=kept)
 
 
 def _read(
@@ -104,7 +126,7 @@ def _read(
     if values is not None:
         check_choice("values", values, DECLARABLE)
     if isinstance(source, AnnData):
-        options.refuse_unused(set(), "an AnnData")
+        options.refuse_unused({"feature_types"}, "an AnnData")
         located, names, datasets = None, [""], [to_dataset(source)]
     else:
         located = locate(source)
@@ -138,6 +160,8 @@ def _read(
         arguments = {key: each for key, each in given.items() if each is not None}
         record_origin(adata, Origin(located.source, arguments, inputs))
         remember_sources(adata)
+    if options.feature_types not in (None, "all"):  # the readers of h5ad, zarr and loom keep every feature
+        keep(adata, genes=of_types(adata.var, options.feature_types))
     return adata
 
 

@@ -8,7 +8,7 @@ from anndata import AnnData
 
 from ..adapter.annotations import column_of
 from ..adapter.steps.decorator import step
-from ..adapter.values.expression import counts_of, counts_under, expression_of, find_counts
+from ..adapter.values.expression import counts_of, counts_under, expression_of, find_counts, with_true_zeros
 from ..adapter.values.held import held_in, refusal, require_counts
 from ..adapter.values.matrices import element_of, embedding_of
 from ..adapter.values.notes import Element
@@ -68,11 +68,13 @@ def _inputs(adata: AnnData, funcs: list[str], layer: str | None, values: str | N
 
 
 def _with_true_zeros(adata: AnnData, layer: str | None, values: str | None) -> Matrix | None:
-    """If the values are scaled, return a matrix from before scaling, whose zeros are still zeros."""
-    if values in ("counts", "log") or held_in(element_of(adata, layer)).kind != "scaled":
+    """If the values are scaled or centred, return a matrix from before that, whose zeros are still zeros."""
+    if values in ("counts", "log") or not held_in(element_of(adata, layer)).lost_zeros:
         return None
     counts = find_counts(adata) if layer is None else None
-    return (counts or expression_of(adata, "func='count_nonzero'", layer, use_raw=False, any_kind=True)).matrix
+    if counts:
+        return counts.matrix
+    return with_true_zeros(adata, expression_of(adata, "func='count_nonzero'", layer, use_raw=False, any_kind=True))
 
 
 @step(needs=["obs/{by}", "obs/{mask}", "obsm/{obsm}"], choices={"func": FUNCTIONS, "values": VALUES})

@@ -111,8 +111,10 @@ def bonferroni(pvals: np.ndarray) -> np.ndarray:
     return np.minimum(pvals * len(pvals), 1)
 
 
-def log2_fold_change(means: np.ndarray, log_base: float | None) -> np.ndarray:
-    """Of the first mean over the second, after undoing the logarithm if the values are in one."""
+def log2_fold_change(means: np.ndarray, log_base: float | None, plus_one: bool = True) -> np.ndarray:
+    """Of the first mean over the second, after undoing the logarithm if the values are log(1 + x), or log(x)."""
+    if log_base is not None and not plus_one:
+        return (means[0] - means[1]) * np.log2(log_base)
     own, others = (means if log_base is None else np.expm1(means * np.log(log_base))) + PSEUDOCOUNT
     with np.errstate(divide="ignore", invalid="ignore"):  # means of continuous values may be negative
         return np.log2(own / others)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 from uuid import uuid4
 
 import numpy as np
@@ -33,6 +33,9 @@ class Transform(ABC):
     # The kind of values it gives: "normalized", "log", "continuous", "scaled", or a new name such as "TF-IDF".
     # Steps that need expression, such as markers, use the values from before the first "scaled" transform.
     yields: ClassVar[str]
+    # For a new kind: whether its values are the natural "log" or "log1p" of normalised counts. Markers then
+    # use them as they are, and with "log1p" a zero still means undetected. Otherwise they normalise the counts anew.
+    logarithm: ClassVar[Literal["log", "log1p"] | None] = None
     per_cell: ClassVar[tuple[str, ...]] = ()  # fields with one row for each cell, which are subset with the cells
     per_gene: ClassVar[tuple[str, ...]] = ()  # the same for genes
     tables: ClassVar[tuple[str, ...]] = ()  # those of them that are 2-D
@@ -65,6 +68,10 @@ class Transform(ABC):
 
     def depth_factors(self) -> np.ndarray | None:
         """Return what each cell is multiplied by, if this scales counts to a common total."""
+        return None
+
+    def cell_totals(self) -> np.ndarray | None:
+        """Return the cells' total counts when this was fitted, if it keeps them. Genes may since have been dropped."""
         return None
 
     def log_base(self) -> float | None:

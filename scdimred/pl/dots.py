@@ -11,7 +11,7 @@ from matplotlib.colors import Colormap
 from ..adapter.genes import find_genes
 from ..adapter.records.summaries import categories_of, top_markers
 from ..adapter.steps.decorator import step
-from ..adapter.values.expression import expression_of
+from ..adapter.values.expression import expression_of, with_true_zeros
 from ..drawing.charts import literal
 from ..errors import InputError, check_choice
 from ..stats.moments import Groups, moments
@@ -68,10 +68,13 @@ def dotplot(
     positions, places = np.unique(find_genes(expression.var, genes), return_inverse=True)
     codes, names, _ = categories_of(adata, groupby)
     found = moments(expression.matrix.take(genes=positions), Groups(codes, len(names)), detected=True)
+    detected = found.detected
+    if (counts := with_true_zeros(adata, expression)) is not expression.matrix:
+        detected = moments(counts.take(genes=positions), Groups(codes, len(names)), detected=True).detected
 
     used, shown = found.n[:, 0] > 0, list(map(literal, genes))
     groups = pd.Index(list(map(literal, names[used])))
-    shares = pd.DataFrame((np.asarray(found.detected) / found.n.clip(1))[used][:, places], groups, shown)
+    shares = pd.DataFrame((np.asarray(detected) / found.n.clip(1))[used][:, places], groups, shown)
     means = pd.DataFrame(found.mean[used][:, places], groups, shown)
     if mean_only_expressed:
         means = (means / shares).fillna(0)

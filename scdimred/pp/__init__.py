@@ -6,6 +6,7 @@ from .drop_correlated import drop_correlated
 from .filters import filter_cells, filter_genes, subset, variance_threshold
 from .harmony_integrate import harmony_integrate
 from .neighbors import neighbors
+from .normalizations import clr, normalize_pearson_residuals, tfidf
 from .pca import pca
 from .quality import calculate_qc_metrics
 from .regress_out import regress_out
@@ -16,6 +17,7 @@ from .variable_genes import highly_variable_genes
 __all__ = [
     "calculate_qc_metrics",
     "call_cells",
+    "clr",
     "doublets",
     "drop_correlated",
     "filter_cells",
@@ -25,6 +27,7 @@ __all__ = [
     "highly_variable_genes",
     "log1p",
     "neighbors",
+    "normalize_pearson_residuals",
     "normalize_total",
     "pca",
     "regress_out",
@@ -32,5 +35,6 @@ __all__ = [
     "scale",
     "scrublet",
     "subset",
+    "tfidf",
     "variance_threshold",
 ]

@@ -13,7 +13,7 @@ from ..adapter.steps.decorator import step
 from ..adapter.subsetting import apply_filter, filter_entries
 from ..adapter.values.depth import counts_for_cell_totals
 from ..adapter.values.expression import counts_of, find_counts, unscaled
-from ..adapter.values.held import DESCRIPTIONS, held_in, require, require_counts
+from ..adapter.values.held import held_in, kinds_except, require, require_counts
 from ..adapter.values.matrices import element_of, matrix_of
 from ..errors import InputError
 from ..matrix.matrix import Matrix
@@ -44,17 +44,18 @@ def _limits(detected: Bounds, total: Bounds) -> list[Limits]:
 def _tested(adata: AnnData, name: str, limits: list[Limits], totals_of: Callable[[Matrix], Totals]) -> Totals:
     """The totals of the counts. Detections can also be had from normalised or logged values, whose zeros are theirs."""
     element = element_of(adata)
-    if (kind := held_in(element).kind) == "continuous":
+    if (held := held_in(element)).kind == "continuous":
         return totals_of(element.matrix)
     if any(limit.field == "total" for limit in limits):
         element = (counts_for_cell_totals if name == "filter_cells" else counts_of)(adata, name)
         totals = totals_of(element.matrix)
         require_counts(element, name)
         return totals
-    if kind == "scaled" or element.matrix.transforms:
+    if held.lost_zeros or element.matrix.transforms:
         element = find_counts(adata) or unscaled(adata).element
     totals = totals_of(element.matrix)
-    require(element, DESCRIPTIONS.keys() - {"scaled"}, name, "values that are zero where nothing was detected", "")
+    kinds = () if held_in(element).lost_zeros else kinds_except()
+    require(element, kinds, name, "values that are zero where nothing was detected", "")
     return totals
 
 

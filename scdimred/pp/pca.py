@@ -12,8 +12,11 @@ from ..adapter.lazy.array import as_element
 from ..adapter.records.pca import store_pca, stored_states
 from ..adapter.steps.declaration import Arguments, Cost, Size
 from ..adapter.steps.decorator import step
-from ..adapter.values.matrices import matrix_of
+from ..adapter.values.expression import counts_of
+from ..adapter.values.held import held_in
+from ..adapter.values.matrices import element_of, matrix_of
 from ..decomposition.pca import DEFAULT_COMPONENTS, MOST_GENES_FOR_COVARIANCE, PCA
+from ..engine.progress import log
 from ..engine.scratch import allocate
 from ..engine.settings import settings
 from ..errors import InputError, check_choice
@@ -53,6 +56,7 @@ def pca(
     use_highly_variable: bool | None = None,
     scale: bool = False,
     max_value: float | None = None,
+    max_depth_correlation: float | None = None,
     tol: float | None = None,
     state: StateSource | Sequence[StateSource] | None = None,
     dtype: str = "float32",
@@ -83,6 +87,9 @@ def pca(
         The genes to use, as a mask or a column of `var`; None for all. Default: the highly variable ones, if marked.
     scale, max_value
         Standardise, and clip, the genes as `pp.scale` would, for this step alone.
+    max_depth_correlation
+        Drop those of the `n_comps` components whose correlation with the logarithm of the cells' detected genes is
+        larger in size. 0.75 is usual after `pp.tfidf`. See `uns["pca"]["depth_correlation"]`.
     tol
         The randomized solver stops when ‖Cv − λv‖ ≤ tol · λ for every component. Default: 1e-2 where that solver
         is asked for, 1e-3 where it is chosen for you.
@@ -119,7 +126,17 @@ def pca(
     width = n_comps if isinstance(n_comps, int) and n_comps > 0 else DEFAULT_COMPONENTS
     allocate((adata.n_obs, min(width, len(genes))), dtype)  # a full scratch disk is refused before the first pass
     solver = "incremental" if incremental else None if svd_solver in ("auto", "arpack") else svd_solver
-    fitted = PCA(n_comps, solver, zero_center, scale, max_value, tol, random_state)
-    adata.obsm[key_added or "X_pca"] = as_element(fitted.fit_transform(matrix, dtype, earlier))
+    fitted = PCA(
+        n_comps, solver, zero_center, scale, max_value, tol, random_state, max_depth_correlation=max_depth_correlation
+    )
+    counts = None
+    if max_depth_correlation is not None and not matrix.transforms and held_in(element_of(adata, layer)).lost_zeros:
+        counts = counts_of(adata, "max_depth_correlation").matrix.take(genes=genes)
+    adata.obsm[key_added or "X_pca"] = as_element(fitted.fit_transform(matrix, dtype, earlier, counts))
+    if max_depth_correlation is not None:
+        for number in np.flatnonzero(np.abs(fitted.depth_correlation_) > max_depth_correlation):
+            log.info(
+                f"Dropped component {number + 1}, which follows depth (r = {fitted.depth_correlation_[number]:.2f})."
+            )
     store_pca(adata, fitted, genes, layer, mask_var, key_added)
     return adata if copy else None

@@ -7,7 +7,7 @@ from anndata import AnnData
 
 from ..adapter.annotations import batches_of, column_of
 from ..adapter.steps.decorator import step
-from ..adapter.values.held import DESCRIPTIONS, held_in
+from ..adapter.values.held import held_in, kinds_except
 from ..adapter.values.matrices import element_of, set_matrix
 from ..errors import InputError
 from ..preprocessing.regression import residuals
@@ -17,7 +17,7 @@ from ..stats.moments import Groups
 @step(
     needs=["obs/{keys}"],
     makes=["uns/regress_out"],
-    takes=DESCRIPTIONS.keys() - {"scaled"},
+    takes=kinds_except("scaled"),
     gives="scaled",
     computed=True,
 )

@@ -1,13 +1,13 @@
 """Normalising, logging and scaling. On data from disk these are deferred, and the file is never changed."""
 
-from dataclasses import replace
 from typing import Any
 
 from anndata import AnnData
 
+from ..adapter.modalities import require_one_modality
 from ..adapter.steps.decorator import step
 from ..adapter.values.depth import earlier_totals
-from ..adapter.values.held import held_in, note_marked_base, require, require_counts
+from ..adapter.values.held import checked_counts, note_marked_base, require
 from ..adapter.values.matrices import array_like, element_of, elements_in, matrix_of, set_matrix
 from ..adapter.values.preparation import store_normalizer, store_scaler
 from ..preprocessing.normalization import Logarithm, Normalizer
@@ -46,8 +46,8 @@ def normalize_total(
         Return a normalised copy.
     """
     adata = adata.copy() if copy else adata
-    require_counts(element := element_of(adata, layer), "normalize_total")
-    counts = replace(element.matrix, values="counts") if held_in(element).known_by == "record" else element.matrix
+    require_one_modality(adata.var, "normalize_total")
+    counts = checked_counts(element := element_of(adata, layer), "normalize_total")
     totals, genes = earlier_totals(adata, element) or (None, adata.var_names.to_numpy(object))
     normalizer = Normalizer(target_sum, max_fraction if exclude_highly_expressed else None).fit(counts, totals)
     matrix = normalizer.transform(counts, totals)

@@ -8,18 +8,19 @@ from ..adapter.annotations import batches_of
 from ..adapter.steps.decorator import step
 from ..adapter.subsetting import keep
 from ..adapter.values.expression import counts_of
-from ..adapter.values.held import DESCRIPTIONS, require_counts, require_logged
+from ..adapter.values.held import checked_counts, kinds_except, require_logged
 from ..adapter.values.matrices import element_of
 from ..errors import InputError
-from ..selection.variable_genes import Cutoffs, VariableGenes
+from ..selection.variable_genes import OF_COUNTS, Cutoffs, VariableGenes
 from ..stats.moments import Groups
 
-SMALLEST_BATCH = {"seurat": 2, "cell_ranger": 2, "seurat_v3": 10, "seurat_v3_paper": 10}
+SMALLEST_BATCH = {"seurat": 2, "cell_ranger": 2, "seurat_v3": 10, "seurat_v3_paper": 10, "pearson_residuals": 2}
 _COLUMNS = ["highly_variable_rank", "highly_variable_nbatches", "highly_variable_intersection"]
-_COLUMNS += ["dispersions", "dispersions_norm", "variances", "variances_norm"]
+_COLUMNS += ["dispersions", "dispersions_norm", "variances", "variances_norm", "residual_variances"]
 
 
-def _voting_batches(adata: AnnData, key: str, smallest: int, min_batch_size: int) -> Groups:
+def _voting_batches(adata: AnnData, key: str, flavor: str, min_batch_size: int) -> Groups:
+    smallest, by_name = SMALLEST_BATCH[flavor], flavor == "pearson_residuals"  # the first name sets scanpy's clip
     batches, names = batches_of(adata, key)
     sizes = batches.sizes()
     voting = sizes >= min_batch_size
@@ -30,14 +31,17 @@ def _voting_batches(adata: AnnData, key: str, smallest: int, min_batch_size: int
             f"Batch {names[tiny][0]!r} of obs[{key!r}] has {sizes[tiny][0]} cell(s), too few to rank genes by. "
             f"Leave such batches out of the vote with min_batch_size={smallest}."
         )
-    return Groups(np.where(voting, voting.cumsum() - 1, -1).astype(np.int32)[batches.codes], int(voting.sum()))
+    order = np.argsort(names.to_numpy()) if by_name else np.arange(len(names))
+    numbers = np.full(len(names), -1, np.int32)
+    numbers[order[voting[order]]] = np.arange(voting.sum())
+    return Groups(numbers[batches.codes], int(voting.sum()))
 
 
 @step(
     needs=["obs/{batch_key}"],
     makes=["uns/hvg", *(f"var/{name}" for name in ("highly_variable", "means", *_COLUMNS))],
     choices={"flavor": SMALLEST_BATCH},
-    takes=DESCRIPTIONS.keys() - {"scaled"},
+    takes=kinds_except("scaled"),
     computed=True,
     picks_genes=lambda arguments: arguments["subset"],
 )
@@ -57,6 +61,9 @@ def highly_variable_genes(
     inplace: bool = True,
     batch_key: str | None = None,
     min_batch_size: int = 0,
+    theta: float = 100,
+    clip: float | None = None,
+    check_values: bool = True,
 ) -> pd.DataFrame | None:
     """Mark the genes that vary more than others of like mean, in `var["highly_variable"]`.
 
@@ -65,7 +72,7 @@ def highly_variable_genes(
     layer
         Read this layer instead of X.
     n_top_genes
-        Choose exactly this many, or all that vary if they are fewer. Default: 2,000 for the seurat_v3 flavours,
+        Choose exactly this many, or all that vary if they are fewer. Default: 2,000 for the flavours of counts,
         otherwise the genes within the four cutoffs.
     min_disp, max_disp, min_mean, max_mean
         Cutoffs on the normalised dispersion and the mean.
@@ -74,7 +81,8 @@ def highly_variable_genes(
     n_bins
         Bins of mean expression, for "seurat".
     flavor
-        "seurat" or "cell_ranger" on logged values; "seurat_v3" or "seurat_v3_paper" on the counts, wherever they are.
+        "seurat" or "cell_ranger" on logged values; "seurat_v3", "seurat_v3_paper" or "pearson_residuals" on the
+        counts, wherever they are.
     subset
         Drop the other genes.
     inplace
@@ -83,16 +91,22 @@ def highly_variable_genes(
         A column of `obs`. Genes are ranked within each batch, and those chosen in many batches win.
     min_batch_size
         Batches with fewer cells have no vote. Their cells stay.
+    theta, clip
+        For "pearson_residuals", as in `pp.normalize_pearson_residuals`. With batches the default `clip` is, as in
+        scanpy, the square root of the size of the batch whose name sorts first.
+    check_values
+        If False, the flavours of counts read X itself, and take fractional values for counts.
     """
     element, name = element_of(adata, layer), f"highly_variable_genes with flavor={flavor!r}"
-    batches = _voting_batches(adata, batch_key, SMALLEST_BATCH[flavor], min_batch_size) if batch_key else None
-    base = None
-    if flavor.startswith("seurat_v3"):
-        require_counts(element := counts_of(adata, name) if layer is None else element, name)
+    batches = _voting_batches(adata, batch_key, flavor, min_batch_size) if batch_key else None
+    matrix, base = element.matrix, None
+    if flavor in OF_COUNTS:
+        element = counts_of(adata, name) if layer is None and check_values else element
+        matrix = checked_counts(element, name, check_values)
     else:
         base = require_logged(element, name).base
     cutoffs = Cutoffs(min_mean, max_mean, min_disp, max_disp)
-    fitted = VariableGenes(flavor, n_top_genes, cutoffs, n_bins, span, base).fit(element.matrix, batches)
+    fitted = VariableGenes(flavor, n_top_genes, cutoffs, n_bins, span, base, theta, clip).fit(matrix, batches)
     table, chosen = fitted.table_, fitted.chosen_
     if not inplace:
         return table.set_index(adata.var_names)[chosen if subset else slice(None)]

@@ -3,6 +3,8 @@
 from abc import ABC, abstractmethod
 from typing import Self
 
+import numpy as np
+
 from ..errors import InputError
 from ..matrix.matrix import Matrix
 
@@ -26,3 +28,8 @@ def check_genes(matrix: Matrix, n_fitted: int) -> None:
         raise InputError(
             f"The fit was to {n_fitted} genes, and these cells have {matrix.shape[1]}. Use the same genes."
         )
+
+
+def ratio(above: np.ndarray | float, below: np.ndarray) -> np.ndarray:
+    """Divide, with 0 where `below` is 0, as for a cell or gene without counts."""
+    return above / np.where(below == 0, np.inf, below)

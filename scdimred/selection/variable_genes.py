@@ -1,4 +1,4 @@
-"""Highly variable genes, in the flavours of Seurat and Cell Ranger. Each returns scanpy's columns."""
+"""Highly variable genes, in the flavours of Seurat, Cell Ranger and Pearson residuals, with scanpy's columns."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,10 +13,12 @@ from ..engine.threads import spans
 from ..errors import InputError
 from ..matrix.matrix import Matrix
 from ..preprocessing.fitted import Fitted, check_genes
+from ..preprocessing.pearson import PearsonModel
 from ..stats.grouped import grouped_moments
 from ..stats.moments import Groups, clipped_sums, moments
 
 NORMAL_MAD = 0.6744897501960817
+OF_COUNTS = ("seurat_v3", "seurat_v3_paper", "pearson_residuals")
 WAVE_VALUES = 2**22  # batches × genes
 
 
@@ -128,6 +130,19 @@ def _expected_std(mean: np.ndarray, variance: np.ndarray, span: float) -> np.nda
     return np.sqrt(10**fitted)
 
 
+def _leaders(scores: np.ndarray, varies: np.ndarray, n_top: int) -> pd.Series:
+    """Return the ranks of one batch's best genes, indexed by their positions."""
+    best = np.argsort(-scores, kind="stable")[:n_top]
+    return pd.Series(np.arange(len(best), dtype=np.float32), best)[varies[best]]
+
+
+def _votes_and_ranks(leaders: list[pd.Series], n_genes: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return in how many batches each gene leads, and its median rank in those."""
+    ranks = pd.concat(leaders)
+    median = ranks.groupby(level=0).median().reindex(range(n_genes)).to_numpy(np.float32)
+    return np.bincount(ranks.index, minlength=n_genes), median
+
+
 def by_standardized_variance(
     matrix: Matrix, batches: Groups | None, n_top: int, span: float, votes_first: bool
 ) -> pd.DataFrame:
@@ -143,11 +158,8 @@ def by_standardized_variance(
         by_batch = (n * mean**2 + squares - 2 * total * mean) / ((n - 1) * std**2)
         for scores, varies in zip(by_batch, variance > 0, strict=True):
             score_sums += scores
-            best = np.argsort(-scores, kind="stable")[:n_top]
-            leaders.append(pd.Series(np.arange(len(best), dtype=np.float32), best)[varies[best]])
-    ranks = pd.concat(leaders)
-    votes = np.bincount(ranks.index, minlength=matrix.shape[1])
-    rank = ranks.groupby(level=0).median().reindex(range(matrix.shape[1])).to_numpy(np.float32)
+            leaders.append(_leaders(scores, varies, n_top))
+    votes, rank = _votes_and_ranks(leaders, matrix.shape[1])
     columns = {
         "highly_variable": _best(n_top, overall.scatter > 0, *((-votes, rank) if votes_first else (rank, -votes))),
         "highly_variable_rank": rank,
@@ -158,12 +170,38 @@ def by_standardized_variance(
     return pd.DataFrame(columns if batches is None else columns | {"highly_variable_nbatches": votes})
 
 
+def by_residual_variance(
+    matrix: Matrix, batches: Groups | None, n_top: int, theta: float, clip: float | None
+) -> pd.DataFrame:
+    """The flavour pearson_residuals, of counts. As in scanpy, the first batch sets the default `clip` of all."""
+    n_cells, n_genes = matrix.shape
+    groups = batches or Groups(np.zeros(n_cells, np.int8), 1)
+    model = PearsonModel(theta, np.sqrt(groups.sizes()[0]) if clip is None else clip)
+    score_sums, leaders = np.zeros(n_genes), list[pd.Series]()
+    for cells, wave in _waves(matrix, groups):
+        for scores in model.variances(cells, wave):
+            score_sums += scores
+            leaders.append(_leaders(scores, scores > 0, n_top))
+    votes, rank = _votes_and_ranks(leaders, n_genes)
+    overall = moments(matrix)
+    columns = {
+        "highly_variable": _best(n_top, overall.scatter > 0, -votes, rank),
+        "highly_variable_rank": rank,
+        "means": overall.mean,
+        "variances": overall.variance(),
+        "residual_variances": score_sums / groups.count,
+    }
+    if batches is not None:
+        columns |= {"highly_variable_nbatches": votes, "highly_variable_intersection": votes == batches.count}
+    return pd.DataFrame(columns)
+
+
 @dataclass(eq=False)
 class VariableGenes(Fitted):
     """Keeps the highly variable genes, with the parameters of `pp.highly_variable_genes`.
 
-    The seurat_v3 flavours take counts, and the others values logged to `log_base`. A fit sets `table_`, with scanpy's
-    columns, and the mask `chosen_`.
+    The flavours in `OF_COUNTS` take counts, and the others values logged to `log_base`. A fit sets `table_`, with
+    scanpy's columns, and the mask `chosen_`.
     """
 
     flavor: str = "seurat"
@@ -172,6 +210,8 @@ class VariableGenes(Fitted):
     n_bins: int = 20
     span: float = 0.3
     log_base: float | None = None
+    theta: float = 100
+    clip: float | None = None
 
     def fit(self, matrix: Matrix, batches: Groups | None = None) -> Self:
         if self.n_top is not None and (self.n_top < 1 or self.n_top % 1):
@@ -179,7 +219,10 @@ class VariableGenes(Fitted):
         if matrix.shape[0] < 2:
             raise InputError(f"Variable genes need at least 2 cells, and there are {matrix.shape[0]}.")
         n_top = None if self.n_top is None else int(self.n_top)
-        if self.flavor.startswith("seurat_v3"):
+        if self.flavor == "pearson_residuals":
+            n_top = n_top or 2000
+            self.table_ = by_residual_variance(matrix, batches, n_top, self.theta, self.clip)
+        elif self.flavor.startswith("seurat_v3"):
             n_top = n_top or 2000
             self.table_ = by_standardized_variance(matrix, batches, n_top, self.span, self.flavor.endswith("paper"))
         else:

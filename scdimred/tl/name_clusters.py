@@ -65,7 +65,7 @@ def name_clusters(
     if markers:
         found = expression_of(adata, "name_clusters", layer, use_raw, any_kind=True)
         matrix, var = found.matrix, found.var
-        if (base := found.held.base) is None:
+        if (base := found.held.log_base) is None:
             raise InputError("Naming by markers needs logged values. Run pp.normalize_total and pp.log1p first.")
         gene_sets = [present_genes(var, genes, f"markers[{name!r}]") for name, genes in markers.items()]
         used = groups.codes >= 0

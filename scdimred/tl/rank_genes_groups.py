@@ -11,7 +11,7 @@ from ..adapter.annotations import column_of, gene_mask
 from ..adapter.labelled import donor_column
 from ..adapter.records.ambient import ambient_shares
 from ..adapter.steps.decorator import step
-from ..adapter.values.expression import expression_of
+from ..adapter.values.expression import expression_of, with_true_zeros
 from ..engine import budget
 from ..engine.progress import log
 from ..engine.threads import thread_map
@@ -120,7 +120,8 @@ def rank_genes_groups(
     names, sizes = list(map(str, categories)), Groups(codes, len(categories)).sizes()
     tested, skipped, base = _comparisons(sizes, names, groups, reference, groupby)
     expression = expression_of(adata, "rank_genes_groups", layer, use_raw)
-    matrix, var, from_raw, logarithm = expression.matrix, expression.var, expression.from_raw, expression.held.base
+    matrix, var, from_raw, held = expression.matrix, expression.var, expression.from_raw, expression.held
+    detections, mask = with_true_zeros(adata, expression), np.ones(len(var), bool)
     if mask_var is not None:
         mask = gene_mask(AnnData(var=var) if from_raw else adata, mask_var)
         matrix, var = matrix.take(genes=mask), var[mask]
@@ -158,7 +159,8 @@ def rank_genes_groups(
     def report(group: int) -> float:
         found = test(group)
         order = cell_tests.best_first(found.scores, rankby_abs)[:length]
-        adjusted, change = CORRECTIONS[corr_method](found.pvals), cell_tests.log2_fold_change(found.means, logarithm)
+        adjusted = CORRECTIONS[corr_method](found.pvals)
+        change = cell_tests.log2_fold_change(found.means, held.log_base, plus_one=held.logarithm != "log")
         for key, values in zip(COLUMNS, (genes, found.scores, found.pvals, adjusted, change), strict=True):
             result[key][labels[group]] = values[order]
         shares[:, group] = found.shares
@@ -172,6 +174,9 @@ def rank_genes_groups(
         else:
             test = cell_tests.welch(matrix, sides, base, overestimate=method != "t-test")
         errors = thread_map(report, range(len(tested)))
+        if pts and detections is not expression.matrix:
+            on_counts = cell_tests.welch(detections.take(codes >= 0, mask), sides, base, overestimate=False)
+            shares = np.stack([on_counts(group).shares for group in range(len(tested))], axis=1)
     else:
         result = {}  # a table without columns cannot be stored
     for key, table in zip(("pts", "pts_rest"), shares, strict=True):

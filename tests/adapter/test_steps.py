@@ -53,6 +53,9 @@ CALLS = {
     "compare": {"labels": "cell_type", "methods": ["fisher"], "n_features": 3},
     "select_features": {"labels": "cell_type", "method": "fisher", "n_features": 3},
     "restore_counts": {},
+    "tfidf": {},
+    "clr": {"layer": "counts", "key_added": "ratios"},
+    "normalize_pearson_residuals": {"layer": "counts"},
 }
 
 
@@ -69,6 +72,8 @@ def before_each(request, tmp_path_factory):
         more = {"score_genes": {"gene_list": list(adata.var_names[:2])}, "ingest": {"reference": reference}}
         found[name] = adata.copy(), arguments | more.get(name, {})
         STEPS[name](adata, **found[name][1])
+        if name == "restore_counts":
+            adata.layers["counts"] = adata.X.copy()
         if name == "log1p":
             adata.layers["logged"] = adata.X.copy()
     return found

@@ -9,14 +9,16 @@ from anndata import AnnData
 from ...errors import InputError, suggest
 from ...matrix.matrix import Matrix
 from ...preprocessing.normalization import Normalizer
-from ...stats.totals import numbers_in
+from ...preprocessing.tfidf import LogTfidf, TermFrequency
+from ...stats.totals import gene_totals, numbers_in
 from ..annotations import column_of, gene_mask
-from ..values.expression import find_expression
+from ..values.expression import Expression, find_expression
 from ..values.held import held_in
 from ..values.matrices import element_of, matrix_of
 from ..values.preparation import stored_scaler
 
 ROUNDING = 1e-4  # genes whose means are all under this are residuals
+MOST_FEATURES = 20_000  # by which clusters are compared; peaks can be ten times as many, and none is marked variable
 
 
 def cluster_column(labels: np.ndarray) -> pd.Categorical:
@@ -55,16 +57,34 @@ def normalized_expression(adata: AnnData) -> tuple[Matrix | None, pd.Index]:
     variable = gene_mask(adata, "highly_variable") if "highly_variable" in adata.var else np.ones(adata.n_vars, bool)
     for use_raw in [False] * (adata.X is not None) + [True] * (adata.raw is not None):
         found = find_expression(adata, use_raw=use_raw)
-        if found and found.held.kind in ("counts", "normalized", "unlogged", "log"):
+        if found and (matrix := _normalized(found)):
             genes = found.var.index.isin(adata.var_names[variable]) if use_raw else variable
+            if found.held.is_new_kind and genes.sum() > MOST_FEATURES:
+                genes = _most_detected(found.matrix, genes)
             if genes.any():
-                matrix = Normalizer(1e4).fit_transform(found.matrix) if found.held.kind == "counts" else found.matrix
-                matrix = matrix.unlogged(found.held.base) if found.held.kind == "log" else matrix
                 return matrix.take(genes=genes), found.var.index[genes]
     scaled = adata.X is not None and held_in(element_of(adata)).kind == "scaled"
     if scaled and "log1p" in adata.uns and {"mean", "std"} <= set(adata.var):
         return _unclipped(adata, variable), adata.var_names[variable]
     return None, adata.var_names[:0]
+
+
+def _normalized(found: Expression) -> Matrix | None:
+    """Return the values as normalised counts, or None if their kind does not allow that."""
+    matrix, held = found.matrix, found.held
+    if held.kind == "counts":
+        return Normalizer(1e4).fit_transform(matrix)
+    if held.kind == LogTfidf.yields:  # the tests between clusters need a count to have the same size in every peak
+        return matrix.then(TermFrequency(found.var["idf"].to_numpy())) if "idf" in found.var else None
+    if held.kind == "log" or held.logarithm == "log1p":
+        return matrix.unlogged(held.log_base)
+    return matrix if held.kind in ("normalized", "unlogged") else None
+
+
+def _most_detected(matrix: Matrix, among: np.ndarray) -> np.ndarray:
+    """Return a mask of the `MOST_FEATURES` features, of those `among`, that the most cells have."""
+    order = np.argsort(-gene_totals(matrix.before()).detected * among, kind="stable")
+    return np.isin(np.arange(len(among)), order[:MOST_FEATURES]) & among
 
 
 def _unclipped(adata: AnnData, genes: np.ndarray) -> Matrix | None:

@@ -13,6 +13,8 @@ from ...errors import InputError
 from ...preprocessing.scaling import Scaler
 from ...stats.gram import Scatter
 from ..genes import find_genes
+from ..values.held import held_in
+from ..values.matrices import element_of
 from ..values.preparation import Preparation, stored_normalization
 from .reference import numbered
 
@@ -43,6 +45,8 @@ def store_pca(
         "passes": found.passes,
         "model": model,
     }
+    if pca.max_depth_correlation is not None:
+        record |= {"depth_correlation": pca.depth_correlation_, "max_depth_correlation": pca.max_depth_correlation}
     if pca.state_:
         record["state"] = vars(pca.state_) | {"genes": names, "recipe": str(preparation)}
     loadings = np.zeros((adata.n_vars, found.axes.shape[1]))
@@ -64,8 +68,8 @@ def stored_projection(reference: AnnData) -> tuple[Projection, pd.DataFrame, Pre
     steps = Preparation.from_record(model["recipe"]) if "recipe" in model else Preparation.from_uns(reference, genes)
     if steps.other:
         raise InputError(
-            f"The reference's PCs are of residuals or scaled values, after {steps.other}, which cannot be repeated "
-            "for new cells. Fit them on the logged values, with pp.pca(scale=True) and without pp.regress_out."
+            f"The reference's PCs were fitted after {steps.other}, which cannot be repeated for new cells. Fit them "
+            "after pp.normalize_total and pp.log1p alone, with pp.pca(scale=True); or analyse both sets together."
         )
     scalers = [steps.scaler] if steps.scaler else []
     if "std" in model:
@@ -80,6 +84,8 @@ def stored_states(
     saved = [each.uns.get("pca", {}).get("state", {}) if isinstance(each, AnnData) else each for each in sources]
     if not all(isinstance(each, Mapping) and "scatter" in each for each in saved):
         raise InputError("state= needs the result of an earlier pp.pca(svd_solver='incremental').")
+    if (held := held_in(element_of(adata, layer))).is_new_kind:
+        raise InputError(f"state= cannot pool {held}, which each set of cells fits for itself. Read them all as one.")
     genes, states = np.sort(find_genes(adata.var, saved[0]["genes"])), []
     for each in saved:
         own = find_genes(adata.var, each["genes"])

@@ -87,6 +87,8 @@ class Declaration:
         The allowed values of some arguments.
     takes, gives
         The kinds of values that X, or its `layer`, may hold before the step (default: any), and the kind after it.
+    spares_x
+        The arguments that, when given, make it leave X and the layers alone, so that `takes` and `gives` do not apply.
     describes
         The entry that the step's results describe. They become outdated when it changes.
     computed
@@ -103,6 +105,7 @@ class Declaration:
     choices: Mapping[str, Collection[Any]] = field(default_factory=dict)
     takes: Collection[str] = ()
     gives: str | None = None
+    spares_x: Collection[str] = ()
     describes: Template | None = None
     computed: bool = False
     clusters: bool = False

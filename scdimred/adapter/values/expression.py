@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import pandas as pd
 from anndata import AnnData
 
@@ -13,6 +14,7 @@ from ...engine.progress import log
 from ...errors import InputError
 from ...matrix.matrix import Matrix
 from ...matrix.source import array_source
+from ...preprocessing.normalization import Logarithm, Normalizer
 from ...stats.totals import numbers_in
 from .counts import JUST_COUNTS, choose_counts
 from .held import Held, held_in, refusal
@@ -21,7 +23,7 @@ from .notes import Element, holds_for
 from .preparation import stored_scaler
 
 SPLICING_LAYER = re.compile(r"spliced|ambiguous|nascent|mature|spanning|intron", re.IGNORECASE)
-TESTABLE = ("log", "normalized", "continuous")
+TESTABLE = ("log", "normalized", "continuous")  # best first; then come the new kinds that are logarithms
 
 
 class Expression(NamedTuple):
@@ -138,19 +140,47 @@ def unscaled(adata: AnnData, layer: str | None = None) -> Expression:
     return Expression(element, held)
 
 
+def _is_testable(held: Held) -> bool:
+    """Return whether markers can compare these values between cells."""
+    return held.kind in TESTABLE or held.logarithm is not None
+
+
 def _rank(found: Expression) -> tuple[int, bool]:
-    return (*TESTABLE, found.held.kind).index(found.held.kind), found.held.known_by in ("mark", "guess")
+    place = (*TESTABLE, found.held.kind).index(found.held.kind) + (not _is_testable(found.held))
+    return place, found.held.known_by in ("mark", "guess")
+
+
+def _logged_instead(adata: AnnData, found: Expression) -> Expression | None:
+    """Normalise and log the counts behind a new kind that is no expression, such as Pearson residuals."""
+    kept = (totals for each in found.matrix.transforms if (totals := each.cell_totals()) is not None)
+    totals, note = next(kept, None), found.held.note
+    if totals is None and note and 2 * len(found.var) < note["entries"]["genes"]["length"]:
+        return None  # the totals of the few genes that are left say little
+    if (counts := find_counts(adata)) is None:
+        return None
+    log.info(f"X holds {found.held}, so its counts are used instead, normalised to 10,000 and logged.")
+    matrix = Logarithm().transform(Normalizer.of(1e4, None).transform(counts.matrix, totals))
+    return Expression(found.element._replace(matrix=matrix), Held("log", "record", np.e))
+
+
+def with_true_zeros(adata: AnnData, found: Expression) -> Matrix:
+    """Return the matrix in which to count detections: that found, or the counts if it is a new kind without zeros."""
+    if found.held.is_new_kind and found.held.lost_zeros:
+        counts = counts_under(found.element) or (None if found.from_raw else find_counts(adata))
+        return found.matrix if counts is None else counts.matrix
+    return found.matrix
 
 
 def find_expression(adata: AnnData, layer: str | None = None, use_raw: bool | None = None) -> Expression | None:
     """Find the values that best represent expression, before any scaling.
 
     A layer or `use_raw=True` is obeyed. Otherwise logged values win, in raw before X as in scanpy; then normalised or
-    continuous ones; then the only logged layer; and last whatever else X or raw holds.
+    continuous ones; then new kinds that are logarithms; then the only logged layer; then the logged counts, if X holds
+    another new kind; and last whatever else X or raw holds.
     """
     if layer is not None or use_raw:
         return _unscaled(adata, element_of(adata, layer, bool(use_raw)))
-    found = []
+    found, own = [], None
     if use_raw is None and _has_raw(adata) and (raw := _unscaled(adata, element_of(adata, use_raw=True))):
         if _rank(raw) == (0, False):
             return raw
@@ -158,11 +188,13 @@ def find_expression(adata: AnnData, layer: str | None = None, use_raw: bool | No
     if (adata.X is not None or not found) and (own := _unscaled(adata, element_of(adata), use_raw is None)):
         found.append(own)
     best = min(found, key=_rank, default=None)
-    if best is None or best.held.kind not in TESTABLE:
+    if best is None or not _is_testable(best.held):
         layers = filter(None, (_unscaled(adata, element_of(adata, name)) for name in _layers(adata)))
         if len(logged := [each for each in layers if each.held.kind == "log" and each.held.known_by != "guess"]) == 1:
             log.info(f"Using the logged values in {logged[0].element.name}.")
             return logged[0]
+        if own and own.held.is_new_kind:
+            return _logged_instead(adata, own) or own
     return best
 
 
@@ -181,7 +213,9 @@ def expression_of(
             f"Nothing shows what {matrix.source.name} holds, so it is taken for natural logarithms, as in scanpy. Say "
             "what it is with sd.read(adata, values=...), and give any other base in uns['log1p']['base']."
         )
-    if found.held.kind in TESTABLE or chosen or len(found.var) == 1:  # one gene has no depth to correct for
+    if _is_testable(found.held) or chosen or len(found.var) == 1:  # one gene has no depth to correct for
         return found
     remedy = "Run pp.normalize_total and pp.log1p first, or choose the values with layer= or use_raw=True."
+    if found.held.is_new_kind:
+        remedy = "Keep the counts in layers['counts'] or the logged values in raw, or choose the values with layer=."
     raise refusal(found.element, step, "logged values", remedy)

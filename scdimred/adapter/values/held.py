@@ -11,12 +11,14 @@ from typing import Any, Literal
 import numpy as np
 import scipy.sparse as sp
 
+from ... import preprocessing  # noqa: F401 (registers the transforms, and so their kinds)
 from ...errors import InputError
 from ...io.combine.concat import JoinedSource
 from ...io.storage.deferred import DeferredSource
 from ...matrix.matrix import Matrix
 from ...matrix.scan import scan
 from ...matrix.source import Source
+from ...matrix.transforms import TRANSFORMS, Transform
 from ...stats.totals import Numbers, known_numbers, numbers_in
 from ...stats.traces import Traces, traces_in
 from .notes import Element, Note, add_note, entries_of, notes_for, sample_values, untied_kind
@@ -36,6 +38,17 @@ USUAL_BASES = (np.e, 2.0, 10.0)
 GLIMPSED_ROWS, GLIMPSED_FILES = 64, 8
 
 
+def _new_kinds() -> dict[str, type[Transform]]:
+    """Return the kinds beyond `DESCRIPTIONS`, each with a transform that declares it."""
+    declared = {each.yields: each for each in TRANSFORMS.values() if hasattr(each, "yields")}
+    return {kind: each for kind, each in declared.items() if kind not in DESCRIPTIONS}
+
+
+def kinds_except(*unwanted: str) -> set[str]:
+    """Return all other kinds, those that transforms declare included."""
+    return {*DESCRIPTIONS, *_new_kinds()}.difference(unwanted)
+
+
 @dataclass(frozen=True)
 class Held:
     """The kind of values that an array holds, and how that is known."""
@@ -51,6 +64,26 @@ class Held:
     def of(cls, note: Note) -> "Held":
         before = cls.of(note["before"]) if "before" in note else None
         return cls(note["kind"], note.get("known_by", "record"), note.get("base"), before, note.get("scaling"), note)
+
+    @property
+    def is_new_kind(self) -> bool:
+        """Whether only a transform's declaration says what these values are, as for TF-IDF."""
+        return self.kind not in DESCRIPTIONS
+
+    @property
+    def logarithm(self) -> str | None:
+        """The `Transform.logarithm` of a new kind."""
+        return transform.logarithm if (transform := _new_kinds().get(self.kind)) else None
+
+    @property
+    def log_base(self) -> float | None:
+        """The base of logged values, or of a new kind that is a logarithm."""
+        return np.e if self.logarithm else self.base
+
+    @property
+    def lost_zeros(self) -> bool:
+        """Whether a transform has changed the zeros of undetected genes."""
+        return self.kind == "scaled" or (self.is_new_kind and self.logarithm != "log1p")
 
     def __str__(self) -> str:
         if self.known_by == "guess" and self.kind == "log":
@@ -211,7 +244,7 @@ def _first_negative(part: Matrix) -> list[tuple[float, int, int]]:
 def refusal(element: Element, step: str, needs: str, remedy: str) -> InputError:
     """Build the error for a step that cannot use these values. It locates an unexplained negative value."""
     matrix, held = element.matrix, held_in(element)
-    ours = held.known_by == "record" and held.kind == "scaled"
+    ours = held.known_by == "record" and held.lost_zeros
     if not ours and not matrix.transforms and numbers_in(matrix).negative:
         value, row, gene = scan(matrix, _first_negative, label="Searching")[0]
         return InputError(
@@ -241,6 +274,15 @@ def require(element: Element, kinds: Collection[str], step: str, needs: str, rem
 
 def require_counts(element: Element, step: str) -> None:
     require(element, ["counts"], step, "counts", "If the counts are in a layer or in raw, choose them with layer=.")
+
+
+def checked_counts(element: Element, step: str, check_values: bool = True) -> Matrix:
+    """Return the counts for a transform. Without `check_values`, fractions pass unless on record as something else."""
+    if not check_values and held_in(element).known_by != "record":
+        element = element._replace(matrix=replace(element.matrix, values="counts"))
+    require_counts(element, step)
+    # Fractional counts are known only by their note, so mark the Matrix that the transform will cover.
+    return replace(element.matrix, values="counts") if held_in(element).known_by == "record" else element.matrix
 
 
 def require_logged(element: Element, step: str) -> Held:

@@ -15,7 +15,7 @@ from ...errors import InputError, suggest
 from ...matrix.matrix import Matrix
 from ...matrix.row_arrays import Embedding
 from ...matrix.scan import load, load_dense
-from ...matrix.source import array_source
+from ...matrix.source import array_source, working_dtype
 from ..lazy.array import from_element, lazy_array, matrix_in
 from ..lazy.names import cell_names
 from ..steps.declaration import Key, hint_for
@@ -50,6 +50,29 @@ def element_of(adata: AnnData, layer: str | None = None, use_raw: bool = False) 
     matrix, var = matrix_in(array) or Matrix.of(array_source(name, array)), (adata.raw if use_raw else adata).var
     matrix = replace(matrix, describe=partial(_describe, adata, var.index, matrix))
     return Element(name, matrix, var, adata.uns, lambda: cell_ids(adata.obs))
+
+
+def obsm_element(adata: AnnData, key: str, layer: str | None = None) -> Element:
+    """Return an entry of `obsm` that holds measurements, such as antibody counts, as an Element."""
+    if layer is not None:
+        raise InputError("Give either layer= or obsm=, not both.")
+    if key not in adata.obsm:
+        raise InputError(f"There is no obsm[{key!r}]. {suggest(key, adata.obsm)}")
+    array, name = adata.obsm[key], f"obsm[{key!r}]"
+    names = array.columns if isinstance(array, pd.DataFrame) else range(array.shape[1])
+    array = array.to_numpy() if isinstance(array, pd.DataFrame) else array
+    matrix = matrix_in(array) or Matrix.of(array_source(name, array))
+    matrix = replace(matrix, values=None, dtype=working_dtype(matrix.dtype))  # it was read as an embedding
+    return Element(
+        name, matrix, pd.DataFrame(index=pd.Index(names).astype(str)), adata.uns, lambda: cell_ids(adata.obs)
+    )
+
+
+def set_obsm(adata: AnnData, key: str, element: Element, like: Any) -> None:
+    """Store a transformed element in `obsm`, as an array or table like `like`, and note what it holds."""
+    write_note(adata.uns, element._replace(name=f"obsm[{key!r}]"))
+    new = array_like(like, element.matrix)
+    adata.obsm[key] = pd.DataFrame(new, like.index, like.columns) if isinstance(like, pd.DataFrame) else new
 
 
 def elements_in(adata: AnnData) -> list[Element]:

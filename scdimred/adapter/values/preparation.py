@@ -11,7 +11,7 @@ from anndata import AnnData
 from ...matrix.transforms import Index
 from ...preprocessing.normalization import Normalizer
 from ...preprocessing.scaling import Scaler
-from .held import DESCRIPTIONS, held_in, traces_of
+from .held import held_in, traces_of
 from .matrices import element_of
 from .notes import recorded_kinds
 
@@ -72,7 +72,7 @@ class Preparation:
         scaler, other = stored_scaler(adata, held.scaling, genes), None
         if held.kind == "scaled" and not scaler:
             other = _regression(adata, element.name) or "a scaling that is not on record"
-        elif earlier.kind not in DESCRIPTIONS:
+        elif earlier.is_new_kind:
             other = earlier.kind
         return cls(target, earlier.base if earlier.kind == "log" else None, scaler, other)
 
