@@ -24,6 +24,7 @@ def write_report(adata: AnnData, metrics: Metrics, folder: Path) -> None:
     page = environment.get_template("page.html").render(
         title=inputs[0] + (f" and {len(inputs) - 1} more" if len(inputs) > 1 else ""),
         metrics=metrics,
+        features=sections.features_word(adata),
         provenance=provenance,
         config=yaml.safe_dump(provenance["config"], sort_keys=False, allow_unicode=True, default_flow_style=None),
         notices=sections.notices(adata, metrics),

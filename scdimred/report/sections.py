@@ -13,6 +13,7 @@ from anndata import AnnData
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
+from ..adapter.modalities import ANTIBODIES, PEAKS, feature_types, main_modality
 from ..adapter.records.summaries import crosstab, stored_confusion, top_markers
 from ..adapter.records.trees import StoredTree
 from ..adapter.steps.outdating import is_current
@@ -25,6 +26,11 @@ MAX_MARKER_GROUPS = 300
 MAX_LIMITS = 12  # filter limits drawn on one histogram
 MANY_DROPPED = 0.1
 _STYLE: Any = {"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9.5, "font.family": "DejaVu Sans"}
+_VARIABILITY = {
+    "dispersions_norm": "normalised dispersion",
+    "variances_norm": "standardised variance",
+    "residual_variances": "variance of Pearson residuals",
+}
 _RULES = {
     "empty droplets": "above the knee, or unlike the ambient RNA; see droplets.csv",
     "damaged cells": "a usual mitochondrial share, or enough other RNA; see sample_quality.csv",
@@ -52,6 +58,10 @@ def chart(draw: Callable[..., None], *arguments: Any, size: tuple[float, float] 
 def _current(adata: AnnData, key: str) -> Mapping[str, Any]:
     """Return `uns[key]`, or an empty mapping if it is missing or outdated."""
     return adata.uns[key] if key in adata.uns and is_current(adata, key) else {}
+
+
+def features_word(adata: AnnData) -> str:
+    return {PEAKS: "peaks", ANTIBODIES: "antibodies"}.get(main_modality(feature_types(adata.var)), "genes")
 
 
 def notices(adata: AnnData, metrics: Metrics) -> list[str]:
@@ -99,13 +109,13 @@ def quality(adata: AnnData) -> dict[str, Any] | None:
 
 
 def variable_genes(adata: AnnData) -> dict[str, Any] | None:
-    column = next((name for name in ("dispersions_norm", "variances_norm") if name in adata.var), None)
+    column = next((name for name in _VARIABILITY if name in adata.var), None)
     if column is None or not {"highly_variable", "means"} <= set(adata.var):
         return None
     genes = adata.var[(adata.var["means"] > 1e-12) & np.isfinite(adata.var[column])]
     if genes.empty:
         return None
-    axis = "normalised dispersion" if column == "dispersions_norm" else "standardised variance"
+    axis = _VARIABILITY[column]
     image = chart(
         charts.mean_variance, *(genes[name].to_numpy() for name in ("means", column, "highly_variable")), axis
     )

@@ -23,11 +23,13 @@ def check_order(config: Config) -> None:
     transformed_by: dict[str | None, list[str]] = {}  # the steps that have changed X, and each layer
     for step in config.steps:
         declaration, done = declared(step.name), transformed_by.setdefault(step.arguments.get("layer"), [])
+        if any(map(step.arguments.get, declaration.spares_x)):
+            done = []
         unfit = [name for name in done if declaration.takes and declared(name).gives not in declaration.takes]
         if unfit and unfit[-1] == done[-1] and not step.adapt:  # the last one decides what X holds
             remedy = "Keep one of them." if unfit[0] == step.name else f"Move it before {unfit[0]}."
             raise InputError(f"The step {step.name} cannot come after {unfit[0]}. {remedy}")
-        if declaration.gives:
+        if declaration.gives and step.usual:
             done[:] = [] if declaration.gives == "counts" else [*done, step.name]
         if declaration.clusters and config.labels and Key("obs", config.labels).among(step.makes):
             raise InputError(

@@ -79,6 +79,8 @@ class Step:
     name: str
     arguments: dict[str, Any] = field(default_factory=dict)
     adapt: Adapt | None = None
+    # False if only some assays take it, so that checks of the order do not count on it.
+    usual: bool = field(default=True, kw_only=True)
 
     @property
     def needs(self) -> list[Key]:
