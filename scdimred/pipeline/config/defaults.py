@@ -6,10 +6,12 @@ from typing import Any
 import numpy as np
 from anndata import AnnData
 
-from ...adapter.values.expression import find_counts
+from ...adapter.modalities import ANTIBODIES, PEAKS, feature_types
+from ...adapter.values.expression import find_counts, find_expression
 from ...adapter.values.held import held_in
 from ...adapter.values.matrices import element_of
 from ...engine.progress import log
+from ...preprocessing.tfidf import LogTfidf
 from ...stats.totals import MIN_GENES
 from .steps import Step
 
@@ -20,6 +22,9 @@ MOST_DROPPED = 0.05  # of the cells: past that, few genes are the mark of a type
 CELLS_PER_PC, FEWEST_PCS = 100, 30  # for the graph: the later components of a small data set are mostly noise
 SMALLEST_BATCH = 20  # that votes on variable genes
 MARKERS = {"method": "wilcoxon", "pts": True, "use_raw": False}
+# For peaks, the usual choices of Signac and ArchR: components 2 to 30 of a truncated SVD, compared by their angle.
+LSI = {"zero_center": False, "max_depth_correlation": 0.75, "tol": 1e-2}
+LSI_COMPONENTS, FEWEST_CELLS_A_PEAK, MARKER_PEAKS = 30, 10, 2000
 
 Arguments = dict[str, Any] | None
 
@@ -45,10 +50,12 @@ def default_steps(
         Step("filter_genes", adapt=_gene_limit),
         Step("filter_damaged", by_sample, if_counts),
         *(doublet_filter if doublets else []),
+        Step("tfidf", adapt=partial(_if_counts_of, PEAKS, "TF-IDF and a truncated SVD"), usual=False),
+        Step("clr", adapt=partial(_if_counts_of, ANTIBODIES, "centred log ratios"), usual=False),
         Step("normalize_total", {"target_sum": 1e4}, if_counts),
         Step("log1p", adapt=partial(_if_holding, {"counts", "normalized"})),
         Step("highly_variable_genes", {"n_top_genes": N_TOP_GENES}, partial(_variable_genes, batch)),
-        Step("pca", {"scale": True, "max_value": 10}),
+        Step("pca", adapt=_components),
         *([Step("harmony_integrate", {"key": batch, "theta": "auto"}, partial(_if_several, batch))] if batch else []),
         Step("neighbors", adapt=partial(_neighbors, batch if corrected else None)),
         Step("umap"),
@@ -87,6 +94,23 @@ def _if_holding(values: set[str], adata: AnnData) -> Arguments:
     return {} if _holds(adata) in values else None
 
 
+def _are_all(modality: str, adata: AnnData) -> bool:
+    return bool((feature_types(adata.var) == modality).all())
+
+
+def _if_counts_of(modality: str, route: str, adata: AnnData) -> Arguments:
+    if not _are_all(modality, adata) or _holds(adata) != "counts":
+        return None
+    log.info(f"The features are of the type {modality}, so the run uses {route}.")
+    return {}
+
+
+def _components(adata: AnnData) -> Arguments:
+    if (held := held_in(element_of(adata))).kind == LogTfidf.yields:
+        return LSI | {"n_comps": LSI_COMPONENTS if min(adata.shape) > 2 * LSI_COMPONENTS else None}
+    return {} if held.is_new_kind else {"scale": True, "max_value": 10}
+
+
 def _if_droplets_dropped(adata: AnnData) -> Arguments:
     return _if_holding({"counts"}, adata) if "call_cells" in adata.uns else None
 
@@ -100,7 +124,8 @@ def _if_several(batch: str, adata: AnnData) -> Arguments:
 
 
 def _gene_limit(adata: AnnData) -> Arguments:
-    return {"min_cells": 3 if adata.n_obs >= 30 else 1} if _holds(adata) == "counts" else None
+    usual = FEWEST_CELLS_A_PEAK if adata.n_obs >= 1000 and _are_all(PEAKS, adata) else 3
+    return {"min_cells": usual if adata.n_obs >= 30 else 1} if _holds(adata) == "counts" else None
 
 
 def _cell_limit(adata: AnnData) -> Arguments:
@@ -123,9 +148,15 @@ def _neighbors(batch: str | None, adata: AnnData) -> Arguments:
     n_neighbors = min(N_NEIGHBORS, max(adata.n_obs // 4, 2))
     use_rep, n_pcs = "X_pca_harmony" if corrected else "X_pca", max(adata.n_obs // CELLS_PER_PC, FEWEST_PCS)
     fewer = use_rep in adata.obsm and n_pcs < adata.obsm[use_rep].shape[1]
-    return {"n_neighbors": n_neighbors, "use_rep": use_rep} | ({"n_pcs": n_pcs} if fewer else {})
+    metric = {"metric": "cosine"} if _holds(adata) == LogTfidf.yields else {}
+    return {"n_neighbors": n_neighbors, "use_rep": use_rep, **metric} | ({"n_pcs": n_pcs} if fewer else {})
 
 
 def _markers(clusters: str, adata: AnnData) -> Arguments:
     testable = clusters in adata.obs and (adata.obs[clusters].value_counts() > 1).sum() > 1
-    return {} if testable and _holds(adata) == "log" else None
+    held = held_in(element_of(adata))
+    if held.is_new_kind and (found := find_expression(adata, use_raw=False)):
+        held = found.held  # for Pearson residuals, the logged counts
+    if not testable or not (held.kind == "log" or held.logarithm):
+        return None
+    return {"n_genes": MARKER_PEAKS} if held.kind == LogTfidf.yields else {}
