@@ -51,7 +51,8 @@ def test_stimulated_and_resting_monocytes_are_one_cluster(tmp_path):
     clusters = result.obs["leiden"][result.obs["cell_type"] == "CD14 Mono"].value_counts(normalize=True)
     assert clusters.iloc[0] > 0.95
     found, labelled = (
-        sd.tl.differential_abundance(result, "condition", donor="donor", groupby=key).set_index("group")["log2fc"]
+        sd.tl.differential_abundance(result, "condition", donor="donor", groupby=key).set_index("group")
         for key in ("leiden", "cell_type")
     )
-    assert found[clusters.index[0]] == pytest.approx(labelled["CD14 Mono"], abs=0.1)
+    for share in ("share", "share_reference"):
+        assert found[share][clusters.index[0]] == pytest.approx(labelled[share]["CD14 Mono"], abs=0.02)
