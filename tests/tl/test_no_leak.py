@@ -10,6 +10,7 @@ from sklearn.pipeline import make_pipeline
 from support.planted import annotated, cell_types, noise
 
 import scdimred as sd
+from scdimred.selection.panel import sample
 from scdimred.selection.searches import candidates
 
 
@@ -28,10 +29,11 @@ def test_shuffled_labels_score_at_chance():
 
 
 @pytest.mark.parametrize("scored_cells", [2**15, 200])
-@pytest.mark.parametrize("method", ["f_test", "mutual_info", "mrmr", "forward", "backward"])
+@pytest.mark.parametrize("method", ["f_test", "mutual_info", "mrmr", "forward", "backward", "panel"])
 def test_a_fold_has_no_say_in_its_genes(method, scored_cells, monkeypatch):
     """Fold 0 gets other labels, and a gene that gives them away."""
     monkeypatch.setattr(candidates, "SCORED_CELLS", scored_cells)
+    monkeypatch.setattr(sample, "MOST_CELLS", scored_cells)
     values, labels = cell_types(400, 60)
     folds, chosen = np.arange(400) % 5, []
     narrowing = {} if method in ("f_test", "mutual_info") else {"max_candidates": 10}

@@ -140,14 +140,35 @@ def test_same_result_in_every_form_at_any_worker_count(tmp_path):
 def test_stops_when_the_score_no_longer_improves():
     scores = selected(adata := annotated(*cell_types()))["scores"]
     assert (np.diff(scores) > 0).all()
+    assert "stopped_gaining_at" not in adata.uns["select_features"]
     assert selected(adata, n_features=len(scores) + 1)["scores"][-1] <= scores[-1]
+    assert adata.uns["select_features"]["stopped_gaining_at"] == len(scores)
     assert len(selected(adata, tol=0.04)["scores"]) == 1 + (np.diff(scores) < 0.04).argmax()
     backward = selected(adata, method="backward")
     assert (np.diff(backward["scores"]) > -1e-9).all()
     assert len(backward["genes"]) + len(backward["removed"]) == 30
+    assert selected(adata, method="backward", n_features=2)["stopped_gaining_at"] == len(backward["genes"])
 
 
-@pytest.mark.parametrize("method", ["fisher", "mutual_info", "mrmr", "forward", "backward"])
+@pytest.mark.parametrize("method", ["f_test", "mutual_info", "forward"])
+def test_bands_of_genes_change_nothing(method, monkeypatch, tmp_path):
+    """Nor does it matter that the scores of each class lie on disk."""
+    results, narrowing = [], {"max_candidates": 8} if method == "forward" else {}
+    ranking = "fisher" if method == "forward" else method
+    for _ in range(2):
+        result = selected(adata := annotated(*cell_types()), method=method, n_features=3, keep=["g20"], **narrowing)
+        sd.tl.rank_features(adata, "label", ranking)
+        sd.write(adata, tmp_path / "ranked.h5ad", overwrite=True)
+        by_class = ad.read_h5ad(tmp_path / "ranked.h5ad").varm[ranking], adata.uns["rank_features"][ranking]["by_class"]
+        results.append([result["genes"], result["scores"], result["held_out_confusion"], *by_class])
+        monkeypatch.setattr("scdimred.engine.budget.room", lambda: 20_000)
+        monkeypatch.setattr("scdimred.engine.scratch.IN_MEMORY_SHARE", 0)
+    assert not isinstance(adata.varm[ranking], np.ndarray)
+    for whole, banded in zip(*results, strict=True):
+        np.testing.assert_array_equal(whole, banded)
+
+
+@pytest.mark.parametrize("method", ["panel", "fisher", "mutual_info", "mrmr", "forward", "backward"])
 def test_constraints_on_genes(method):
     values, labels = cell_types()
     values[:, 3] += 9 * (labels == "t3")

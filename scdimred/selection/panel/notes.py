@@ -12,7 +12,7 @@ from .sample import Sample, dense_rows, row_moments
 from .separation import RIDGE
 
 SEPARATED = 0.8  # the held-out balanced accuracy between two classes
-PAIR_GENES = 50
+PAIR_SIZES = (2, 10, 50)  # genes; with few cells, many weak ones would drown a strong one
 FEWEST_CELLS, MOST_CELLS = 4, 400  # of a class, in the test of a pair
 MOST_TESTED = 100
 REMEMBERED_CLASSES = 4
@@ -61,7 +61,7 @@ def unseparated_pairs(
     found, in_a_row = [], 0
     for first, second in testable[:MOST_TESTED]:
         one, other = zip(halves(first), halves(second), strict=True)
-        accuracy = (_accuracy(sample, eligible, one, other) + _accuracy(sample, eligible, other, one)) / 2
+        accuracy = float(max(_accuracies(sample, eligible, one, other) + _accuracies(sample, eligible, other, one)) / 2)
         if accuracy < SEPARATED:
             found.append((int(sample.classes[first]), int(sample.classes[second]), accuracy))
         in_a_row = 0 if accuracy < SEPARATED else in_a_row + 1
@@ -70,21 +70,23 @@ def unseparated_pairs(
     return sorted(found, key=lambda pair: pair[2])
 
 
-def _accuracy(
+def _accuracies(
     sample: Sample, eligible: np.ndarray, training: tuple[_Half, _Half], tested: tuple[_Half, _Half]
-) -> float:
-    """Choose genes and a discriminant on the training halves, and return their balanced accuracy on the others."""
+) -> np.ndarray:
+    """Return, for each of `PAIR_SIZES`, the balanced accuracy of so many genes from the training halves."""
     first, second = (half.moments for half in training)
     gap = first.mean - second.mean
     variance = (first.scatter / first.n + second.scatter / second.n + gap**2 / (first.n + second.n)) / 2
     variance[variance == 0] = 1
     strengths = np.where(eligible, gap**2 / variance, -1)
-    genes = top_columns(strengths[None], min(PAIR_GENES, eligible.sum()))[0]
+    genes = top_columns(strengths[None], min(max(PAIR_SIZES), eligible.sum()))[0]
     covariance = np.diag(RIDGE * variance[genes])
     for rows, found in training:
         residuals = dense_rows(sample.values, rows, genes) - found.mean[genes]
         covariance += residuals.T @ residuals / (2 * len(rows))
-    weights = np.linalg.solve(covariance, gap[genes])
+    weights = np.zeros((len(genes), len(PAIR_SIZES)))
+    for column, size in enumerate(PAIR_SIZES):
+        weights[:size, column] = np.linalg.solve(covariance[:size, :size], gap[genes[:size]])
     middle = (first.mean + second.mean)[genes] @ weights / 2
     is_first = [dense_rows(sample.values, rows, genes) @ weights > middle for rows, _ in tested]
-    return float(is_first[0].mean() + 1 - is_first[1].mean()) / 2
+    return (is_first[0].mean(axis=0) + 1 - is_first[1].mean(axis=0)) / 2
