@@ -163,7 +163,9 @@ def panel(adata: AnnData) -> dict[str, Any] | None:
 def classification(adata: AnnData) -> dict[str, Any] | None:
     for key in ("cross_validate", "select_features"):
         if (counts := stored_confusion(record := _current(adata, key))) is not None:
-            return {"table": _heatmap(counts), "mean": record.get("mean"), "scoring": record.get("scoring")}
+            source = record.get("classified", "genes")
+            classified = f"{record.get('dimensions')} {source if source == 'genes' else f'columns of {source}'}"
+            return {**record, "table": _heatmap(counts), "mean": record.get("mean"), "classified": classified}
     return None
 
 

@@ -28,8 +28,14 @@ def write_tables(adata: AnnData, metrics: Mapping[str, Any], folder: Path) -> No
         scores = pd.json_normalize(list(clusterings.values()), sep="_").set_axis(list(clusterings))
         write_csv(scores.rename_axis("clustering"), folder / "scores.csv")
     if "select_features" in adata.uns:
-        panel = pd.Index(adata.uns["select_features"]["genes"]).unique()
-        write_csv(adata.var.loc[panel].rename_axis("gene"), folder / "selected_genes.csv")
+        record = adata.uns["select_features"]
+        genes = adata.var.loc[pd.Index(record["genes"]).unique()].rename_axis("gene")
+        if "panel" in record:
+            notes = record["panel"].drop_duplicates("gene").set_index("gene")
+            genes = notes.join(genes.drop(columns=notes.columns, errors="ignore"))
+        write_csv(genes, folder / "selected_genes.csv")
+        if "unseparated" in record:
+            write_csv(record["unseparated"], folder / "unseparated_classes.csv", index=False)
     if "highly_variable" in adata.var:
         write_csv(adata.var[adata.var["highly_variable"]].rename_axis("gene"), folder / "variable_genes.csv")
     if "names" in adata.uns.get("rank_genes_groups", {}):

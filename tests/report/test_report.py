@@ -1,3 +1,4 @@
+import html
 import shutil
 
 import anndata as ad
@@ -86,3 +87,18 @@ def test_the_page_works_offline_in_a_browser(run, page):
     assert changes("deep", lambda: page.drag_and_drop("#deep", "#deep", target_position={"x": 30, "y": 30}))
     assert changes("deep", lambda: page.press("#deep", "ArrowLeft"))
     assert (trouble, requests) == ([], [address])
+
+
+@pytest.mark.parametrize("labels", ["type", None])
+def test_a_panel_shows_its_spares_and_one_score_with_its_interval(run, labels, tmp_path):
+    steps = ["normalize_total", "log1p", {"select_features": {"n_features": 3}}]
+    steps += [{"cross_validate": {"n_permutations": 2}}] if labels else []
+    config = {"input": run[1].parent / "cells.h5ad", "output": tmp_path / "out", "labels": labels, "steps": steps}
+    record, page = sd.run(config).uns["select_features"], (tmp_path / "out" / "report.html").read_text()
+    table = pd.read_csv(tmp_path / "out" / "selected_genes.csv")
+    assert table[["gene", "spare"]].to_numpy().tolist() == record["panel"][["gene", "spare"]].to_numpy().tolist()
+    assert f"<td>{html.escape(record['panel']['spare'].iloc[0])}</td>" in page
+    assert ("high_in" in table, "Neighbours kept" in page) == (bool(labels), not labels)
+    if labels:
+        assert page.count("95% interval {:.3f} to {:.3f}".format(*record["held_out_interval"])) == 2
+        assert "p = 0.33" in page
