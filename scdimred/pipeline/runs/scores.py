@@ -99,6 +99,11 @@ def _scores(config: Config, obs: pd.DataFrame, key: str) -> dict[str, Any]:
         return {}
 
 
+def _uncertainty(scored: dict[str, Any]) -> str:
+    words = ", 95% interval {:.4f} to {:.4f}".format(*scored["interval"]) if "interval" in scored else ""
+    return words + (f", p = {scored['pvalue']:.2g}" if scored.get("pvalue") else "")
+
+
 def summary(metrics: dict[str, Any]) -> str:
     lines = [
         f"{metrics['n_cells']:,} of {metrics['n_cells_read']:,} cells and "
@@ -112,5 +117,5 @@ def summary(metrics: dict[str, Any]) -> str:
         lines.append(f"Batch mixing, from 0 (apart) to 1 (as by chance): {', '.join(mixing)}")
     for name, returned in metrics["returned"].items():
         if isinstance(returned, dict) and isinstance(returned.get("mean"), float):
-            lines.append(f"{name}: mean {returned.get('scoring', 'score')} {returned['mean']:.4f}")
+            lines.append(f"{name}: {returned.get('scoring', 'score')} {returned['mean']:.4f}{_uncertainty(returned)}")
     return "\n".join(lines)
