@@ -8,22 +8,13 @@ import sys
 import time
 
 import anndata as ad
-import pandas as pd
 
 LABELS = "cell_type"
-
-
-def variable_genes(adata: ad.AnnData, count: int) -> pd.Series:
-    import scanpy as sc
-
-    sc.pp.highly_variable_genes(adata, n_top_genes=min(count, adata.n_vars))
-    return adata.var["highly_variable"]
 
 
 def scgenefit(adata: ad.AnnData, size: int) -> list[str]:
     from scGeneFit.functions import get_markers
 
-    adata = adata[:, variable_genes(adata, 4000)]
     chosen = get_markers(adata.X.toarray(), adata.obs[LABELS].cat.codes.to_numpy(), size, verbose=False)
     return adata.var_names[chosen].tolist()
 
@@ -34,13 +25,20 @@ def nsforest(adata: ad.AnnData, size: int) -> list[str]:
 
     ns.pp.dendrogram(adata, LABELS)
     adata = ns.pp.prep_binary_scores(ns.pp.prep_medians(adata, LABELS), LABELS)
-    return ns.nsforesting.NSForest(adata, LABELS, n_jobs=1)["NSForest_markers"].explode().dropna().unique().tolist()
+    return (
+        ns.nsforesting.NSForest(adata, LABELS, n_jobs=1, output_folder="./")["NSForest_markers"]
+        .explode()
+        .dropna()
+        .unique()
+        .tolist()
+    )
 
 
 def spapros(adata: ad.AnnData, size: int) -> list[str]:
+    import scanpy as sc
     from spapros import se
 
-    variable_genes(adata, 4000)
+    sc.pp.highly_variable_genes(adata, n_top_genes=min(4000, adata.n_vars))  # it chooses among these
     selector = se.ProbesetSelector(adata, LABELS, n=size, verbosity=0, n_jobs=1)
     selector.select_probeset()
     return selector.probeset.index[selector.probeset["selection"]].tolist()

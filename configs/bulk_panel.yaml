@@ -8,4 +8,4 @@ steps:
   - variance_threshold
   - rank_features: { method: fisher }
   - select_features: { method: forward, n_features: 3 }
-  - cross_validate # repeats the selection in each fold
+  - cross_validate: { n_permutations: 99 } # repeats the selection in each fold, and with shuffled labels

@@ -10,5 +10,5 @@ steps:
   - normalize_total: { target_sum: 1e4 }
   - log1p
   - compare:
-      methods: [all, variance, highly_variable, fisher, mutual_info, mrmr, forward, pca, random]
+      methods: [all, variance, highly_variable, fisher, mutual_info, mrmr, forward, panel, pca, random]
       n_features: [10, 20, 50]

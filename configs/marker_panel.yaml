@@ -11,9 +11,12 @@ steps:
   - log1p
   - rank_features: { method: fisher }
   - select_features:
-      method: forward
+      method: panel
       n_features: 20
       exclude: ["MALAT1*", "MT-*", "RPL*", "RPS*"]
       max_expression: 5 # the mean of log1p(counts per 10,000) in any cell type
       # keep: [CD3E, MS4A1]
-  - cross_validate # repeats the selection in each fold
+      # min_detection: 0.2 # seen in a fifth of the cells of some type
+      # max_total_expression: 1000 # the whole panel's counts per 10,000 in any type
+      # gene_loss: 0.1 # the share of the probes that may fail
+  - cross_validate # the same score, with the recall of each type

@@ -28,7 +28,7 @@ def _ours(data, clock, held_out):
 
     adata = ad.read_h5ad(data)
     with clock(STAGE):
-        sd.tl.select_features(adata, "cell_type", n_features=SIZE, held_out=held_out)
+        sd.tl.select_features(adata, "cell_type", "forward", n_features=SIZE, held_out=held_out)
     return {"sum of gene positions": adata.var["selected"].to_numpy().nonzero()[0].sum()}
 
 
