@@ -19,6 +19,7 @@ from .searches.screening import Screen, Shortlist
 from .splits import Cells, Folds, TooFewError, cross_table, split
 
 SHARED_FOLDS = range(4, 11)  # with fewer, those that remain are too few to cross-validate on; with more, sums grow
+MOST_SHARED = 1.5  # searches share a pass if together they have at most this many times the candidates of one
 
 
 class FoldSelector:
@@ -74,13 +75,21 @@ class FoldSelector:
         if options.method in WRAPPERS and options.estimator is not None:
             return [_selection(each, self._refit(options, each), self._n_cells(each)) for each in shortlists]
 
-        genes, precise = np.unique(np.concatenate([each.genes for each in shortlists])), options.method == "backward"
+        genes = np.unique(np.concatenate([each.genes for each in shortlists]))
         if self._kept is None:
             self._kept = genes, cells.of_genes(genes).moments(self.folds)
-        if precise or self._sums is None or not np.isin(genes, self._sums.genes).all():
+        selections, shared = [], len(genes) <= MOST_SHARED * max(len(each.genes) for each in shortlists)
+        for shortlist in shortlists:
+            self._gather(genes if shared else shortlist.genes, options)
+            selections.append(self._from_sums(options, shortlist))
+        return selections
+
+    def _gather(self, genes: np.ndarray, options: SelectionOptions) -> None:
+        """Make the pass for the sums of these genes, unless an earlier one will do."""
+        precise = options.method == "backward"
+        if self._sums is None or (precise and not self._sums.precise) or not np.isin(genes, self._sums.genes).all():
             self._sums = None  # make room first
             self._sums = gather_sums(self.cells, self.folds, genes, options.random_state, precise=precise)
-        return [self._from_sums(options, each) for each in shortlists]
 
     def _n_cells(self, shortlist: Shortlist) -> int:
         return int(self.folds.sizes()[shortlist.folds].sum())

@@ -78,7 +78,9 @@ def compare(
     refuse_split_donors(adata, found, groups)
 
     folds = split(cells, found.per_cell(cv), random_state).expanded("every method")
-    options = SelectionOptions("fisher", priors=priors, ridge=ridge, random_state=random_state)
-    table, seconds = compare_methods(cells, folds, methods, sizes, options, values.held.base)
+    options = SelectionOptions(
+        "fisher", priors=priors, ridge=ridge, random_state=random_state, log_base=values.held.base
+    )
+    table, seconds = compare_methods(cells, folds, methods, sizes, options)
     adata.uns["compare"] = found.record | {"table": table.copy(), "n_folds": folds.count, "shared_seconds": seconds}
     return table

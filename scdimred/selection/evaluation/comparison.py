@@ -41,10 +41,8 @@ class _Row:
 
 
 class _Comparison:
-    def __init__(
-        self, cells: Cells, folds: Folds, options: SelectionOptions, sizes: Sequence[int], log_base: float | None
-    ) -> None:
-        self.cells, self.folds, self.options, self.sizes, self.log_base = cells, folds, options, sizes, log_base
+    def __init__(self, cells: Cells, folds: Folds, options: SelectionOptions, sizes: Sequence[int]) -> None:
+        self.cells, self.folds, self.options, self.sizes = cells, folds, options, sizes
         self.tested, self.selector = range(folds.count), FoldSelector(cells, folds)
         self.model = options.model(cells.names)
         started = perf_counter()
@@ -57,7 +55,7 @@ class _Comparison:
         return most_variable(self.cells.matrix, self.spread, None)
 
     def _by_dispersion(self) -> np.ndarray:
-        return most_variable(self.cells.matrix, self.spread, self.log_base)
+        return most_variable(self.cells.matrix, self.spread, self.options.log_base)
 
     def _components(self) -> np.ndarray:
         genes = self._by_dispersion()[:PCA_GENES]
@@ -153,10 +151,9 @@ def compare_methods(
     methods: Sequence[str],
     sizes: Sequence[int],
     options: SelectionOptions,
-    log_base: float | None,
 ) -> tuple[pd.DataFrame, float]:
     """Return the table of scores, and the seconds of the pass that its rows share."""
-    comparison = _Comparison(cells, folds, options, sizes, log_base)
+    comparison = _Comparison(cells, folds, options, sizes)
     batches: dict[tuple[bool, bool], list[list[_Row]]] = {}
     for row in (row for method in methods for row in comparison.rows(method)):
         alike = batches.setdefault(comparison.kind(row), [])

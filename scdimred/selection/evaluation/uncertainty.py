@@ -11,7 +11,7 @@ from ..splits import Cells, TooFewError, cross_table
 
 LEVEL = 0.95
 MOST_UNITS = 200
-SHARED_TRAINING = 1.5  # the folds' models share training cells, so their errors vary more than independent ones
+SHARED_TRAINING = 2  # the folds' models share training cells, so their errors vary more than independent ones
 ENOUGH_REACHED = 10  # shuffles that reach the score, after which more could not make it significant
 
 

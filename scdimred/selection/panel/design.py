@@ -61,13 +61,13 @@ def design_panels(
             return found.without(fold, sample.classes, np.searchsorted(genes, short.genes))
 
         averaged = exact if len(sample.rows) < n_training[number] else None
-        if averaged and options.max_expression is not None:  # the sample's means only came close
+        if averaged is not None and options.max_expression is not None:  # the sample's means only came close
             within_limit = means_of(averaged).max(axis=0) <= options.max_expression
             short = short._replace(genes=short.genes[within_limit | np.isin(short.genes, options.keep)])
             require_eligible(len(short.genes))
-        return _design(
-            sample, short, options, averaged and means_of(averaged), amounts and means_of(amounts), fold is None
-        )
+        profiles = _profiles(sample, short.genes, options, None if averaged is None else means_of(averaged))
+        totals = None if amounts is None else means_of(amounts)
+        return _design(sample, short, options, profiles, totals, with_notes=fold is None)
 
     budget.give_back(collect=False)
     return thread_map(design, range(len(samples)), label="Choosing genes", task_bytes=work)
@@ -118,11 +118,10 @@ def _design(
     sample: Sample,
     short: PanelShortlist,
     options: SelectionOptions,
-    exact: np.ndarray | None,
+    profiles: ClassProfiles,
     amounts: np.ndarray | None,
     with_notes: bool,
 ) -> Selection:
-    profiles = _profiles(sample, short.genes, options, exact)
     path = _within_limit(profiles, options, amounts)
     notes = None
     if with_notes:

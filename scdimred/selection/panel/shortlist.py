@@ -63,7 +63,7 @@ def shortlist(sample: Sample, options: SelectionOptions, allowed: np.ndarray) ->
         return genes[top_columns(scores[None, genes], count)[0]].astype(np.int32)
 
     lists = [best(line, average) for line in range(n_classes)]
-    markers = _in_turns(lists)[: min(count, candidates_at(options, n_classes, 1))]
+    markers = _in_turns(lists)[: max(candidates_at(options, n_classes, 1) - len(options.keep), 1)]
     profiles = means[:, markers] / np.sqrt(noise + between)[markers]
     nearest = np.argsort(cdist(profiles, profiles, "sqeuclidean"), kind="stable")[:, 1 : 1 + RIVALS]
     lists += [best(line, means[rival]) for rivals in nearest.T for line, rival in enumerate(rivals)]

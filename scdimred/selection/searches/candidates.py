@@ -49,6 +49,7 @@ class CandidateSums:
     genes: np.ndarray
     offset: np.ndarray
     folds: list[FoldData]
+    precise: bool  # whether the sums were made in float64
 
 
 def gather_sums(cells: Cells, folds: Folds, genes: np.ndarray, seed: int, *, precise: bool) -> CandidateSums:
@@ -66,7 +67,7 @@ def gather_sums(cells: Cells, folds: Folds, genes: np.ndarray, seed: int, *, pre
         own = np.flatnonzero(folds.codes[rows] == fold)
         labels = cells.classes.codes[rows[own]].astype(np.int64)
         parts.append(FoldData(values[own], labels, found.get(fold)))
-    return CandidateSums(genes, np.zeros(len(genes)) if matrix.offset is None else matrix.offset, parts)
+    return CandidateSums(genes, np.zeros(len(genes)) if matrix.offset is None else matrix.offset, parts, precise)
 
 
 class Candidates:
