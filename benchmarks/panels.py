@@ -150,6 +150,8 @@ if __name__ == "__main__":
     for found in labelled_sets(options.folder):
         if found.name in (options.only or [found.name]) and (counts := counts_of(found)) is not None:
             rows += [{"set": found.name} | row for row in checks[options.check](counts, options)]
+    if not rows:
+        raise SystemExit("No set was scored.")
     table = pd.DataFrame(rows)
     print(table.groupby(["set", "method", "genes"]).mean().round(3).to_string())
     means = table.drop(columns="set").groupby("method" if options.check == "peers" else ["genes", "method"]).mean()
