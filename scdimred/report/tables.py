@@ -35,8 +35,14 @@ def write_tables(adata: AnnData, metrics: Metrics, folder: Path) -> None:
         samples = adata.uns["call_cells"]["samples"]["sample"].tolist()
         write_csv(pd.DataFrame(adata.varm["ambient"], adata.var_names.rename("gene"), samples), folder / "ambient.csv")
     if "select_features" in adata.uns:
-        panel = pd.Index(adata.uns["select_features"]["genes"]).unique()
-        write_csv(adata.var.loc[panel].rename_axis("gene"), folder / "selected_genes.csv")
+        record = adata.uns["select_features"]
+        genes = adata.var.loc[pd.Index(record["genes"]).unique()].rename_axis("gene")
+        if "panel" in record:
+            notes = record["panel"].drop_duplicates("gene").set_index("gene")
+            genes = notes.join(genes.drop(columns=notes.columns, errors="ignore"))
+        write_csv(genes, folder / "selected_genes.csv")
+        if "unseparated" in record:
+            write_csv(record["unseparated"], folder / "unseparated_classes.csv", index=False)
     if "highly_variable" in adata.var:
         write_csv(adata.var[adata.var["highly_variable"]].rename_axis("gene"), folder / "variable_genes.csv")
     if "names" in adata.uns.get("rank_genes_groups", {}):
