@@ -16,6 +16,8 @@ from ..stats.grouped import crossed
 from ..stats.moments import Groups
 from .annotations import column_of
 
+BLANKS = ("", "na", "n/a", "nan")
+
 
 class DonorSamples(NamedTuple):
     study: Study
@@ -34,11 +36,31 @@ class DonorSamples(NamedTuple):
 
 def named_groups(adata: AnnData, key: str) -> tuple[Groups, list[str]]:
     """Return the groups that occur in a column of `obs`, and their names. A cell without a value has the code −1."""
+    if not isinstance(key, str):
+        raise InputError(f"{key!r} must be the name of one column of obs. To combine several, join them in a new one.")
     codes, names = encode_labels(column_of(adata.obs, key), ignore_labels=None)
+    is_blank = np.array([str(name).strip().lower() in BLANKS for name in names] + [True])
+    codes = np.where(is_blank[codes], -1, codes)
     groups, members = crossed([Groups(codes, len(names))])
     if not groups.count:
         raise InputError(f"No cell has a value in obs[{key!r}]. Choose another column.")
     return groups, list(map(str, names[members[:, 0]]))
+
+
+def _distinct_groups(adata: AnnData, key: str) -> tuple[Groups, list[str]]:
+    """As `named_groups`, but refuse two spellings of one name, which would be tested as two groups."""
+    groups, names = named_groups(adata, key)
+    seen: dict[str, str] = {}
+    for name in names:
+        if (first := seen.setdefault(name.strip().casefold(), name)) != name:
+            raise InputError(f"obs[{key!r}] has both {first!r} and {name!r}. Spell them alike, or rename one.")
+    return groups, names
+
+
+def _position(reference: object, names: list[str]) -> int | None:
+    """Find a condition as the user typed it: in any letter case, and 0 for 0.0."""
+    typed = str(reference).strip().casefold()
+    return next((at for at, name in enumerate(names) if name.strip().casefold() in (typed, f"{typed}.0")), None)
 
 
 def _covariate(adata: AnnData, key: str, samples: Groups) -> np.ndarray:
@@ -52,7 +74,15 @@ def _covariate(adata: AnnData, key: str, samples: Groups) -> np.ndarray:
         log.info(f"The covariate {key!r} is taken as a number. If its values are names, make it a categorical.")
         values -= values.mean()
         return (np.bincount(codes, values / (values.std() or 1)) / samples.sizes())[:, None]
-    categories = named_groups(adata, key)[0]
+    categories, names = _distinct_groups(adata, key)
+    words = [
+        name for name, number in zip(names, pd.to_numeric(names, errors="coerce"), strict=True) if np.isnan(number)
+    ]
+    if words and len(names) > samples.count / 3 and len(names) >= 4 * len(words) + 1:
+        raise InputError(
+            f"The covariate obs[{key!r}] holds numbers, but also {words[0]!r}. Make that a number, or leave it empty. "
+            "If they are all names, put a letter before each."
+        )
     budget.require(40 * samples.count * categories.count, f"The {categories.count} values of the covariate {key!r}")
     pairs, members = crossed([samples, categories])
     cells = np.zeros((samples.count, categories.count))
@@ -69,10 +99,11 @@ def donor_samples(
             f"donor={donor!r} must name the column of obs that says which individual each cell is from. Donors are the "
             "replicates of this test, so each condition needs several."
         )
-    (conditions, names), (donors, donor_names) = named_groups(adata, condition), named_groups(adata, donor)
+    (conditions, names), (donors, donor_names) = _distinct_groups(adata, condition), _distinct_groups(adata, donor)
     complete = (conditions.codes >= 0) & (donors.codes >= 0)
     for key in (condition, donor, *covariates):
-        if (missing := column_of(adata.obs, key).isna().to_numpy()).any():
+        is_number = pd.api.types.is_numeric_dtype(column := column_of(adata.obs, key))
+        if (missing := column.isna().to_numpy() if is_number else named_groups(adata, key)[0].codes < 0).any():
             whose = [donor_names[each] for each in np.unique(donors.codes[missing]) if each >= 0]
             listed = f" They are of {donor} {', '.join(whose[:10])}{', …' * (len(whose) > 10)}." if whose else ""
             log.warning(f"{missing.sum()} cells have no value in obs[{key!r}], and are left out of the test.{listed}")
@@ -82,10 +113,10 @@ def donor_samples(
     names = [names[each] for each in present]
     if len(names) < 2:
         raise InputError(f"obs[{condition!r}] needs two or more conditions to compare, and these cells have {names}.")
-    if reference is not None and str(reference) not in names:
+    if (position := 0 if reference is None else _position(reference, names)) is None:
         raise InputError(f"There is no condition {reference!r} in obs[{condition!r}]. {suggest(reference, names)}")
     study = Study(members[:, 0], codes, names, {key: _covariate(adata, key, samples) for key in covariates})
-    found = DonorSamples(study, samples, 0 if reference is None else names.index(str(reference)))
+    found = DonorSamples(study, samples, position)
 
     reasons = []
     for each in found.compared:

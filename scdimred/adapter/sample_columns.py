@@ -10,13 +10,26 @@ from .annotations import batches_of
 from .values.matrices import matrix_of
 
 WHOLE = "all"  # the name of the only sample, where no column names any
+FEWEST_CELLS = 100  # of the median sample, or a column called "sample" may name wells or cells
 
 
 def sample_key(adata: AnnData, batch_key: str | None) -> str | None:
-    """Return `batch_key`, or without one the column that names the samples that `sd.read` joined."""
+    """Return `batch_key`, or without one the column "sample", which `sd.read` makes when it joins files."""
     if batch_key or "sample" not in adata.obs or adata.X is None:
         return batch_key
-    return "sample" if isinstance(matrix_of(adata).source, JoinedSource) else None
+    if isinstance(matrix_of(adata).source, JoinedSource):
+        return "sample"
+    column = adata.obs["sample"]
+    if column.dtype.kind == "f" or column.isna().any():
+        return None
+    sizes = column.value_counts()
+    return "sample" if sizes[sizes > 0].median() >= FEWEST_CELLS else None
+
+
+def finer_key(adata: AnnData, batch: str | None) -> str | None:
+    """Return whichever of `batch` and the column of samples has more groups, since a batch may pool captures."""
+    keys = [key for key in (sample_key(adata, None), batch) if key]
+    return max(keys, key=lambda key: adata.obs[key].nunique(), default=None)
 
 
 def samples_of(adata: AnnData, key: str | None) -> tuple[Groups, pd.Index]:

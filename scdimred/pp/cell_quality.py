@@ -32,7 +32,7 @@ def call_cells(adata: AnnData, batch_key: str | None = None, *, lower: float | N
     Parameters
     ----------
     batch_key
-        The column of `obs` that names the samples. Default: the samples that `sd.read` joined, if any.
+        The column of `obs` that names the samples. Default: `obs["sample"]`, if there is one.
     lower
         Take every sample to be unfiltered, and its barcodes with at most this many counts to be empty. By default
         it is 100, or more where the empty droplets are larger.
@@ -45,7 +45,7 @@ def call_cells(adata: AnnData, batch_key: str | None = None, *, lower: float | N
     counts = counts_for_cell_totals(adata, "call_cells")
     totals, samples = cell_totals(counts.matrix).total, rows_by_sample(groups)
     require_counts(counts, "call_cells")
-    if not (called := list(called_cells(counts.matrix, totals, samples, lower, fdr))):
+    if not (called := list(called_cells(counts.matrix, totals, samples, names, lower, fdr))):
         return
     is_cell, records = np.ones(adata.n_obs, bool), []
     for sample, cells, own_lower, knee, _ in called:
@@ -79,7 +79,8 @@ def _totals(adata: AnnData) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
     """Return each cell's total counts, detected genes and mitochondrial counts, from `obs` where they are there."""
     names = ["total_counts", "n_genes_by_counts", "total_counts_mt"]
     known = [adata.obs[name].to_numpy(np.float64, na_value=np.nan) for name in names if name in adata.obs]
-    complete = all(np.isfinite(column).all() for column in known)  # not so where only some joined files had them
+    # They are not whole numbers if only some joined files had them, or if they are sums of transformed values.
+    complete = all((column == np.rint(column)).all() for column in known)
     if complete and len(known) == 3 and known[2].any():
         return known[0], known[1], known[2]
     genes = list(gene_sets(adata, None).values())
@@ -118,7 +119,7 @@ def filter_damaged(adata: AnnData, batch_key: str | None = None) -> None:
     Parameters
     ----------
     batch_key
-        The column of `obs` that names the samples. Default: the samples that `sd.read` joined, if any.
+        The column of `obs` that names the samples. Default: `obs["sample"]`, if there is one.
     """
     if not adata.n_obs:
         raise InputError("filter_damaged needs at least one cell.")

@@ -44,7 +44,7 @@ def doublets(
     Parameters
     ----------
     batch_key
-        The column of `obs` that names the samples, each one capture. Default: the samples that `sd.read` joined.
+        The column of `obs` that names the samples, each one capture. Default: `obs["sample"]`, if there is one.
     expected_rate
         The share of doublets that the experiment should give. Default: 0.008 for every 1,000 cells of the sample.
         The share that is called lies between this and the share that the scores show, and never above the latter.

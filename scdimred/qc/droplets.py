@@ -1,6 +1,6 @@
 """Telling cells from empty droplets: by the knee of the barcode ranks, and below it by a test against ambient RNA."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -18,6 +18,8 @@ from .samples import PARTS_AT_ONCE, rows_by_sample, together
 
 FEWEST_BARCODES = 100  # of a sample that may be unfiltered, and of the empty droplets behind a profile
 OUTLIERS = 5  # the largest barcodes, which have no more say in the size of cells than the next
+FEW_CELLS = 30  # the same, where the cells are so few that the empty droplets would otherwise set their size
+STRAY_TOTAL, STRAY_SHARE = 3, 0.2  # a raw matrix with no valley below its cells still has many nearly empty barcodes
 # Signs of an unfiltered sample: a share of its barcodes have at most a total, and at most a share of a cell's.
 MAYBE_UNFILTERED = 0.5, 500, 1 / 8
 SURELY_UNFILTERED = (0.5, 30, 1 / 50), (0.1, 10, 1 / 200)
@@ -37,6 +39,7 @@ class Plan(NamedTuple):
     """What the totals of one unfiltered sample decide. The arrays hold row numbers."""
 
     sample: int
+    name: str
     lower: float
     knee: float
     in_doubt: bool  # whether the small barcodes may be cells
@@ -56,13 +59,18 @@ class Called(NamedTuple):
     profile: np.ndarray  # each gene's share of the ambient RNA
 
 
-def _middle_by_weight(totals: np.ndarray, power: int) -> float:
+def _middle_by_weight(totals: np.ndarray, power: int, outliers: int = OUTLIERS) -> float:
     """Return the median of the totals, each weighed by this power of itself. A few huge barcodes do not decide it."""
     ordered = np.sort(totals[totals > 0])
     if not len(ordered):
         return 0.0
-    weights = np.minimum(ordered, ordered[-min(OUTLIERS, len(ordered))], dtype=np.float64) ** power
+    weights = np.minimum(ordered, ordered[-min(outliers, len(ordered))], dtype=np.float64) ** power
     return float(ordered[np.searchsorted(np.cumsum(weights, out=weights), weights[-1] / 2)])
+
+
+def _typical_cell(totals: np.ndarray) -> float:
+    usual, among_few = _middle_by_weight(totals, 2), _middle_by_weight(totals, 3, FEW_CELLS)
+    return among_few if among_few > 4 * usual else usual
 
 
 def ambient_counts(empty_totals: np.ndarray) -> float:
@@ -75,12 +83,20 @@ def _many_small(totals: np.ndarray, share: float, most: float, share_of_cell: fl
     def many_below(limit: float) -> bool:
         return bool(np.count_nonzero(totals <= limit) > share * len(totals))
 
-    return many_below(most) and many_below(share_of_cell * _middle_by_weight(totals, 2))
+    return many_below(most) and many_below(share_of_cell * _typical_cell(totals))
 
 
 def looks_unfiltered(totals: np.ndarray) -> bool:
-    """Return whether most barcodes of a sample are far smaller than its cells."""
-    return len(totals) > FEWEST_BARCODES and bool(totals.any()) and _many_small(totals, *MAYBE_UNFILTERED)
+    """Return whether most barcodes of a sample are far smaller than its cells, and not just the shallow end of them."""
+    if len(totals) <= FEWEST_BARCODES or not totals.any():
+        return False
+    mostly_small = _many_small(totals, *MAYBE_UNFILTERED)
+    if np.mean(totals <= STRAY_TOTAL) >= STRAY_SHARE:
+        return mostly_small or _typical_cell(totals) >= 100 * STRAY_TOTAL
+    if not mostly_small:
+        return False
+    grid, density = _density(totals, min(np.median(totals) / 2, LOWEST_PLATEAU), totals.max())
+    return bool((_in_valley(density) & (grid > np.median(totals)) & (grid < _typical_cell(totals))).any())
 
 
 def _density(totals: np.ndarray, low: float, high: float) -> tuple[np.ndarray, np.ndarray]:
@@ -89,6 +105,11 @@ def _density(totals: np.ndarray, low: float, high: float) -> tuple[np.ndarray, n
     heights = np.histogram(totals[totals >= low], edges)[0]
     distances = BIN * np.subtract.outer(np.arange(len(heights)), np.arange(len(heights)))
     return edges[:-1], np.exp(-((distances / SMOOTHING) ** 2) / 2) @ heights
+
+
+def _in_valley(density: np.ndarray) -> np.ndarray:
+    peak_below, peak_above = np.maximum.accumulate(density), np.maximum.accumulate(density[::-1])[::-1]
+    return density < VALLEY_DEPTH * np.minimum(peak_below, peak_above)
 
 
 def _plateau(totals: np.ndarray, cell_total: float, lower: float) -> float:
@@ -102,10 +123,9 @@ def _plateau(totals: np.ndarray, cell_total: float, lower: float) -> float:
 
 def _knee(totals: np.ndarray, plateau: float, lower: float) -> float:
     """Return the upper edge of the last valley below the typical cell, or that cell's total if there is no valley."""
-    cell_total = max(_middle_by_weight(totals[totals > 2 * lower], 2), 2 * lower)
+    cell_total = max(_typical_cell(totals[totals > 2 * lower]), 2 * lower)
     grid, density = _density(totals, plateau / 2, totals.max())
-    peak_below, peak_above = np.maximum.accumulate(density), np.maximum.accumulate(density[::-1])[::-1]
-    in_valley = (density < VALLEY_DEPTH * np.minimum(peak_below, peak_above)) & (grid > lower) & (grid < cell_total)
+    in_valley = _in_valley(density) & (grid > lower) & (grid < cell_total)
     if not in_valley.any():
         return cell_total
     bins = np.flatnonzero(in_valley)
@@ -113,24 +133,32 @@ def _knee(totals: np.ndarray, plateau: float, lower: float) -> float:
     return float(grid[last[density[last] <= 2 * density[last].min() + 1][-1]])
 
 
-def _plan(sample: int, rows: np.ndarray, totals: np.ndarray, given_lower: float | None) -> Plan | None:
+def _warn_of_doubt(name: str, reason: str) -> None:
+    log.warning(
+        f"Most barcodes of sample {name} are small, but {reason}, so they are kept as cells. If they are empty "
+        "droplets, run pp.call_cells on that sample with lower= at their usual total."
+    )
+
+
+def _plan(sample: int, name: str, rows: np.ndarray, totals: np.ndarray, given_lower: float | None) -> Plan | None:
     """Return None for a sample that is filtered already, or has too few empty droplets to give a profile."""
     if given_lower is None and not looks_unfiltered(totals):
         return None
     in_doubt = given_lower is None and not any(_many_small(totals, *sign) for sign in SURELY_UNFILTERED)
     rows, totals = rows[totals > 0], totals[totals > 0]
-    cell_total = _middle_by_weight(totals, 2)
+    cell_total = _typical_cell(totals)
     lower = min(LOWER, cell_total / 10) if given_lower is None else given_lower
     plateau = _plateau(totals, cell_total, lower)
     lower = max(lower, plateau) if given_lower is None else lower
     small = np.flatnonzero(totals <= lower)
     if in_doubt and len(small) < FEWEST_BARCODES:
+        _warn_of_doubt(name, f"too few have under {lower:.0f} counts to show the ambient RNA")
         return None
     pool = np.sort(small[np.argsort(totals[small], kind="stable")[-POOL_BARCODES:]])
     on_plateau = (totals[pool] >= min(plateau, lower) / 2) & (totals[pool] <= 2 * plateau)
     knee = _knee(totals, plateau, lower) if len(pool) >= FEWEST_BARCODES else np.floor(lower) + 1
     tested, large = rows[(totals > lower) & (totals < knee)], rows[totals >= knee]
-    return Plan(sample, lower, knee, in_doubt, rows[pool], rows[pool[on_plateau]], tested, large)
+    return Plan(sample, name, lower, knee, in_doubt, rows[pool], rows[pool[on_plateau]], tested, large)
 
 
 def _profiles(counts: Matrix, plans: list[Plan]) -> tuple[np.ndarray, np.ndarray]:
@@ -164,20 +192,19 @@ def _call(counts: Matrix, totals: np.ndarray, plans: list[Plan], fdr: float) -> 
         if not empty.all() or (plan.in_doubt and len(rows)):
             pvalues, excess = ambient_test(statistics[own], totals[rows], profile, totals[plan.pool].sum(), empty)
         if plan.in_doubt and (excess > MOST_EXCESS or np.sqrt(profile * of_cells).sum() < LEAST_LIKENESS):
-            log.warning(
-                "Most barcodes of a sample are small, but they differ from each other or from a blend of its large "
-                f"ones, so they are kept as cells. If they are empty droplets, run pp.call_cells with lower={LOWER}."
-            )
+            _warn_of_doubt(plan.name, "they differ from each other or from a blend of its large ones")
             continue
         is_cell, knee = _decide(plan, totals[rows[~empty]], pvalues[~empty], fdr)
         yield Called(plan.sample, np.r_[plan.large, rows[~empty][is_cell]], plan.lower, knee, profile)
 
 
 def called_cells(
-    counts: Matrix, totals: np.ndarray, samples: list[np.ndarray], lower: float | None, fdr: float
+    counts: Matrix, totals: np.ndarray, samples: list[np.ndarray], names: Sequence[str], lower: float | None, fdr: float
 ) -> Iterator[Called]:
     """Yield the cells of each unfiltered sample, given the rows of every sample. Only those samples are read."""
-    plans = [plan for number, rows in enumerate(samples) if (plan := _plan(number, rows, totals[rows], lower))]
+    plans = [
+        plan for number, rows in enumerate(samples) if (plan := _plan(number, names[number], rows, totals[rows], lower))
+    ]
     for some in spans(len(plans), PARTS_AT_ONCE):
         read = sum(len(plan.pool) + len(plan.tested) for plan in plans[some])
         budget.require(24 * len(totals) + 48 * read + 4 * len(plans) * counts.shape[1], "Calling cells")

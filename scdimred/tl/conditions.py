@@ -87,6 +87,14 @@ def _listed(covariates: str | Sequence[str] | None) -> list[str]:
     return [covariates] if isinstance(covariates, str) else list(dict.fromkeys(covariates or ()))
 
 
+def _measured_everywhere(var: pd.DataFrame) -> np.ndarray:
+    """Mask the genes that every joined sample measured. The zeros of the others would pass for a change."""
+    measured = np.asarray(var.get("n_samples_measured", np.zeros(len(var))))
+    if not (everywhere := measured == measured.max(initial=0)).all():
+        log.warning(f"{(~everywhere).sum():,} genes were not measured in every sample, and are not tested.")
+    return everywhere
+
+
 def _test_genes(results: _Results, group: str, found: Pseudobulks, genes: pd.Index) -> None:
     usable = found.sums.any(axis=1)
     for condition in results.samples.compared:
@@ -158,9 +166,10 @@ def differential_expression(
         counts = counts_under(element_of(adata, layer)) or element_of(adata, layer)
     require_counts(counts, "differential_expression")
 
-    sums = pseudobulks(counts.matrix, groups, samples.of_cells, min_cells)
+    genes = _measured_everywhere(adata.var)
+    sums = pseudobulks(counts.matrix.take(genes=genes), groups, samples.of_cells, min_cells)
     for name in names:  # no name is bound to the sums, so those of one batch are gone before the next is read
-        _test_genes(results, name, next(sums), adata.var_names)
+        _test_genes(results, name, next(sums), adata.var_names[genes])
     params = {"condition": condition, "donor": donor, "groupby": groupby, "min_cells": min_cells, "layer": layer}
     remedy = "Use larger groups, fewer covariates or a lower min_cells."
     return results.finish(adata, key_added or "differential_expression", params | {"covariates": covariates}, remedy)

@@ -138,7 +138,7 @@ def rank_genes_groups(
         log.warning(
             f"obs[{groupby!r}] is constant within each group of obs[{donor!r}], so these p-values do not hold: they "
             f"count cells as replicates. Compare donors with tl.differential_expression(adata, {groupby!r}, "
-            f"donor={donor!r}) and tl.differential_abundance."
+            "donor=...) and tl.differential_abundance, where donor= is the column that names the individuals."
         )
 
     # Number the tested groups first. The reference, or all remaining cells, becomes one more group.

@@ -50,7 +50,7 @@ def test_a_run_leaves_both_tables_and_names_the_reference(cells):
     [
         (["--covariates", "sex, run"], "confounded with the covariate 'run'"),
         (["--covariates", "sec"], "Did you mean 'sex'"),
-        (["--reference", "Healthy"], "Did you mean 'healthy'"),
+        (["--reference", "Helthy"], "Did you mean 'healthy'"),
         (["--donor", "run"], "has 1 donor"),
         (["--condition", "diseased"], "Did you mean 'disease'"),
     ],

@@ -3,6 +3,7 @@
 import json
 
 import anndata as ad
+import numpy as np
 import pandas as pd
 import pytest
 from support.droplets import TYPES, cells, dying, empties, kept
@@ -52,6 +53,27 @@ def test_filtered_input_is_read_no_more_often(tmp_path, monkeypatch, first_gene)
 
 def test_the_doublet_filter_needs_the_default_steps():
     config = {"input": "cells.h5ad", "output": "out", "batch": "lane", "doublets": True}
-    assert {step.name: step.arguments for step in load_config(config).steps}["doublets"] == {"batch_key": "lane"}
+    step = next(step for step in load_config(config).steps if step.name == "doublets")
+    assert step.adapt(ad.AnnData(obs={"lane": ["a", "b"]})) == {"batch_key": "lane"}
     with pytest.raises(sd.InputError, match="default steps"):
         load_config(config | {"steps": ["pca"]})
+
+
+@pytest.mark.parametrize("converted", [False, True])
+def test_a_batch_of_several_captures_does_not_pool_them(tmp_path, converted):
+    ad.concat([empties(), cells()]).write_h5ad(tmp_path / "raw.h5ad")
+    cells(300, 80, "shallow", seed=1).write_h5ad(tmp_path / "shallow.h5ad")
+    (source := tmp_path / "samples.csv").write_text("sample,path,kit\nraw,raw.h5ad,v2\nshallow,shallow.h5ad,v2\n")
+    if converted:
+        sd.convert(source, source := tmp_path / "joined.zarr")
+    skipped = QUICK | {"filter_cells": False, "harmony_integrate": False}
+    result = sd.run({"input": source, "output": tmp_path / "out", "batch": "kit", "steps": [{"defaults": skipped}]})
+    assert kept(result) == {"cell": 300, "shallow": 300}
+
+
+def test_spatial_data_has_no_droplets_to_drop(tmp_path):
+    adata = ad.concat([empties(), cells()])
+    adata.obsm["spatial"] = np.zeros((adata.n_obs, 2))
+    adata.write_h5ad(tmp_path / "in.h5ad")
+    result = sd.run({"input": tmp_path / "in.h5ad", "output": tmp_path / "out", "steps": [{"defaults": QUICK}]})
+    assert "call_cells" not in result.uns and kept(result)["empty"]

@@ -12,6 +12,8 @@ from scdimred.matrix.matrix import Matrix
 from scdimred.matrix.source import csr_source
 from scdimred.qc.ambient import ambient_test, departures
 
+DEPTHS = [(round(400 * np.exp(-(z**2) / 2)), 20 * np.exp(1.3 * z)) for z in np.arange(-1.5, 2.6, 0.25)]
+
 
 @pytest.fixture(scope="module")
 def raw():
@@ -57,6 +59,15 @@ def test_large_empty_droplets_are_not_taken_for_a_type():
     assert kept(called(empties(2000, 600), cells(median=8000))) == {"cell": 300}
 
 
+def test_few_cells_among_many_large_droplets_are_found():
+    assert kept(called(empties(40_000, 200, near_empty=0), cells(150))) == {"cell": 150}
+
+
+def test_small_barcodes_that_cannot_be_judged_are_kept_with_a_warning(caplog):
+    assert kept(called(cells(900, 330, "small", AMBIENT), cells(median=8000))) == {"small": 900, "cell": 300}
+    assert "sample all are small, but too few" in caplog.text
+
+
 def test_a_majority_of_small_cells_is_not_taken_for_empty_droplets():
     found = called(empties(median=15), cells(100, 20000), cells(600, 700, "small", TYPES[0], seed=1))
     assert kept(found) == {"small": 600, "cell": 100}
@@ -72,6 +83,7 @@ def test_a_matrix_without_its_smallest_barcodes_is_still_unfiltered():
         lambda: [cells()],
         lambda: [cells(5)],
         lambda: [cells(200, 40)],  # a panel
+        lambda: [cells(n, median, seed=n) for n, median in DEPTHS],  # a panel with a wide range of depth
         lambda: [cells(150, 10**6), cells(50, 10**3, seed=1)],  # a plate
         lambda: [cells(100), cells(900, 90, seed=1)],  # mostly a shallow sample
         lambda: [cells(100, profiles=TYPES[1]), cells(900, 90, profiles=TYPES[0], seed=1)],  # mostly one small type

@@ -77,3 +77,13 @@ def test_real_types_stay(name):
     types = (adata := sd.read(shared(f"studies/{name}.h5ad"))).obs["cell_type"].value_counts()
     sd.pp.filter_damaged(adata)
     assert adata.n_obs >= 0.95 * types.sum() and (adata.obs["cell_type"].value_counts() / types).min() >= 0.85
+
+
+def test_metrics_of_logged_values_are_not_taken_for_counts():
+    adata = ad.concat([cells(), dying()])
+    adata.layers["counts"], adata.X = adata.X, adata.X.log1p()
+    mitochondrial = adata.var_names.str.upper().str.startswith("MT-")
+    adata.obs["total_counts"], adata.obs["n_genes_by_counts"] = adata.X.sum(axis=1).A1, adata.X.getnnz(axis=1)
+    adata.obs["total_counts_mt"] = adata.X[:, mitochondrial].sum(axis=1).A1
+    sd.pp.filter_damaged(adata)
+    assert mitochondrial.any() and kept(adata) == {"cell": 300}

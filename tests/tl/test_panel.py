@@ -161,6 +161,9 @@ def test_limits_on_expression(most_cells, monkeypatch):
     limited = panel(adata, n_features=15, max_total_expression=total / 3)
     np.testing.assert_allclose(limited["total_expression"], by_class(amounts, limited).sum(axis=1), rtol=1e-4)
     assert (len(limited["genes"]), limited["total_expression"].max() <= total / 3) == (15, True)
+    swaps = limited["panel"][limited["panel"]["spare"] != ""]
+    leaving, entering = (by_class(amounts, {"genes": swaps[column]}) for column in ("gene", "spare"))
+    assert len(swaps) and (limited["total_expression"][:, None] - leaving + entering).max() <= 1.0001 * total / 3
     assert by_class(np.log1p(amounts), panel(adata, n_features=15, max_expression=2)).max() <= 2
     with pytest.raises(sd.InputError, match="keep= alone"):
         panel(adata, keep=free["genes"], max_total_expression=total / 3)
@@ -266,3 +269,8 @@ def test_counts_must_be_logged_to_find_neighbours():
     counts, labels = counts_of_types(60)
     with pytest.raises(sd.InputError, match="log1p"):
         panel(annotated(counts.astype("f4"), labels), None)
+
+
+def test_classes_that_are_each_one_group_get_a_note_and_no_score():
+    record = panel(annotated(*cell_types()), n_features=3, held_out=True, groups="label")
+    assert "never learnt" in record["held_out_note"] and "held_out_score" not in record

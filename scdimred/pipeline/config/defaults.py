@@ -7,6 +7,7 @@ import numpy as np
 from anndata import AnnData
 
 from ...adapter.modalities import ANTIBODIES, PEAKS, feature_types
+from ...adapter.sample_columns import finer_key
 from ...adapter.values.expression import find_counts, find_expression
 from ...adapter.values.held import held_in
 from ...adapter.values.matrices import element_of
@@ -37,18 +38,18 @@ def default_steps(
     UMAP comes before Leiden so that another resolution does not repeat it. Damaged cells go after the gene filter,
     which could otherwise not use the gene totals of the first pass.
     """
-    if_counts, by_sample = partial(_if_holding, {"counts"}), {"batch_key": batch} if batch else {}
+    if_counts, by_sample = partial(_if_holding, {"counts"}), partial(_counts_by_sample, batch)
     doublet_filter = [
-        Step("doublets", by_sample),
+        Step("doublets", adapt=partial(_by_sample, batch)),
         Step("subset", {"obs": {"predicted_doublet": {"not": [True]}}}, _if_doublets_found),
     ]
     return [
         Step("calculate_qc_metrics", {"percent_top": None}, if_counts),
-        Step("call_cells", by_sample, if_counts),
+        Step("call_cells", adapt=partial(_if_droplets, batch)),
         Step("calculate_qc_metrics", {"percent_top": None}, _if_droplets_dropped),  # of the genes, without them
         Step("filter_cells", adapt=_cell_limit),
         Step("filter_genes", adapt=_gene_limit),
-        Step("filter_damaged", by_sample, if_counts),
+        Step("filter_damaged", adapt=by_sample),
         *(doublet_filter if doublets else []),
         Step("tfidf", adapt=partial(_if_counts_of, PEAKS, "TF-IDF and a truncated SVD"), usual=False),
         Step("clr", adapt=partial(_if_counts_of, ANTIBODIES, "centred log ratios"), usual=False),
@@ -92,6 +93,19 @@ def _holds(adata: AnnData) -> str:
 
 def _if_holding(values: set[str], adata: AnnData) -> Arguments:
     return {} if _holds(adata) in values else None
+
+
+def _by_sample(batch: str | None, adata: AnnData) -> Arguments:
+    return {"batch_key": key} if (key := finer_key(adata, batch)) else {}
+
+
+def _counts_by_sample(batch: str | None, adata: AnnData) -> Arguments:
+    return _by_sample(batch, adata) if _holds(adata) == "counts" else None
+
+
+def _if_droplets(batch: str | None, adata: AnnData) -> Arguments:
+    """Spatial data has no droplets, however many of its spots or cells are nearly empty."""
+    return None if "spatial" in adata.obsm else _counts_by_sample(batch, adata)
 
 
 def _are_all(modality: str, adata: AnnData) -> bool:

@@ -71,7 +71,8 @@ def check_input(config: Config, adata: AnnData) -> None:
 
 def _check_designs(config: Config, adata: AnnData) -> None:
     """Refuse too few donors or a confounded condition now, and not after the cells are clustered."""
-    for step in takewhile(lambda step: step.name != "subset", config.steps):  # which may change the reference
+    # The user's own subset may change the design; the default filter of doublets does not.
+    for step in takewhile(lambda step: step.name != "subset" or step.adapt, config.steps):
         if step.name in CONDITION_STEPS:
             condition, donor, covariates = map(step.arguments.get, ("condition", "donor", "covariates"))
             covariates = [name for name in np.ravel(covariates or []).tolist() if name in adata.obs]

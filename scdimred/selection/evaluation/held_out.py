@@ -5,7 +5,7 @@ import numpy as np
 from ..by_fold import FoldSelector, genes_by_fold, select_alone
 from ..options import DEFAULT_FOLDS, SelectionOptions
 from ..result import Selection
-from ..splits import Cells, Folds, TooFewError, split
+from ..splits import Cells, Folds, TooFewError, cross_table, split
 from .cross_validation import Evaluation, Validation, validate
 
 FEWEST_IN_A_CLASS = 3
@@ -20,6 +20,8 @@ def select_and_score(
     if np.count_nonzero(cells.sizes >= FEWEST_IN_A_CLASS) < 2:
         note = f"The {len(cells)} rows are too few to hold any out: two classes need {FEWEST_IN_A_CLASS} each."
         return select_alone(cells, options), note
+    if cells.donors is not None and np.count_nonzero(cross_table(cells.classes, cells.donors), axis=1).max() < 2:
+        return select_alone(cells, options), "No class is in two groups, so a held-out group's class is never learnt."
     try:
         cv, folds = options.cv, split(cells, options.cv, seed)
         if folds.single and len(cells) > MOST_REPEATS:

@@ -122,10 +122,12 @@ def _design(
     amounts: np.ndarray | None,
     with_notes: bool,
 ) -> Selection:
-    path = _within_limit(profiles, options, amounts)
+    limit = options.max_total_expression
+    shares = None if amounts is None or limit is None else np.maximum(amounts, 0) / limit
+    path = _within_limit(profiles, options, shares)
     notes = None
     if with_notes:
-        spares, correlations = find_spares(profiles, path.genes)
+        spares, correlations = find_spares(profiles, path.genes, shares)
         notes = PanelNotes(
             [sample.classes[lines].tolist() for lines in path.high_in],
             [sample.classes[lines].tolist() for lines in path.low_in],
@@ -148,12 +150,11 @@ def _profiles(sample: Sample, genes: np.ndarray, options: SelectionOptions, exac
     return class_profiles(copies, exact)
 
 
-def _within_limit(profiles: ClassProfiles, options: SelectionOptions, amounts: np.ndarray | None) -> PanelPath:
+def _within_limit(profiles: ClassProfiles, options: SelectionOptions, shares: np.ndarray | None) -> PanelPath:
     """Return the best panel, or if that passes `max_total_expression`, one that weighs gains against expression."""
     path = choose_genes(profiles, options)
-    if amounts is None or (limit := options.max_total_expression) is None:
+    if shares is None or (limit := options.max_total_expression) is None:
         return path
-    shares = np.maximum(amounts, 0) / limit
     if shares[:, path.genes].sum(axis=1).max() <= 1:
         return path
     if (kept := shares[:, : len(options.keep)].sum(axis=1).max()) > 1:

@@ -26,10 +26,11 @@ class _Half(NamedTuple):
     moments: Moments
 
 
-def find_spares(profiles: ClassProfiles, genes: list[int]) -> tuple[np.ndarray, np.ndarray]:
+def find_spares(profiles: ClassProfiles, genes: list[int], shares: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
     """Return for each gene the unused candidate that is most correlated with it, and that correlation.
 
-    Classes weigh equally. No spare serves two genes, and earlier genes choose first.
+    Classes weigh equally. No spare serves two genes, and earlier genes choose first. `shares` is classes ×
+    candidates: the part of the limit on total expression that each uses. A spare keeps the limit in its gene's place.
     """
     means = profiles.means
     lengths = np.sqrt(1 + (means**2).mean(axis=0))
@@ -38,8 +39,12 @@ def find_spares(profiles: ClassProfiles, genes: list[int]) -> tuple[np.ndarray, 
     correlations[:, genes] = -np.inf
     spares, strengths = np.full(len(genes), -1), np.full(len(genes), np.nan)
     for number, row in enumerate(correlations[: len(lengths) - len(genes)]):
-        spares[number], strengths[number] = row.argmax(), row.max()
-        correlations[:, spares[number]] = -np.inf
+        if shares is not None:
+            room = 1 - shares[:, genes].sum(axis=1) + shares[:, genes[number]]
+            row[(shares > room[:, None]).any(axis=0)] = -np.inf
+        if row.max() > -np.inf:
+            spares[number], strengths[number] = row.argmax(), row.max()
+            correlations[:, spares[number]] = -np.inf
     return spares, strengths
 
 
