@@ -3,8 +3,8 @@
 A step runs inside `holding`, with the sizes of its AnnData's annotations and results. It asks for working memory with
 `require`, and enters any table that it keeps during a pass with a further `holding`.
 
-Whatever can change a result is decided from the budget and the data's shape alone, with `fits`. Only concurrency and
-caching look at the resident memory of the moment, with `free`.
+Whatever can change a result is decided from sizes alone: by `fits`, and by the account where that would end in a
+refusal. Only concurrency and caching look at the resident memory of the moment, with `free`.
 """
 
 import ctypes

@@ -65,13 +65,14 @@ class Graph:
 
 def sketch_size_for(n_cells: int, n_dims: int, k: int) -> int | None:
     """Return the size of sketch that fits the budget, with clustering and layout; None if the whole graph fits."""
-    cell_bytes = _cell_bytes(n_dims, k)
-    if budget.fits(n_cells * cell_bytes, WHOLE_SHARE):
+    cell_bytes, columns = _cell_bytes(n_dims, k), COLUMN_BYTES * n_cells
+    spare = budget.usable() - budget.held()
+    if budget.fits(n_cells * cell_bytes, WHOLE_SHARE) and n_cells * (cell_bytes - 4 * n_dims) + columns <= spare:
         return None
-    columns = COLUMN_BYTES * n_cells
     smallest = SMALLEST_SKETCH * cell_bytes / SKETCH_SHARE
     budget.require(max(columns - budget.held(), 0) + smallest, f"The neighbour graph of {n_cells:,} cells")
-    return min(int(SKETCH_SHARE * (budget.usable() - columns) / cell_bytes), LARGEST_SKETCH)
+    room = min(SKETCH_SHARE * (budget.usable() - columns), WHOLE_SHARE * spare)
+    return min(int(room / cell_bytes), LARGEST_SKETCH)
 
 
 def whole_graph(embedding: Embedding, k: int, metric: str, seed: int) -> tuple[Graph, sp.csr_matrix, float]:

@@ -86,6 +86,8 @@ def test_the_budget_chooses_the_route(atlas):
     with sd.settings.override(memory="4GB"):
         assert sketch_size_for(2_000_000, 50, 14) is None
         assert sketch_size_for(63_500_000, 50, 14) > 500_000
+        with budget.holding({"obs": 3 * 10**9}):  # a sketch, where the whole graph would be refused
+            assert 400_000 < sketch_size_for(2_000_000, 50, 14) < 700_000
     with sd.settings.override(memory="2GB"):
         assert sketch_size_for(2_000_000, 50, 14) < 1_000_000
         with pytest.raises(sd.InputError, match="memory budget"):
