@@ -11,9 +11,9 @@ from ..adapter.values.depth import counts_for_cell_totals
 from ..adapter.values.held import require_counts
 from ..engine.progress import log
 from ..errors import InputError
+from ..qc.by_sample import rows_by_sample
 from ..qc.damage import LOWEST_LIMIT, find_damage, outliers
 from ..qc.droplets import ambient_counts, called_cells
-from ..qc.samples import rows_by_sample
 from ..stats.composition import Composition
 from ..stats.totals import cell_totals, survey
 from .quality import gene_sets

@@ -16,8 +16,8 @@ from ..adapter.values.held import require_counts
 from ..engine.progress import log
 from ..errors import InputError
 from ..graph.points import METRICS
+from ..qc.by_sample import SMALLEST_SAMPLE
 from ..qc.doublet_classifier import classifier_scores, rate_from_size, threshold_at
-from ..qc.samples import SMALLEST_SAMPLE
 from ..qc.scrublet_scores import ScrubletOptions, scrublet_scores, threshold_for
 from ..stats.moments import Groups
 

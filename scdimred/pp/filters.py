@@ -17,7 +17,7 @@ from ..adapter.values.held import held_in, kinds_except, require, require_counts
 from ..adapter.values.matrices import element_of, matrix_of
 from ..errors import InputError
 from ..matrix.matrix import Matrix
-from ..selection.conditions import meets
+from ..selection.column_conditions import meets
 from ..stats.moments import moments
 from ..stats.totals import Limits, Totals, cell_totals, gene_totals
 

@@ -23,7 +23,7 @@ from ..stats.grouped import grouped_moments
 from ..stats.moments import Groups
 from ..stats.totals import cell_totals
 from . import network
-from .samples import PARTS_AT_ONCE, TASK_BYTES, LoadedPart, Part, map_parts, own_genes, scorable_samples, together
+from .by_sample import PARTS_AT_ONCE, TASK_BYTES, LoadedPart, Part, map_parts, own_genes, scorable_samples, together
 
 N_GENES, N_COMPS = 1500, 24
 FEWEST_COMPS, CELLS_PER_COMP = 3, 80  # further PCs would single out the cells that they were fitted on

@@ -14,7 +14,7 @@ from ..matrix.matrix import Matrix
 from ..matrix.scan import scan
 from ..stats.grouped import grouped_sums
 from .ambient import ambient_test, departures
-from .samples import PARTS_AT_ONCE, rows_by_sample, together
+from .by_sample import PARTS_AT_ONCE, rows_by_sample, together
 
 FEWEST_BARCODES = 100  # of a sample that may be unfiltered, and of the empty droplets behind a profile
 OUTLIERS = 5  # the largest barcodes, which have no more say in the size of cells than the next

@@ -22,7 +22,7 @@ from ..stats.grouped import grouped_moments
 from ..stats.matmul import project
 from ..stats.moments import Groups
 from ..stats.totals import cell_totals
-from .samples import TASK_BYTES, LoadedPart, Part, map_parts, scorable_samples
+from .by_sample import TASK_BYTES, LoadedPart, Part, map_parts, scorable_samples
 
 FEWEST_CELLS = 3  # of a gene that is used
 LARGEST_PART = 2**15  # a larger sample is scored in random parts, as the search grows faster than the cells

@@ -9,7 +9,7 @@ from ..engine import budget
 from ..stats.moments import Moments
 from ..stats.pooling import pick
 from .options import NO_GENES, WRAPPERS, SelectionOptions
-from .panel.design import design_panels
+from .panel.panel_design import design_panels
 from .ranking import RANKINGS, rank_in_bands
 from .result import Selection
 from .searches.candidates import Candidates, CandidateSums, gather_sums

@@ -12,7 +12,7 @@ import scdimred as sd
 from scdimred.matrix.matrix import Matrix
 from scdimred.matrix.source import array_source
 from scdimred.selection.options import SelectionOptions
-from scdimred.selection.panel import design, sample, separation, shortlist, thinning
+from scdimred.selection.panel import panel_design, sample, separation, shortlist, thinning
 from scdimred.selection.selectors import GeneRanker, GeneSelector
 
 
@@ -113,7 +113,7 @@ def test_all_cells_give_the_means_when_a_sample_gives_the_rest(monkeypatch):
     monkeypatch.setattr(sample, "MOST_CELLS", 100)
     adata = annotated(*shifted([[0, 0], [0.2, -0.2]], 8000, 100))
     assert set(panel(adata, n_features=2)["genes"]) == {"g0", "g1"}
-    monkeypatch.setattr(design, "MOST_AVERAGED", 100)
+    monkeypatch.setattr(panel_design, "MOST_AVERAGED", 100)
     assert set(panel(adata, n_features=2)["genes"]) != {"g0", "g1"}
 
 

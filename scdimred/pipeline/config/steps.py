@@ -13,7 +13,7 @@ import scdimred
 
 from ...adapter.steps.declaration import Declaration, Key, declaration_of, public_steps
 from ...errors import InputError, check_choice
-from ...selection.conditions import RULES
+from ...selection.column_conditions import RULES
 from .value_types import match_name, parameters_of, validate_arguments
 
 NAMESPACES = {"sd", "sc", "get", "tl", "pp"}

@@ -67,7 +67,7 @@ def stacked(parts: list[Moments]) -> Moments:
 
 
 @dataclass(frozen=True, eq=False)
-class Sample:
+class CellSample:
     """Some `rows` of `values`, each with its class and perhaps its donor. Several samples may share `values`."""
 
     values: sp.csr_matrix

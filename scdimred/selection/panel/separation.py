@@ -11,7 +11,7 @@ import numpy as np
 
 from ...engine.jit import kernel
 from ..options import SelectionOptions
-from .profiles import ClassProfiles
+from .class_model import ClassProfiles
 from .shortlist import candidates_at
 
 SCALE = 9.0

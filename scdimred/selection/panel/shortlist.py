@@ -8,7 +8,7 @@ from scipy.spatial.distance import cdist
 
 from ..options import SelectionOptions, require_eligible
 from ..ranking import top_columns
-from .sample import Sample
+from .sample import CellSample
 
 CANDIDATES_A_CLASS, FEWEST_CANDIDATES, MOST_CANDIDATES = 20, 500, 2000
 CANDIDATES_A_STEP = 3
@@ -33,7 +33,7 @@ def table_bytes(n_classes: int, n_genes: int) -> int:
     return 8 * n_classes * n_genes + 150 * n_genes + 16 * n_classes**2
 
 
-def shortlist(sample: Sample, options: SelectionOptions, allowed: np.ndarray) -> PanelShortlist:
+def shortlist(sample: CellSample, options: SelectionOptions, allowed: np.ndarray) -> PanelShortlist:
     """Return each class's best genes in turn: against the average class, and against the classes nearest to it."""
     n_classes, n_genes = len(sample.classes), sample.values.shape[1]
     means, variances = np.empty((2, n_classes, n_genes), np.float32)

@@ -9,7 +9,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from ...engine.jit import kernel
-from .sample import Sample
+from .sample import CellSample
 
 CHECKED_CELLS = 64
 MOST_THINNED = 100  # a larger count hardly changes once it is normalised again
@@ -65,7 +65,7 @@ def _unlogged(values: np.ndarray, log_base: float | None) -> np.ndarray:
     return np.expm1(amounts, out=amounts)
 
 
-def holds_counts(sample: Sample, log_base: float | None) -> bool:
+def holds_counts(sample: CellSample, log_base: float | None) -> bool:
     """Return whether the values of a cell, before the logarithm, are whole multiples of its smallest."""
     some = sample.values[sample.rows[:: -(-len(sample.rows) // CHECKED_CELLS)]]
     smallest = _smallest(some.indptr, some.data, np.arange(some.shape[0]))
@@ -74,7 +74,7 @@ def holds_counts(sample: Sample, log_base: float | None) -> bool:
     return bool(len(counts) and counts.min() > 0 and np.mean(np.abs(counts - np.rint(counts)) < 0.01) > 0.5)
 
 
-def thinned(candidates: Sample, whole: Sample, capture: float, log_base: float | None, seed: int) -> Sample:
+def thinned(candidates: CellSample, whole: CellSample, capture: float, log_base: float | None, seed: int) -> CellSample:
     """Return the cells of `candidates` with that share of their counts. `whole` is the same cells with all genes."""
     values = candidates.values
     one_count = _unlogged(_smallest(whole.values.indptr, whole.values.data, whole.rows), log_base)

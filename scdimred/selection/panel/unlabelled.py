@@ -17,7 +17,7 @@ from ..options import SelectionOptions
 from ..ranking import most_variable
 from ..result import Selection
 from ..splits import Cells, Folds
-from .design import design_panels
+from .panel_design import design_panels
 from .sample import load_rows, sample_size
 
 N_GENES, N_COMPONENTS = 2000, 30

@@ -14,11 +14,11 @@ from ...stats.moments import Groups
 from ..options import NO_GENES, SelectionOptions, require_eligible
 from ..result import PanelNotes, Selection
 from ..splits import Cells, Folds, group_pairs
-from .notes import find_spares, unseparated_pairs
-from .profiles import ClassProfiles, class_profiles
-from .sample import TILE_ROWS, Sample, balanced_rows, load_rows, sample_size
+from .class_model import ClassProfiles, class_profiles
+from .sample import TILE_ROWS, CellSample, balanced_rows, load_rows, sample_size
 from .separation import PanelPath, choose_genes
 from .shortlist import PanelShortlist, shortlist, table_bytes
+from .spares_and_pairs import find_spares, unseparated_pairs
 from .thinning import holds_counts, thinned
 
 DEFAULT_CAPTURE = 1 / 3
@@ -96,7 +96,7 @@ class _ClassMeans:
 
 def _samples(
     cells: Cells, folds: Folds, left_out: Sequence[int | None], order: np.ndarray, tables: int
-) -> list[Sample]:
+) -> list[CellSample]:
     """Return a sample for each selection, none with a cell of the fold that it leaves out."""
     purpose = f"A panel for {cells.classes.count:,} classes from {cells.matrix.shape[1]:,} genes"
     size = sample_size(cells.matrix)
@@ -104,7 +104,7 @@ def _samples(
     loaded = np.unique(np.concatenate(chosen))
     values, places = load_rows(cells.matrix, loaded, tables, purpose)
     return [
-        Sample(
+        CellSample(
             values,
             places[np.searchsorted(loaded, rows)],
             cells.classes.codes[rows],
@@ -115,7 +115,7 @@ def _samples(
 
 
 def _design(
-    sample: Sample,
+    sample: CellSample,
     short: PanelShortlist,
     options: SelectionOptions,
     profiles: ClassProfiles,
@@ -140,7 +140,9 @@ def _design(
     return Selection(short.genes[path.genes], np.array(path.scores), sizes, NO_GENES, *counts, notes=notes)
 
 
-def _profiles(sample: Sample, genes: np.ndarray, options: SelectionOptions, exact: np.ndarray | None) -> ClassProfiles:
+def _profiles(
+    sample: CellSample, genes: np.ndarray, options: SelectionOptions, exact: np.ndarray | None
+) -> ClassProfiles:
     copies = [sample.of_genes(genes)]
     capture = DEFAULT_CAPTURE if options.capture is None else options.capture
     if capture < 1 and holds_counts(sample, options.log_base):

@@ -7,8 +7,8 @@ import numpy as np
 
 from ...stats.moments import Moments
 from ..ranking import top_columns
-from .profiles import ClassProfiles
-from .sample import Sample, dense_rows, row_moments
+from .class_model import ClassProfiles
+from .sample import CellSample, dense_rows, row_moments
 from .separation import RIDGE
 
 SEPARATED = 0.8  # the held-out balanced accuracy between two classes
@@ -49,7 +49,7 @@ def find_spares(profiles: ClassProfiles, genes: list[int], shares: np.ndarray | 
 
 
 def unseparated_pairs(
-    sample: Sample, eligible: np.ndarray, closest: list[tuple[int, int]], seed: int
+    sample: CellSample, eligible: np.ndarray, closest: list[tuple[int, int]], seed: int
 ) -> list[tuple[int, int, float]]:
     """Return the pairs that stay confused even with genes that are chosen for that pair alone, the worst first.
 
@@ -76,7 +76,7 @@ def unseparated_pairs(
 
 
 def _accuracies(
-    sample: Sample, eligible: np.ndarray, training: tuple[_Half, _Half], tested: tuple[_Half, _Half]
+    sample: CellSample, eligible: np.ndarray, training: tuple[_Half, _Half], tested: tuple[_Half, _Half]
 ) -> np.ndarray:
     """Return, for each of `PAIR_SIZES`, the balanced accuracy of so many genes from the training halves."""
     first, second = (half.moments for half in training)

@@ -8,7 +8,7 @@ import numpy as np
 from ...engine.threads import spans
 from ...stats.moments import Moments
 from ...stats.pooling import pooled
-from .sample import TILE_ROWS, Sample, dense_rows, row_moments, stacked
+from .sample import TILE_ROWS, CellSample, dense_rows, row_moments, stacked
 
 DONOR_PENALTY = 3  # the variance between donors is counted this many times more
 MOST_CORRELATED = 12_000  # cells, which cost the square of the candidates each
@@ -24,7 +24,7 @@ class ClassProfiles:
     covariance: np.ndarray
 
 
-def class_profiles(copies: list[Sample], exact_means: np.ndarray | None) -> ClassProfiles:
+def class_profiles(copies: list[CellSample], exact_means: np.ndarray | None) -> ClassProfiles:
     """Return the profiles of the classes, which all weigh the same.
 
     `copies` is the sample, and then the same cells with fewer counts, if any. `exact_means` are from many more cells
@@ -49,7 +49,7 @@ def class_profiles(copies: list[Sample], exact_means: np.ndarray | None) -> Clas
     return ClassProfiles((means / unit).astype(np.float32), (variances / unit**2).astype(np.float32), covariance)
 
 
-def _correlations(copies: list[Sample], class_means: np.ndarray) -> np.ndarray:
+def _correlations(copies: list[CellSample], class_means: np.ndarray) -> np.ndarray:
     """Return the correlations between the genes within the average class."""
     cells, genes = copies[0], np.arange(class_means.shape[1])
     step = -(-len(copies) * len(cells.rows) // MOST_CORRELATED)
@@ -69,7 +69,7 @@ def _correlations(copies: list[Sample], class_means: np.ndarray) -> np.ndarray:
     return products
 
 
-def _between_donors(sample: Sample, donors: np.ndarray, classes: Moments) -> np.ndarray:
+def _between_donors(sample: CellSample, donors: np.ndarray, classes: Moments) -> np.ndarray:
     """Return the variance of the donors' means in each class, beyond what their few cells explain."""
     between = np.zeros_like(classes.mean)
     for line, members in enumerate(sample.members):
