@@ -66,7 +66,7 @@ def test_many_blocks_a_result_and_markers_from_before(tmp_path):
     sc.pp.regress_out(plain, "depth")
     sd.write(result, tmp_path / "copy.h5ad")
     np.testing.assert_allclose(sc.read_h5ad(tmp_path / "copy.h5ad").X, plain.X, atol=1e-4)
-    with pytest.raises(sd.InputError, match="PCs are of residuals"):
+    with pytest.raises(sd.InputError, match="PCs were fitted after regress_out"):
         sd.tl.ingest(AnnData(wide), result)
 
 

@@ -21,7 +21,8 @@ def select_and_score(
         note = f"The {len(cells)} rows are too few to hold any out: two classes need {FEWEST_IN_A_CLASS} each."
         return select_alone(cells, options), note
     if cells.donors is not None and np.count_nonzero(cross_table(cells.classes, cells.donors), axis=1).max() < 2:
-        return select_alone(cells, options), "No class is in two groups, so a held-out group's class is never learnt."
+        note = "A held-out donor's class would never be learnt: a class needs two or more donors."
+        return select_alone(cells, options), note
     try:
         cv, folds = options.cv, split(cells, options.cv, seed)
         if folds.single and len(cells) > MOST_REPEATS:
