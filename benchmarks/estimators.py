@@ -4,6 +4,7 @@ import argparse
 import signal
 import time
 import warnings
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -131,7 +132,8 @@ def main():
         ours(X[:WARM_UP_CELLS], y[:WARM_UP_CELLS])  # loads the kernels
         seconds, _ = timed(ours, X, y, 0, clock)
         for counterpart, theirs in counterparts.items():
-            theirs(X[:WARM_UP_CELLS], y[:WARM_UP_CELLS])  # starts any workers
+            with suppress(ValueError):  # LDA fails on a gene that is constant in these few cells
+                theirs(X[:WARM_UP_CELLS], y[:WARM_UP_CELLS])  # starts any workers
             other, stopped = timed(theirs, X, y, options.limit, clock)
             over = "over " * stopped
             cells = [f"{X.shape[1]:,}", f"{seconds:.2f}", counterpart, f"{over}{other:.2f}"]

@@ -189,7 +189,7 @@ def test_a_gene_must_survive_the_loss_of_counts():
 def test_thinning_is_binomial_and_only_of_counts():
     counts = np.tile([1.0, 6, 0, 500], (4000, 1))
     sizes = np.random.default_rng(0).uniform(0.5, 2, (4000, 1))
-    cells = sample.Sample(sp.csr_matrix(np.log2(1 + counts * sizes)), np.arange(4000), np.zeros(4000, int))
+    cells = sample.CellSample(sp.csr_matrix(np.log2(1 + counts * sizes)), np.arange(4000), np.zeros(4000, int))
     assert thinning.holds_counts(cells, 2)
     assert not thinning.holds_counts(cells, None)
     kept = (2 ** thinning.thinned(cells, cells, 0.4, 2, 0).values.toarray() - 1) / sizes
@@ -273,4 +273,4 @@ def test_counts_must_be_logged_to_find_neighbours():
 
 def test_classes_that_are_each_one_group_get_a_note_and_no_score():
     record = panel(annotated(*cell_types()), n_features=3, held_out=True, groups="label")
-    assert "never learnt" in record["held_out_note"] and "held_out_score" not in record
+    assert "never be learnt" in record["held_out_note"] and "held_out_score" not in record
