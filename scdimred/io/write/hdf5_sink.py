@@ -1,4 +1,4 @@
-"""Writes an uncompressed h5ad file through h5py."""
+"""Writes an uncompressed h5ad file. h5py lays out each array of numbers, and our threads fill it in place."""
 
 import io
 from collections.abc import Iterator
@@ -46,6 +46,7 @@ class _Hdf5Array(OutputArray):
     def __init__(self, file: _ErrorHoldingFile, dataset: h5py.Dataset) -> None:
         self._file, self._dataset, self._dtype = file, dataset, dataset.dtype
         shape = dataset.shape
+        self._offset, self._row_bytes = dataset.id.get_offset(), prod(shape[1:]) * dataset.dtype.itemsize
         self.length = (shape[0] if shape else 1) if prod(shape) else 0
         self.part_rows = max(PART_VALUES // max(prod(shape[1:]), 1), 1)
 
@@ -53,7 +54,7 @@ class _Hdf5Array(OutputArray):
     def open(self, part: slice) -> Iterator[Append]:
         at = part.start
 
-        def append(rows: np.ndarray) -> None:
+        def append_through_h5py(rows: np.ndarray) -> None:
             nonlocal at
             if self._dataset.shape:
                 self._dataset[at : at + len(rows)] = rows.astype(self._dtype, copy=False)
@@ -62,7 +63,15 @@ class _Hdf5Array(OutputArray):
             at += len(rows)
             self._file.check()
 
-        yield append
+        def append(rows: np.ndarray) -> None:
+            file.write(np.ascontiguousarray(rows, self._dtype).reshape(-1).view(np.uint8).data)
+
+        if self._dtype.hasobject or self._offset is None:
+            yield append_through_h5py
+            return
+        with Path(self._file.name).open("r+b") as file:
+            file.seek(self._offset + at * self._row_bytes)
+            yield append
 
 
 def _stored_type(dtype: np.dtype) -> np.dtype:
@@ -72,7 +81,7 @@ def _stored_type(dtype: np.dtype) -> np.dtype:
 
 
 class Hdf5Sink(Sink):
-    shared = False  # an HDF5 file has one writing process
+    shared = False  # network file systems lose writes that several machines make to one page
 
     def __init__(self, file: _ErrorHoldingFile, root: h5py.File) -> None:
         self.path, self._file, self._root = Path(file.name), file, root
@@ -91,7 +100,10 @@ class Hdf5Sink(Sink):
     ) -> OutputArray:
         self._remove(key)
         require_room(self.path.parent, prod(shape) * dtype.itemsize, f"Writing {key}", "A zarr store is smaller.")
-        dataset = self._root.create_dataset(key, shape, _stored_type(dtype))
+        dtype, layout = _stored_type(dtype), h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+        if not dtype.hasobject:
+            layout.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
+        dataset = self._root.create_dataset(key, shape, dtype, dcpl=layout)
         dataset.attrs.update(attributes)
         return _Hdf5Array(self._file, dataset)
 
