@@ -12,7 +12,7 @@ from ..engine import budget
 from ..engine.progress import log
 from ..errors import InputError, suggest
 from ..metrics.labels import encode_labels
-from ..stats.grouped import crossed
+from ..stats.grouped import cross_table, crossed
 from ..stats.moments import Groups
 from .annotations import column_of
 
@@ -63,6 +63,11 @@ def _position(reference: object, names: list[str]) -> int | None:
     return next((at for at, name in enumerate(names) if name.strip().casefold() in (typed, f"{typed}.0")), None)
 
 
+def _lacks_value(adata: AnnData, key: str) -> np.ndarray:
+    column = column_of(adata.obs, key)
+    return column.isna().to_numpy() if pd.api.types.is_numeric_dtype(column) else named_groups(adata, key)[0].codes < 0
+
+
 def _covariate(adata: AnnData, key: str, samples: Groups) -> np.ndarray:
     """Return samples × columns: the standardised mean of a number, or the share of cells with each category."""
     used = samples.codes >= 0
@@ -84,10 +89,7 @@ def _covariate(adata: AnnData, key: str, samples: Groups) -> np.ndarray:
             "If they are all names, put a letter before each."
         )
     budget.require(40 * samples.count * categories.count, f"The {categories.count} values of the covariate {key!r}")
-    pairs, members = crossed([samples, categories])
-    cells = np.zeros((samples.count, categories.count))
-    cells[*members.T] = pairs.sizes()
-    return cells / samples.sizes()[:, None]
+    return cross_table(samples, categories) / samples.sizes()[:, None]
 
 
 def donor_samples(
@@ -100,10 +102,10 @@ def donor_samples(
             "replicates of this test, so each condition needs several."
         )
     (conditions, names), (donors, donor_names) = _distinct_groups(adata, condition), _distinct_groups(adata, donor)
-    complete = (conditions.codes >= 0) & (donors.codes >= 0)
-    for key in (condition, donor, *covariates):
-        is_number = pd.api.types.is_numeric_dtype(column := column_of(adata.obs, key))
-        if (missing := column.isna().to_numpy() if is_number else named_groups(adata, key)[0].codes < 0).any():
+    blanks = [(condition, conditions.codes < 0), (donor, donors.codes < 0)]
+    complete = np.ones(adata.n_obs, bool)
+    for key, missing in blanks + [(key, _lacks_value(adata, key)) for key in covariates]:
+        if missing.any():
             whose = [donor_names[each] for each in np.unique(donors.codes[missing]) if each >= 0]
             listed = f" They are of {donor} {', '.join(whose[:10])}{', …' * (len(whose) > 10)}." if whose else ""
             log.warning(f"{missing.sum()} cells have no value in obs[{key!r}], and are left out of the test.{listed}")

@@ -9,9 +9,9 @@ import numpy as np
 
 from ..engine import budget
 from ..matrix.matrix import Matrix
-from ..stats.grouped import crossed
+from ..stats.grouped import cross_table, crossed
 from ..stats.moments import Groups
-from .batches import balanced_sample, cells_by_batch, parts_own_type
+from .batches import balanced_sample, parts_own_type
 from .borders import redraw_borders
 from .leiden import Level, aggregate, leiden_each
 from .likeness import WEIGHTS, Features, chance_of_one_type, embedding_features, marker_features
@@ -65,7 +65,7 @@ class Pieces:
         joinable, groups = _largest(graph, labels := np.where(moved >= 0, joinable[moved], labels))
         profiled = balanced_sample(groups, crossed(list(corrected))[0], seed) if corrected else groups
         genes = GeneProfiles.of(expression, profiled) if expression else None
-        batch_counts = [cells_by_batch(groups, batches) for batches in corrected]
+        batch_counts = [cross_table(groups, batches) for batches in corrected]
         return cls(labels, joinable, graph, genes, embedding_profiles(embedding, groups), batch_counts)
 
     @property

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from ..stats.grouped import cross_table
 from ..stats.moments import Groups
 
 MOSTLY = 0.75  # of a side's cells in one batch; correction draws a few of the others into its own type
@@ -11,19 +12,12 @@ LEAST_QUOTA = 0.5  # of the cells that a batch would have in a piece if all batc
 LEAST_SHARE_KEPT, FEWEST_KEPT = 0.25, 100  # of a piece's cells
 
 
-def cells_by_batch(pieces: Groups, batches: Groups) -> np.ndarray:
-    """Return the number of cells of each piece in each batch."""
-    inside = pieces.codes >= 0
-    pairs = pieces.codes[inside].astype(np.int64) * batches.count + batches.codes[inside]
-    return np.bincount(pairs, minlength=pieces.count * batches.count).reshape(pieces.count, batches.count)
-
-
 def balanced_sample(pieces: Groups, batches: Groups, seed: int) -> Groups:
     """Leave out cells of each piece's over-represented batches, so that all pieces have about the same mixture.
 
     Otherwise two pieces of one type with different mixtures differ in every gene that the batch changes.
     """
-    counts, shares = cells_by_batch(pieces, batches), batches.sizes() / len(batches.codes)
+    counts, shares = cross_table(pieces, batches), batches.sizes() / len(batches.codes)
     sizes = counts.sum(axis=1)
     supported = np.quantile(counts / shares, 0.25, axis=1, weights=shares, method="inverted_cdf")
     quotas = np.minimum(counts, np.outer(np.maximum(supported, LEAST_QUOTA * sizes), shares))
@@ -39,7 +33,7 @@ def parts_own_type(counts: np.ndarray, children: np.ndarray) -> np.ndarray:
     """Mark the splits that part cells of one batch from a group in which that batch mixes with others.
 
     A batch effect would have moved both sides, so these cells are a type that the other batches lack.
-    `counts` is `cells_by_batch` of the leaves.
+    `counts` is leaves × batches.
     """
     nodes, overall = list(counts), counts.sum(axis=0) / counts.sum()
     found = np.zeros(len(children), bool)

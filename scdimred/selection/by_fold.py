@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from ..engine import budget
+from ..stats.grouped import cross_table
 from ..stats.moments import Moments
 from ..stats.pooling import pick
 from .options import NO_GENES, WRAPPERS, SelectionOptions
@@ -16,7 +17,7 @@ from .searches.candidates import Candidates, CandidateSums, gather_sums
 from .searches.elimination import DiscriminantSearch
 from .searches.greedy import EstimatorSearch, Search, SearchPath, greedy_search, mrmr
 from .searches.screening import Screen, Shortlist
-from .splits import Cells, Folds, TooFewError, cross_table, split
+from .splits import Cells, Folds, TooFewError, split
 
 SHARED_FOLDS = range(4, 11)  # with fewer, those that remain are too few to cross-validate on; with more, sums grow
 MOST_SHARED = 1.5  # searches share a pass if together they have at most this many times the candidates of one

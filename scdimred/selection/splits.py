@@ -14,7 +14,7 @@ from ..matrix.long_tasks import with_long_tasks
 from ..matrix.matrix import Matrix
 from ..metrics.labels import encode_labels
 from ..stats.bands import gene_bands
-from ..stats.grouped import grouped_moments
+from ..stats.grouped import cross_table, grouped_moments
 from ..stats.moments import Groups, Moments
 
 Labels: TypeAlias = np.ndarray | pd.Series | pd.Categorical
@@ -113,10 +113,6 @@ def group_pairs(outer: Groups, inner: Groups) -> Groups:
     count = outer.count * inner.count
     codes = outer.codes.astype(np.promote_types(np.min_scalar_type(-count - 1), inner.codes.dtype))
     return Groups(codes * inner.count + inner.codes, count)
-
-
-def cross_table(rows: Groups, columns: Groups) -> np.ndarray:
-    return group_pairs(rows, columns).sizes().reshape(rows.count, columns.count)
 
 
 def require_trainable(sizes: np.ndarray) -> None:

@@ -61,6 +61,15 @@ def sums_from(found: Moments) -> np.ndarray:
     return np.where(np.abs(sums - whole) <= 4 * np.spacing(np.abs(whole)), whole, sums)
 
 
+def cross_table(rows: Groups, columns: Groups) -> np.ndarray:
+    """Return the number of cells in each pair of groups. A cell with the code −1 on either side is not counted."""
+    table = np.zeros(rows.count * columns.count, np.int64)
+    for cells in spans(len(rows.codes), 2**22):
+        first, second = rows.codes[cells].astype(np.int64), columns.codes[cells]
+        table += np.bincount((first * columns.count + second)[(first >= 0) & (second >= 0)], minlength=len(table))
+    return table.reshape(rows.count, columns.count)
+
+
 def crossed(columns: list[Groups]) -> tuple[Groups, np.ndarray]:
     """Return the combinations that occur, in lexical order, and their codes (combinations × columns)."""
     codes, members = np.zeros(len(columns[0].codes), np.int32), np.zeros((1, 0), np.int64)

@@ -23,7 +23,7 @@ from ..engine import budget
 from ..engine.progress import log
 from ..errors import InputError, check_numbers
 from ..markers.cell_tests import benjamini_hochberg
-from ..stats.grouped import crossed
+from ..stats.grouped import cross_table
 from ..stats.moments import Groups
 
 COLUMNS = ["obs/{condition}", "obs/{donor}", "obs/{groupby}", "obs/{covariates}"]
@@ -211,9 +211,7 @@ def differential_abundance(
     results = _Results(samples := donor_samples(adata, condition, donor, covariates, reference))
     groups, names = named_groups(adata, groupby)
     budget.require(32 * groups.count * samples.of_cells.count, f"Counting the cells of {groups.count} groups")
-    units, members = crossed([groups, samples.of_cells])
-    all_cells = np.zeros((groups.count, samples.of_cells.count))
-    all_cells[*members.T] = units.sizes()
+    all_cells = cross_table(groups, samples.of_cells).astype(float)
 
     for each in samples.compared:
         try:

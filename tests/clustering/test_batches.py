@@ -6,7 +6,8 @@ import pytest
 from support import shared
 
 import scdimred as sd
-from scdimred.clustering.batches import balanced_sample, cells_by_batch, parts_own_type
+from scdimred.clustering.batches import balanced_sample, parts_own_type
+from scdimred.stats.grouped import cross_table
 from scdimred.stats.moments import Groups
 
 
@@ -27,7 +28,7 @@ def test_a_side_is_one_batchs_own_only_if_that_batch_mixes_on_the_other(by_batch
 def sampled(counts):
     pieces, batches = np.divmod(np.repeat(np.arange(counts.size), counts.ravel()), counts.shape[1])
     batches = Groups(batches, counts.shape[1])
-    return cells_by_batch(balanced_sample(Groups(pieces, len(counts)), batches, 0), batches)
+    return cross_table(balanced_sample(Groups(pieces, len(counts)), batches, 0), batches)
 
 
 def test_pieces_get_about_one_mixture_and_mixed_or_small_ones_stay_whole():

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from ...stats.grouped import grouped_sums
+from ...stats.grouped import cross_table, grouped_sums
 from ...stats.moments import Groups
 from ..sample_columns import samples_of
 from ..values.expression import find_counts
@@ -26,8 +26,7 @@ def ambient_shares(adata: AnnData, codes: np.ndarray, names: list[str]) -> pd.Da
     samples, sample_names = samples_of(adata, key)
     grouped = (codes >= 0) & (codes < len(names))
     columns = pd.Index(unfiltered["sample"]).get_indexer(sample_names)[samples.codes]  # −1 for a filtered sample
-    n_cells = np.zeros((len(unfiltered), len(names)))
-    np.add.at(n_cells, (columns[grouped & (columns >= 0)], codes[grouped & (columns >= 0)]), 1)
+    n_cells = cross_table(Groups(columns, len(unfiltered)), Groups(np.where(grouped, codes, -1), len(names)))
     expected = np.asarray(adata.varm["ambient"]) @ (unfiltered["ambient_counts"].to_numpy()[:, None] * n_cells)
     observed = grouped_sums(counts.matrix.take(grouped), Groups(codes[grouped], len(names))).T
     shares = np.minimum(expected / np.maximum(observed, 1), 1)

@@ -20,10 +20,11 @@ from ...matrix.matrix import Matrix
 from ...matrix.scan import load_dense, scan
 from ...matrix.source import PARTITION_ROWS
 from ...stats.gram import Scatter, scatter_bytes
+from ...stats.grouped import cross_table
 from ...stats.grouped_gram import scatters
 from ...stats.moments import Groups, Moments
 from ...stats.pooling import pick, pooled, pooled_without
-from ..splits import Cells, Folds, cross_table
+from ..splits import Cells, Folds
 from .models import Classifier, Linear, Model, class_names, fitted, left_out_distances
 
 MOST_GENES_FOR_COVARIANCE = 3000

@@ -9,12 +9,13 @@ from ...engine.threads import spans
 from ...errors import check_numbers
 from ...metrics.classification import ClassCounts, Scoring
 from ...metrics.roc import mean_auc
+from ...stats.grouped import cross_table
 from ...stats.moments import Groups
 from ..by_fold import genes_by_fold
 from ..classifiers.models import Model
 from ..classifiers.prediction import Predictions, needs_diagonal, predict_folds, predict_left_out
 from ..options import SelectionOptions
-from ..splits import Cells, Folds, Splitting, cross_table, is_rule, split
+from ..splits import Cells, Folds, Splitting, is_rule, split
 from .uncertainty import independent_units, interval, permutation_test
 
 TILE_ROWS = 2**16

@@ -2,10 +2,11 @@
 
 import numpy as np
 
+from ...stats.grouped import cross_table
 from ..by_fold import FoldSelector, genes_by_fold, select_alone
 from ..options import DEFAULT_FOLDS, SelectionOptions
 from ..result import Selection
-from ..splits import Cells, Folds, TooFewError, cross_table, split
+from ..splits import Cells, Folds, TooFewError, split
 from .cross_validation import Evaluation, Validation, validate
 
 FEWEST_IN_A_CLASS = 3

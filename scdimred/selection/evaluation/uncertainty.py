@@ -6,8 +6,9 @@ from dataclasses import replace
 import numpy as np
 from scipy.special import stdtrit
 
+from ...stats.grouped import cross_table
 from ...stats.moments import Groups
-from ..splits import Cells, TooFewError, cross_table
+from ..splits import Cells, TooFewError
 
 LEVEL = 0.95
 MOST_UNITS = 200

@@ -11,9 +11,10 @@ from ...engine import budget
 from ...engine.reduce import tree_reduce
 from ...matrix.scan import add, load_dense
 from ...metrics.classification import ClassCounts, Scoring
+from ...stats.grouped import cross_table
 from ...stats.moments import Groups
 from ..classifiers.models import Classifier, class_names, fitted
-from ..splits import Cells, Folds, cross_table
+from ..splits import Cells, Folds
 from .candidates import Candidates
 
 SAME_SCORE = 1e-12
