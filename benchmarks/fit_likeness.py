@@ -18,9 +18,8 @@ from labelled_sets import LabelledSet, labelled_sets, run_defaults
 from scipy.special import expit
 
 from scdimred.adapter.records.clusters import normalized_expression
-from scdimred.adapter.records.graph import embedding_behind
+from scdimred.adapter.records.graph import embedding_behind, graph_of
 from scdimred.clustering.auto import Pieces
-from scdimred.clustering.leiden import Level
 from scdimred.clustering.likeness import WEIGHTS
 
 SEEDS = range(3)
@@ -56,7 +55,7 @@ def variants(adata: AnnData, labels: pd.Series) -> Iterator[AnnData]:
 def pairs_of_pieces(adata: AnnData, labels: pd.Series, seed: int, weight: float) -> pd.DataFrame:
     """For each pair its features, and as the target the cosine between the two pieces' counts of each label."""
     run_defaults(adata, seed, until="neighbors")
-    graph, embedding = Level.of(adata.obsp["connectivities"]), np.asarray(embedding_behind(adata))
+    graph, embedding = graph_of(adata).connectivities, np.asarray(embedding_behind(adata))
     pieces = Pieces.of(graph, embedding, normalized_expression(adata)[0], 2, seed)
     counts = pd.crosstab(pieces.labels, labels.reindex(adata.obs_names).to_numpy())
     counts = counts.reindex(pieces.joinable, fill_value=0).to_numpy()

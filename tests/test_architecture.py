@@ -15,7 +15,7 @@ ORDER = [
     *("estimators", "pl", "tl", "pp", "get", "files", "adapter"),
     *("differential", "qc"),
     *("drawing", "integration", "markers", "selection", "metrics", "graph", "clustering", "decomposition"),
-    *("preprocessing", "stats", "io", "matrix", "engine", "errors"),
+    *("preprocessing", "stats", "io", "partitions", "matrix", "engine", "errors"),
 ]
 
 

@@ -7,6 +7,8 @@ import pandas as pd
 import scipy.sparse as sp
 from anndata import AnnData
 
+from ..engine.scratch import is_mapped
+
 PARTS = ("obs", "var", "obsm", "varm", "obsp", "varp", "uns")
 SAMPLED_ROWS = 1000  # text is measured on a sample, since it costs a call for each string
 
@@ -21,7 +23,7 @@ def size_of(value: object) -> int:
     if isinstance(value, pd.DataFrame):
         return _column_size(value.index) + sum(_column_size(column) for _, column in value.items())
     if isinstance(value, np.ndarray):
-        return value.nbytes
+        return 0 if is_mapped(value) else value.nbytes
     if sp.issparse(value):
         return sum(size_of(array) for array in vars(value).values())
     if isinstance(value, AnnData):

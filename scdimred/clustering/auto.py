@@ -9,12 +9,16 @@ import numpy as np
 
 from ..engine import budget
 from ..matrix.matrix import Matrix
+from ..matrix.row_arrays import Embedding
+from ..partitions.adjacency import Adjacency, look_up
+from ..partitions.storage import SharedArray
 from ..stats.grouped import cross_table, crossed
 from ..stats.moments import Groups
 from .batches import balanced_sample, parts_own_type
-from .borders import redraw_borders
-from .leiden import Level, aggregate, leiden_each
+from .borders import border_weights, redraw_borders
+from .leiden import leiden_each
 from .likeness import WEIGHTS, Features, chance_of_one_type, embedding_features, marker_features
+from .partitioned_levels import label_strengths
 from .profiles import GeneProfiles, GeneTest, Profiles, embedding_profiles, gap_evidence
 from .sizes import renumber_by_size
 from .tree import LEVELS, Tree, average_linkage
@@ -34,7 +38,7 @@ class Pieces:
 
     labels: np.ndarray
     joinable: np.ndarray
-    graph: Level
+    graph: Adjacency
     genes: GeneProfiles | None
     places: Profiles
     batch_counts: list[np.ndarray]  # joinable pieces × batches, for each corrected column
@@ -42,8 +46,8 @@ class Pieces:
     @classmethod
     def of(
         cls,
-        graph: Level,
-        embedding: np.ndarray,
+        graph: Adjacency,
+        embedding: Embedding,
         expression: Matrix | None,
         n_iterations: int,
         seed: int,
@@ -53,7 +57,7 @@ class Pieces:
 
         `corrected` gives the nodes' batches, for each column whose effect was removed before the graph was built.
         """
-        resolution = float(np.clip(np.sqrt(len(embedding)) / 100, *RESOLUTIONS))
+        resolution = float(np.clip(np.sqrt(graph.n_nodes) / 100, *RESOLUTIONS))
         (labels,) = leiden_each(graph, [resolution], n_iterations=n_iterations, seed=seed)
         joinable, groups = _largest(graph, labels)
         width = expression.shape[1] if expression else 0
@@ -62,7 +66,9 @@ class Pieces:
             f"Comparing {groups.count} clusters in {width:,} genes and {embedding.shape[1]} dimensions",
         )
         moved = redraw_borders(graph, embedding, groups)
-        joinable, groups = _largest(graph, labels := np.where(moved >= 0, joinable[moved], labels))
+        np.copyto(labels, look_up(joinable, moved), where=moved >= 0)
+        del moved, groups
+        joinable, groups = _largest(graph, labels)
         profiled = balanced_sample(groups, crossed(list(corrected))[0], seed) if corrected else groups
         genes = GeneProfiles.of(expression, profiled) if expression else None
         batch_counts = [cross_table(groups, batches) for batches in corrected]
@@ -81,22 +87,22 @@ class Pieces:
     def features(self, rule: str) -> Features:
         if rule == "markers" and self.genes:
             return marker_features(self.genes)
-        graph = aggregate(self.graph, self.labels)
-        between = np.zeros((len(self.joinable), len(graph.strengths)))
-        for row, piece in zip(between, self.joinable, strict=True):
-            edges = slice(graph.starts[piece], graph.stops[piece])
-            row[graph.neighbors[edges]] = graph.weights[edges]
-        return embedding_features(self.places, between[:, self.joinable], graph.strengths[self.joinable] + 1e-12)
+        between, strengths = border_weights(self.graph, _among(self.joinable, self.labels))
+        return embedding_features(self.places, between, strengths + 1e-12)
 
 
-def _largest(graph: Level, labels: np.ndarray) -> tuple[np.ndarray, Groups]:
+def _largest(graph: Adjacency, labels: np.ndarray) -> tuple[np.ndarray, Groups]:
     """Renumber the pieces by size, in place. Return those that can be joined, and their cells."""
-    renumber_by_size(labels)
-    has_edges = np.bincount(labels, graph.strengths) > 0
+    n_pieces = len(renumber_by_size(labels))
+    has_edges = label_strengths(graph, SharedArray.of(graph.to_nodes(labels), np.int32), n_pieces) > 0
     joinable = np.flatnonzero(has_edges if has_edges.any() else [True])[:MOST_PIECES].astype(np.int32)
-    codes = np.full(len(has_edges), -1, np.int32)
+    return joinable, _among(joinable, labels)
+
+
+def _among(joinable: np.ndarray, labels: np.ndarray) -> Groups:
+    codes = np.full(labels.max() + 1, -1, np.int32)
     codes[joinable] = np.arange(len(joinable))
-    return joinable, Groups(codes[labels], len(joinable))
+    return Groups(look_up(codes, labels), len(joinable))
 
 
 @dataclass(frozen=True)

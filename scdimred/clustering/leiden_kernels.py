@@ -187,17 +187,20 @@ def merge_rows(
     neighbors: np.ndarray,
     weights: np.ndarray,
     labels: np.ndarray,
+    n_labels: int,
     members: np.ndarray,
     bounds: np.ndarray,
     first_label: int,
     last_label: int,
     filled: int,
+    with_loops: bool,
     new_starts: np.ndarray,
     new_stops: np.ndarray,
     new_neighbors: np.ndarray,
     new_weights: np.ndarray,
 ) -> None:
-    links, linked = np.zeros(len(new_starts)), np.empty(len(new_starts) + 1, np.uint32)
+    """Sum the rows of each group of `members` by the `labels` of their neighbours."""
+    links, linked = np.zeros(n_labels), np.empty(n_labels + 1, np.uint32)
     for label in range(first_label, last_label):
         n_linked = 0
         for place in range(bounds[label], bounds[label + 1]):
@@ -207,8 +210,49 @@ def merge_rows(
         new_starts[label] = filled
         for slot in range(n_linked):
             other = linked[slot]
-            if other != label:
+            if with_loops or other != label:
                 new_neighbors[np.uint64(filled)], new_weights[np.uint64(filled)] = other, links[other]
                 filled += 1
             links[other] = 0
         new_stops[label] = filled
+
+
+@kernel
+def with_stand_ins(neighbors: np.ndarray, first: int, n_own: int, communities: np.ndarray) -> np.ndarray:
+    """Number a partition's nodes from 0, and any other node by `n_own` plus its community."""
+    local = np.empty_like(neighbors)
+    for edge in range(len(neighbors)):
+        own, stand_in = np.uint32(neighbors[edge] - first), np.uint32(n_own + communities[neighbors[edge]])
+        local[edge] = own if own < n_own else stand_in
+    return local
+
+
+@kernel
+def inner_edges(
+    starts: np.ndarray, stops: np.ndarray, neighbors: np.ndarray, weights: np.ndarray, first: int, labels: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """Return the edges among a partition's own nodes of one label, as CSR with nodes from 0, and each node's loop."""
+    loops = np.zeros(len(starts))
+    indptr, filled, last = np.zeros(len(starts) + 1, np.uint64), np.uint64(0), np.uint32(len(starts) - 1)
+    new_neighbors, new_weights = np.empty(len(neighbors) + 1, np.uint32), np.empty(len(neighbors) + 1, np.float32)
+    for node in range(len(starts)):
+        for edge in range(starts[node], stops[node]):
+            other = np.uint32(neighbors[edge] - first)
+            new_neighbors[filled], new_weights[filled] = other, weights[edge]
+            if other == node:
+                loops[node] += weights[edge]
+                continue
+            filled += np.uint64((other <= last) & (labels[min(other, last)] == labels[node]))
+        indptr[node + 1] = filled
+    return indptr, new_neighbors, new_weights, loops
+
+
+@kernel
+def weight_inside(
+    starts: np.ndarray, stops: np.ndarray, neighbors: np.ndarray, weights: np.ndarray, first: int, labels: np.ndarray
+) -> float:
+    total = 0.0
+    for node in range(len(starts)):
+        for edge in range(starts[node], stops[node]):
+            total += weights[edge] * np.float32(labels[neighbors[edge]] == labels[first + node])
+    return total

@@ -10,7 +10,11 @@ from typing import Self
 import numpy as np
 from scipy.special import ndtri
 
+from ..engine.threads import spans
 from ..matrix.matrix import Matrix
+from ..matrix.row_arrays import Embedding, rows_at
+from ..partitions.adjacency import CHUNK_NODES, slices_of
+from ..partitions.shuffle import by_bucket
 from ..stats.grouped import grouped_moments
 from ..stats.moments import Groups
 
@@ -18,7 +22,8 @@ FALSE_DISCOVERY_RATE = 0.05
 FEWEST_GENES = 3  # that must differ, since cells with a chance count of one rare gene can form a community
 CLEAR_DEVIATIONS = 3  # Poisson standard deviations; beyond this, one gene is enough
 CLOUD_GAP = 4.0  # standard deviations: a cut through one normal cloud gives 2.6, and through a uniform one 3.5
-COVARIANCE_CELLS = 4096
+COVARIANCE_CELLS, SAMPLE_CELLS = 4096, 2**18  # the most of one group, and of all
+READ_ROWS = 2**14
 TINY = 1e-12
 
 
@@ -45,12 +50,19 @@ class Profiles:
         return Profiles(sizes, means, spreads)
 
 
-def embedding_profiles(embedding: np.ndarray, groups: Groups) -> Profiles:
-    sizes, n_dims = groups.sizes(), embedding.shape[1]
+def embedding_profiles(embedding: Embedding, groups: Groups) -> Profiles:
+    """Profile each group in an embedding, from a sample of its cells if it is large."""
+    sizes, n_dims, rng = groups.sizes(), embedding.shape[1], np.random.default_rng(0)
+    shares = np.append(min(COVARIANCE_CELLS, SAMPLE_CELLS / groups.count) / sizes, 0).astype(np.float32)
+    drawn = (
+        cells.start + np.flatnonzero(rng.random(cells.stop - cells.start, np.float32) < shares[groups.codes[cells]])
+        for cells in spans(len(groups.codes), CHUNK_NODES)
+    )
+    sample = rows_at(embedding, rows := np.concatenate(list(drawn)), READ_ROWS)
+    order, offsets = by_bucket(groups.codes[rows], groups.count)
     found = Profiles(sizes.astype(float), np.empty((groups.count, n_dims)), np.empty((groups.count, n_dims, n_dims)))
-    by_group = np.argsort(groups.codes.astype(np.uint16), kind="stable")  # −1 goes last
-    for group, members in enumerate(np.split(by_group, np.cumsum(sizes))[:-1]):
-        points = embedding[members[:: -(-len(members) // COVARIANCE_CELLS)]].astype(float)
+    for group, members in enumerate(slices_of(offsets)):
+        points = sample[order[members]].astype(float)
         found.means[group] = points.mean(axis=0)
         points -= found.means[group]
         found.spreads[group] = points.T @ points / len(points)

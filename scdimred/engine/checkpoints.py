@@ -11,9 +11,11 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from hashlib import sha256
+from math import prod
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 from dask.sizeof import sizeof
 
 from .archive import expect, load, save
@@ -146,3 +148,48 @@ def checkpointed(
         checkpoint.save(0, metered=False)
         raise
     checkpoint.save(PATIENCE / 10 if journal.shared else PATIENCE, metered=not journal.shared)
+
+
+class Loop:
+    """The checkpoint of a loop whose whole state is one float32 array: the rounds that are done, and that `state`."""
+
+    def __init__(self, journal: Journal | None, label: str, inputs: object, shape: tuple[int, ...]) -> None:
+        self.n_done, self.state = 0, np.empty(0, np.float32)
+        self._latest: tuple[int, Callable[[], np.ndarray]] | None = None
+        self._journal, self._since, self._n_bytes = journal, time.monotonic(), 4 * prod(shape)
+        if journal is None:
+            return
+        self._path = journal.folder / f"loop-{journal.digest([label, inputs])}"
+        with suppress(OSError, TypeError, ValueError, AttributeError):
+            n_done, state = load(self._path)
+            expect(
+                type(n_done) is int and n_done > 0 and (state.shape, state.dtype) == (shape, "f4"), "it does not fit"
+            )
+            self.n_done, self.state = n_done, state
+            progress_log.info(f"{label}: {n_done} rounds come from a checkpoint.")
+
+    def record(self, n_done: int, state: Callable[[], np.ndarray]) -> None:
+        """Note that a round has ended, and save if it is time to. `state()` must hold until the next round ends."""
+        self._latest, self.state = (n_done, state), np.empty(0, np.float32)
+        if self._journal:
+            cost = max(self._journal.meter.cost(self._n_bytes), LEAST_COST)
+            if time.monotonic() - self._since >= PATIENCE * cost and self._journal.meter.affords(cost):
+                self.save()
+
+    def save(self) -> None:
+        if self._journal and self._latest:
+            with suppress(OSError), self._journal.meter.saving(self._n_bytes):
+                self._journal.folder.mkdir(exist_ok=True)
+                save(self._path, (self._latest[0], self._latest[1]()))
+            self._since = time.monotonic()
+
+
+@contextmanager
+def resumable_loop(label: str, inputs: object, shape: tuple[int, ...]) -> Iterator[Loop]:
+    """Restore a loop over these `inputs` from the active journal, if any. It is saved if the block is interrupted."""
+    loop = Loop(None if in_task() else _journal.get(), label, inputs, shape)
+    try:
+        yield loop
+    except BaseException:
+        loop.save()
+        raise

@@ -23,16 +23,18 @@ def tree_reduce(
     partial_bytes: float = 0,
     on_worker: Callable[[int], Callable[[Rows], Rows]] | None = None,
     fits: Callable[[Partial], bool] | None = None,
+    resumable: bool = True,
 ) -> Partial:
     """Run `task(i)()` for each i, pass its rows to `deliver(i, rows)`, and return the merged partial results.
 
     On a cluster, `on_worker(i)(rows)` runs on the worker first, and returns what is left to deliver.
     `fits` says whether a partial result from a checkpoint has the shapes that kernels will rely on.
+    Tasks that write their own outputs are not `resumable`, since a checkpoint holds only what tasks return.
     """
     tree = MergeTree(n_tasks, merge)
     client = active_client() if n_tasks > 1 else None
-    # Rows that workers write never reach the driver, so a checkpoint could not restore them.
-    with nullcontext(deliver) if client and on_worker else checkpointed(tree, task, deliver, label, fits) as deliver:
+    resumable = resumable and not (client and on_worker)
+    with checkpointed(tree, task, deliver, label, fits) if resumable else nullcontext(deliver) as deliver:
         if client:
             from .cluster.subtrees import reduce_on_cluster  # distributed is optional, and slow to import
 

@@ -1,5 +1,6 @@
 """Per-cell arrays: in memory where the budget allows, otherwise in a temporary file that is removed with the array."""
 
+import mmap
 import os
 import shutil
 import tempfile
@@ -19,19 +20,25 @@ IN_MEMORY_SHARE = 0.25  # of the budget, for any one result
 SMALL = 2**26  # bytes; a larger result must also fit well within what is free
 
 
-def scratch_folder(n_bytes: float, owner: object) -> Path:
-    """Make a private folder with room for `n_bytes`. It is removed when `owner` is garbage collected, or at exit."""
+def require_scratch(n_bytes: float) -> None:
+    """Refuse, before any work, a step whose `n_bytes` do not fit in the scratch folder."""
     try:
         settings.scratch.mkdir(parents=True, exist_ok=True)
-        room = shutil.disk_usage(settings.scratch).free
-        if room < n_bytes:
+        if (room := shutil.disk_usage(settings.scratch).free) < n_bytes:
             raise OSError(f"it has {budget.format_size(room)} free")
-        folder = Path(tempfile.mkdtemp(prefix="scdimred-", dir=settings.scratch))
+        if not os.access(settings.scratch, os.W_OK):
+            raise OSError("it cannot be written")
     except OSError as error:
         raise InputError(
             f"Cannot put {budget.format_size(n_bytes)} in the scratch folder {settings.scratch}: {error}. "
             "Point sd.settings.scratch, or compute.scratch, at another disk."
         ) from error
+
+
+def scratch_folder(n_bytes: float, owner: object) -> Path:
+    """Make a private folder with room for `n_bytes`. It is removed when `owner` is garbage collected, or at exit."""
+    require_scratch(n_bytes)
+    folder = Path(tempfile.mkdtemp(prefix="scdimred-", dir=settings.scratch))
     weakref.finalize(owner, _remove, folder, os.getpid())
     return folder
 
@@ -80,10 +87,17 @@ class ScratchArray:
 
 def allocate(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray | ScratchArray:
     """Return an empty per-cell array, in memory if it fits and otherwise in scratch. A 1-D one is always in memory."""
+    return np.empty(shape, dtype) if stays_in_memory(shape, dtype) else ScratchArray(shape, dtype)
+
+
+def stays_in_memory(shape: tuple[int, ...], dtype: DTypeLike) -> bool:
     n_bytes = prod(shape) * np.dtype(dtype).itemsize
-    if len(shape) == 1 or (budget.fits(n_bytes, IN_MEMORY_SHARE) and n_bytes <= max(budget.free() / 3, SMALL)):
-        return np.empty(shape, dtype)
-    return ScratchArray(shape, dtype)
+    return len(shape) == 1 or (budget.fits(n_bytes, IN_MEMORY_SHARE) and n_bytes <= max(budget.free() / 3, SMALL))
+
+
+def is_mapped(array: object) -> bool:
+    """Whether this is a read-only memory map of a file, as from `np.load(path, mmap_mode="r")`."""
+    return isinstance(array, np.memmap) and array.mode == "r"
 
 
 def read_rows(array: Any, rows: slice, dtype: DTypeLike = np.float32) -> np.ndarray:
@@ -91,4 +105,10 @@ def read_rows(array: Any, rows: slice, dtype: DTypeLike = np.float32) -> np.ndar
     piece = array[rows]
     if hasattr(piece, "compute"):
         piece = piece.compute(scheduler="synchronous")
+    if is_mapped(piece):  # its pages would stay resident, and count against the budget
+        values = np.array(piece, dtype, order="C")
+        while not isinstance(piece, mmap.mmap):
+            piece = piece.base
+        piece.madvise(mmap.MADV_DONTNEED)
+        return values
     return np.ascontiguousarray(piece, dtype)

@@ -10,15 +10,16 @@ from sklearn.base import ClusterMixin
 from sklearn.utils.validation import check_is_fitted
 
 from ..clustering.auto import Pieces, join_pieces
-from ..clustering.leiden import Level, leiden_each
+from ..clustering.leiden import leiden_each
 from ..clustering.sizes import renumber_by_size
 from ..clustering.tree import LEVELS
 from ..decomposition.pca import PCA
 from ..errors import InputError, check_choice, check_numbers
-from ..graph.build import SMALLEST_SKETCH, Graph, sketch_graph, sketch_size_for, whole_graph
+from ..graph.build import SMALLEST_SKETCH, Graph, sketch_graph, whole_graph
+from ..graph.effort import Accuracy
 from ..graph.placement import vote_labels
-from ..graph.points import METRICS
-from ..integration.transfer import neighbors_in
+from ..graph.points import METRICS, Points
+from ..integration.transfer import landmarks, neighbors_in
 from ..matrix.matrix import Matrix
 from ..matrix.row_arrays import Embedding
 from ..matrix.scan import load_dense
@@ -32,7 +33,7 @@ class Leiden(ClusterMixin, MatrixEstimator):
     """Cluster the cells by their neighbour graph, as `pp.neighbors` and `tl.leiden` do.
 
     `fit` sets `labels_`, with 0 for the largest cluster, `n_clusters_`, the measured `recall_` of the neighbour search,
-    and the `route_`: "whole", or "sketch" if the graph of all cells would not fit the memory budget.
+    and the `route_`: "whole", or "sketch" with `sketch_size`.
 
     Parameters
     ----------
@@ -82,10 +83,10 @@ class Leiden(ClusterMixin, MatrixEstimator):
         self._pca = PCA(self.n_pcs, seed=self._seed) if reduces else None
         with renaming(n_comps="n_pcs"):
             points = self._pca.fit_transform(matrix) if self._pca else _DenseRows(matrix)
-        graph, self.recall_ = self._graph(points)
-        self._nodes, self.route_ = graph.at_nodes(points), graph.route
-        self.labels_ = self._cluster(graph, matrix)
-        self._node_labels = self.labels_ if graph.rows is None else self.labels_[graph.rows]
+        graph, accuracy = self._graph(points)
+        self.recall_, self.route_, self.labels_ = accuracy.recall, graph.route, self._cluster(graph, points, matrix)
+        voters = landmarks(points, self._seed) if graph.rows is None else graph.rows
+        self._nodes, self._node_labels = Points(points, "euclidean").take(voters), self.labels_[voters]
         self.n_clusters_ = int(self.labels_.max()) + 1
         return self
 
@@ -108,23 +109,22 @@ class Leiden(ClusterMixin, MatrixEstimator):
         if not isinstance(self.n_iterations, Integral) or self.n_iterations == 0:
             raise InputError(f"n_iterations={self.n_iterations!r} must be 1 or more, or -1 for no limit.")
 
-    def _graph(self, points: Embedding) -> tuple[Graph, float]:
-        n_cells, width = points.shape
-        size = self.sketch_size or sketch_size_for(n_cells, width, self._k) or n_cells
-        if size < n_cells:
-            return sketch_graph(points, size, self._k, self.metric, self._seed)
-        graph, _, recall = whole_graph(points, self._k, self.metric, self._seed)
-        return graph, recall
+    def _graph(self, points: Embedding) -> tuple[Graph, Accuracy]:
+        if self.sketch_size and self.sketch_size < points.shape[0]:
+            return sketch_graph(points, self.sketch_size, self._k, self.metric, self._seed)
+        graph, _, accuracy = whole_graph(points, self._k, self.metric, self._seed)
+        return graph, accuracy
 
-    def _cluster(self, graph: Graph, matrix: Matrix) -> np.ndarray:
-        level = Level.of(graph.connectivities)
+    def _cluster(self, graph: Graph, points: Embedding, matrix: Matrix) -> np.ndarray:
         if self.resolution != "auto":
-            (labels,) = leiden_each(level, [float(self.resolution)], n_iterations=self.n_iterations, seed=self._seed)
+            (labels,) = leiden_each(
+                graph.connectivities, [float(self.resolution)], n_iterations=self.n_iterations, seed=self._seed
+            )
             renumber_by_size(labels := graph.extend_labels(labels))
             return labels
         values = matrix.unscaled().take(slice(None) if graph.rows is None else graph.rows)
         expression = values.unlogged(held.base) if (held := kind_of(values)).kind == "log" else None
-        pieces = Pieces.of(level, self._nodes, expression, self.n_iterations, self._seed)
+        pieces = Pieces.of(graph.connectivities, graph.in_graph(points), expression, self.n_iterations, self._seed)
         leaves = graph.extend_labels(pieces.labels)
         tree = join_pieces(pieces, Groups(leaves, pieces.labels.max() + 1).sizes()).tree
         return tree.cut(tree.n_clusters_at(LEVELS[""]))[leaves].astype(np.int32)

@@ -1,35 +1,36 @@
-"""Building the neighbour graph: of all cells if that fits the budget, otherwise of a sketch (a subsample)."""
+"""Building the neighbour graph, of all cells or of a sketch (a subsample)."""
 
 from dataclasses import dataclass
 
 import numpy as np
-import scipy.sparse as sp
 
-from ..clustering.leiden import BYTES_PER_EDGE, BYTES_PER_NODE
 from ..engine import budget
-from ..engine.scratch import allocate, read_rows
+from ..engine.scratch import allocate, read_rows, require_scratch, stays_in_memory
 from ..engine.threads import spans, thread_map
 from ..matrix.row_arrays import Embedding, RowArray
-from .connectivities import connectivities, connectivities_bytes, distance_matrix
+from ..partitions.adjacency import UNPARTITIONED, Adjacency, Rows, partition_bounds
+from ..partitions.storage import for_cluster
+from .connectivities import connectivities, connectivities_bytes
+from .effort import Accuracy, target_for
 from .knn import TASK_BYTES, Index, Neighbors, nearest_neighbors, search_bytes
 from .placement import TASK_ROWS, place_points, vote_labels
 from .points import Points
+from .regions import neighbor_graph, search_task_bytes
 from .sketch import choose_sketch
 
-WHOLE_SHARE, SKETCH_SHARE = 0.75, 0.4  # of the budget; the rest is for the names and other per-cell results
-COLUMN_BYTES = 32  # what every cell keeps in memory on either route
-SMALLEST_SKETCH, LARGEST_SKETCH = 2000, 2**20
+SMALLEST_SKETCH = 2000
 ANCHORS = 12
+ORDER_BYTES = 12  # for each cell of a partitioned graph: its node, the reverse, and a copy of one of them
 
 
 @dataclass(frozen=True)
 class Graph:
-    """A neighbour graph: symmetric float32 CSR `connectivities` among all cells, or the sorted `rows` of a sketch.
+    """A neighbour graph: symmetric `connectivities` among all cells, or the sorted `rows` of a sketch.
 
     With a sketch, `anchors` lists every cell's nearest nodes. A cell that is in the sketch lists only itself.
     """
 
-    connectivities: sp.csr_matrix
+    connectivities: Adjacency
     rows: np.ndarray | None = None
     anchors: RowArray | None = None
 
@@ -45,10 +46,10 @@ class Graph:
         """Extend a layout from the graph's nodes to all cells."""
         return layout if self.anchors is None else place_points(layout, self.anchors)
 
-    def at_nodes(self, per_cell: Embedding) -> np.ndarray:
-        """Return the rows of an embedding that are nodes of the graph, as float32."""
+    def in_graph(self, per_cell: Embedding) -> Embedding:
+        """Return the rows of an embedding whose cells are in the graph. They are checked as they are read."""
         points = Points(per_cell, "euclidean")
-        return points[0 : len(points)] if self.rows is None else points.take(self.rows)
+        return points if self.rows is None else points.take(self.rows)
 
     def matches_anchors(self) -> bool:
         """Whether `anchors` still has the cells of the sketch at `rows`."""
@@ -63,38 +64,63 @@ class Graph:
         return all(thread_map(matches, spans(anchors.shape[0], TASK_ROWS)))
 
 
-def sketch_size_for(n_cells: int, n_dims: int, k: int) -> int | None:
-    """Return the size of sketch that fits the budget, with clustering and layout; None if the whole graph fits."""
-    cell_bytes, columns = _cell_bytes(n_dims, k), COLUMN_BYTES * n_cells
-    spare = budget.usable() - budget.held()
-    if budget.fits(n_cells * cell_bytes, WHOLE_SHARE) and n_cells * (cell_bytes - 4 * n_dims) + columns <= spare:
-        return None
-    smallest = SMALLEST_SKETCH * cell_bytes / SKETCH_SHARE
-    budget.require(max(columns - budget.held(), 0) + smallest, f"The neighbour graph of {n_cells:,} cells")
-    room = min(SKETCH_SHARE * (budget.usable() - columns), WHOLE_SHARE * spare)
-    return min(int(room / cell_bytes), LARGEST_SKETCH)
+def whole_graph(
+    embedding: Embedding, k: int, metric: str, seed: int, recall: float | None = None
+) -> tuple[Graph, Adjacency, Accuracy]:
+    """Return the graph of each cell's `k` nearest neighbours, their distances, and the search's measured accuracy."""
+    n_cells, n_dims = Points(embedding, metric).shape
+    purpose, target = f"A graph of {n_cells:,} cells with {k + 1} neighbours", target_for(n_cells, recall)
+    budget.require(graph_bytes(n_cells, n_dims, k), purpose)
+    if n_cells <= UNPARTITIONED:
+        found = nearest_neighbors(embedding, k, metric=metric, seed=seed, target=target)
+        distances, accuracy = _as_graph(found), found.accuracy
+    else:
+        n_bytes = scratch_bytes(n_cells, n_dims, k)
+        if for_cluster(n_cells) or not stays_in_memory((n_bytes // 2, 1), np.uint8):
+            require_scratch(n_bytes)
+        distances, accuracy = neighbor_graph(embedding, k, metric, seed, target)
+    return Graph(connectivities(distances)), distances, accuracy
 
 
-def whole_graph(embedding: Embedding, k: int, metric: str, seed: int) -> tuple[Graph, sp.csr_matrix, float]:
-    """Return the graph of each cell's `k` nearest neighbours, their distances as CSR, and the measured recall."""
-    _require(embedding.shape[0], embedding.shape[1], k)
-    indices, distances, recall = nearest_neighbors(embedding, k, metric=metric, seed=seed)
-    return Graph(connectivities(indices, distances)), distance_matrix(indices, distances), recall
+def graph_bytes(n_cells: int, n_dims: int, k: int) -> float:
+    """Return the least memory in which the graph of all cells can be built."""
+    if n_cells <= UNPARTITIONED:
+        return _in_memory_bytes(n_cells, n_dims, k)
+    linking = connectivities_bytes(int(partition_bounds(n_cells)[1]), k)
+    return ORDER_BYTES * n_cells + max(search_task_bytes(n_cells, n_dims, k), linking)
 
 
-def sketch_graph(embedding: Embedding, size: int, k: int, metric: str, seed: int) -> tuple[Graph, float]:
-    """Return the graph of a sketch of about `size` cells, and the lower of its recall and that of the anchors."""
+def scratch_bytes(n_cells: int, n_dims: int, k: int) -> int:
+    """Return the most scratch that a partitioned graph takes: as it is indexed, searched, linked, clustered or drawn."""
+    return round(n_cells * max(8.4 * n_dims + 4, 4.4 * n_dims + 8 * k + 4, 41 * k + 12))
+
+
+def _in_memory_bytes(n_cells: int, n_dims: int, k: int) -> int:
+    return max(search_bytes(n_cells, n_dims, k), connectivities_bytes(n_cells, k))
+
+
+def _as_graph(found: Neighbors) -> Adjacency:
+    """Return lists of neighbours as a graph, without copying. As in scanpy, each row stays nearest first."""
+    indptr = np.arange(0, found.indices.size + 1, found.indices.shape[1])
+    return Adjacency.of(Rows(indptr, found.indices.reshape(-1), found.distances.reshape(-1)).to_csr(len(indptr) - 1))
+
+
+def sketch_graph(
+    embedding: Embedding, size: int, k: int, metric: str, seed: int, recall: float | None = None
+) -> tuple[Graph, Accuracy]:
+    """Return the graph of a sketch of about `size` cells, and the worse of its accuracy and that of the anchors."""
     points = Points(embedding, metric)
-    _require(size, points.shape[1], k)
+    n_bytes = 4 * size * points.shape[1] + _in_memory_bytes(size, points.shape[1], k)
+    budget.require(n_bytes, f"A sketch of {size:,} cells with {k + 1} neighbours")
     rows = choose_sketch(points, size, seed)
-    anchors, (indices, distances, recall) = _search_sketch(points, rows, k, seed)
-    return Graph(connectivities(indices, distances), rows, anchors), recall
+    anchors, found = _search_sketch(points, rows, k, seed, target_for(0, recall))
+    return Graph(connectivities(_as_graph(found)), rows, anchors), found.accuracy
 
 
-def _search_sketch(points: Points, rows: np.ndarray, k: int, seed: int) -> tuple[RowArray, Neighbors]:
+def _search_sketch(points: Points, rows: np.ndarray, k: int, seed: int, target: Accuracy) -> tuple[RowArray, Neighbors]:
     """Find the anchors of all cells, and the neighbours within the sketch."""
     index = Index(points.take(rows), metric=points.metric, seed=seed)
-    effort = index.tune(points.array, ANCHORS)
+    effort = index.tune(points.array, ANCHORS, target)
     anchors = allocate((len(points), ANCHORS), np.int32)
 
     def find_anchors(block: slice) -> None:
@@ -107,16 +133,5 @@ def _search_sketch(points: Points, rows: np.ndarray, k: int, seed: int) -> tuple
         anchors[block] = listed
 
     thread_map(find_anchors, points.blocks(), label="Matching cells to the sketch", task_bytes=TASK_BYTES)
-    found = index.among_themselves(k)
-    return anchors, found._replace(recall=min(found.recall, effort.recall))
-
-
-def _cell_bytes(n_dims: int, k: int) -> int:
-    """Return the peak bytes per node over all steps, with its embedding, assuming that no neighbour is mutual."""
-    clustering = 8 * k + 2 * k * (8 + BYTES_PER_EDGE) + BYTES_PER_NODE
-    return 4 * n_dims + max(search_bytes(1, n_dims, k), connectivities_bytes(1, k), clustering)
-
-
-def _require(n_nodes: int, n_dims: int, k: int) -> None:
-    node_bytes = _cell_bytes(n_dims, k) - 4 * n_dims  # the embedding is in the account already
-    budget.require(n_nodes * node_bytes, f"A graph of {n_nodes:,} cells with {k + 1} neighbours")
+    found = index.among_themselves(k, target)
+    return anchors, found._replace(accuracy=min(found.accuracy, effort.accuracy, key=lambda each: each.recall))

@@ -1,10 +1,15 @@
 """UMAP's fuzzy graph, built from lists of neighbours directly in CSR form."""
 
+from dataclasses import replace
+from functools import partial
+
 import numpy as np
-import scipy.sparse as sp
 
 from ..engine.jit import kernel
 from ..engine.threads import spans, thread_map
+from ..partitions.adjacency import Adjacency, Partition, Rows
+from ..partitions.shuffle import collect, deal
+from ..partitions.storage import Parts
 
 TOLERANCE = 1e-5  # of the sum of a row's memberships
 SMALLEST_SCALE = 1e-3  # of the mean distance
@@ -12,38 +17,62 @@ MOST_STEPS = 64
 TASK_ROWS = 2**13
 
 
-def connectivities(indices: np.ndarray, distances: np.ndarray) -> sp.csr_matrix:
-    """Return the fuzzy union `w + wᵀ − w wᵀ` of the memberships `w`, as float32 CSR with sorted indices.
+def connectivities(distances: Adjacency) -> Adjacency:
+    """Return the fuzzy union `w + wᵀ − w wᵀ` of the memberships `w`, with each row's edges sorted.
 
-    Each input row lists a point's neighbours, nearest first, without the point itself.
+    Each row of `distances` lists the same number of neighbours, nearest first, without the node itself.
     """
-    n_points = len(indices)
-    weights = memberships(distances)
-    index_type = np.int32 if 2 * indices.size < 2**31 else np.int64
-    incoming = _transpose(indices, weights, np.zeros(n_points + 2, index_type))
-    indptr, tasks = np.zeros(n_points + 1, index_type), spans(n_points, TASK_ROWS)
-
-    def unite(columns: np.ndarray, values: np.ndarray) -> None:
-        thread_map(
-            lambda rows: _unite(indices, weights, *incoming, rows.start, rows.stop, indptr, columns, values), tasks
-        )
-
-    unite(np.empty(0, np.int32), np.empty(0, np.float32))
-    np.cumsum(indptr, out=indptr)
-    columns, values = np.empty(indptr[-1], np.int32), np.empty(indptr[-1], np.float32)
-    unite(columns, values)
-    return _square(values, columns, indptr)
+    count, n_nodes, n_edges = len(distances.parts), distances.n_nodes, distances.n_edges
+    if not distances.is_partitioned:
+        indices, weights = _outgoing(Rows(*distances.parts[0]))
+        sources = np.arange(n_nodes, dtype=np.int32).repeat(indices.shape[1])
+        return Adjacency.of(_united(indices, weights, 0, indices.ravel(), sources, weights.ravel()).to_csr(n_nodes))
+    weights, reversed_edges = Parts(count, 4 * n_edges, n_nodes), Parts(count, 12 * n_edges, n_nodes)
+    deal_edges = partial(_deal_edges, int(distances.bounds[1]), weights, reversed_edges)
+    distances.map(deal_edges, label="Weighing edges", per_edge=48)
+    united = Parts(count, 13 * n_edges, n_nodes)  # about four in ten edges are mutual
+    sizes = distances.map(partial(_unite_partition, weights, reversed_edges, united), label="Linking", per_edge=96)
+    return replace(distances, parts=united, sizes=np.array(sizes))
 
 
-def distance_matrix(indices: np.ndarray, distances: np.ndarray) -> sp.csr_matrix:
-    """Return the neighbour lists as CSR, without copying. As in scanpy, each row stays nearest first."""
-    indptr = np.arange(0, indices.size + 1, indices.shape[1], dtype=np.int32 if indices.size < 2**31 else np.int64)
-    return _square(distances.reshape(-1), indices.reshape(-1), indptr)
+def _outgoing(distances: Rows) -> tuple[np.ndarray, np.ndarray]:
+    """Return each node's neighbours and its memberships of them, as tables."""
+    shape = len(distances.indptr) - 1, -1
+    return distances.indices.reshape(shape), memberships(distances.data.reshape(shape))
+
+
+def _deal_edges(partition_nodes: int, weights: Parts, reversed_edges: Parts, part: Partition) -> None:
+    """Send each edge to the partition of the node that it leads to."""
+    indices, own = _outgoing(part.edges)
+    sources, targets = np.arange(part.nodes.start, part.nodes.stop, dtype=np.int32), indices.ravel()
+    edges = targets, sources.repeat(indices.shape[1]), own.ravel()
+    weights[part.number], reversed_edges[part.number] = (own,), deal(targets // partition_nodes, len(weights), *edges)
+
+
+def _unite_partition(weights: Parts, reversed_edges: Parts, united: Parts, part: Partition) -> int:
+    (own,), incoming = weights[part.number], collect(reversed_edges, part.number)
+    united[part.number] = rows = _united(part.edges.indices.reshape(own.shape), own, part.nodes.start, *incoming)
+    return len(rows.data)
+
+
+def _united(indices: np.ndarray, weights: np.ndarray, first: int, *incoming: np.ndarray) -> Rows:
+    """Return the union for the nodes from `first` on, given their incoming edges' targets, sources and weights."""
+    n_nodes, most_edges = len(indices), indices.size + len(incoming[0])
+    index_type = np.int32 if most_edges < 2**31 else np.int64
+    by_target = _by_target(*incoming, first, np.zeros(n_nodes + 2, index_type))
+
+    def unite(nodes: slice) -> Rows:
+        room = indices[nodes].size + by_target[0][nodes.stop] - by_target[0][nodes.start] + 1
+        rows = Rows(np.zeros(nodes.stop - nodes.start + 1, index_type), np.empty(room, "i4"), np.empty(room, "f4"))
+        _unite(indices[nodes], weights[nodes], by_target[0][nodes.start :], by_target[1], *rows)
+        return Rows(rows.indptr, rows.indices[: rows.indptr[-1]], rows.data[: rows.indptr[-1]])
+
+    return Rows.stacked(thread_map(unite, spans(n_nodes, TASK_ROWS)))
 
 
 def connectivities_bytes(n_points: int, k: int) -> int:
     """Return the peak memory of `connectivities` and its input, assuming that no neighbour is mutual."""
-    return n_points * (36 * k + 8)
+    return n_points * (56 * k + 8)
 
 
 def memberships(distances: np.ndarray) -> np.ndarray:
@@ -51,10 +80,6 @@ def memberships(distances: np.ndarray) -> np.ndarray:
     weights = np.empty(distances.shape, np.float32)
     thread_map(lambda rows: _memberships(distances[rows], weights[rows]), spans(len(weights), TASK_ROWS))
     return weights
-
-
-def _square(values: np.ndarray, columns: np.ndarray, indptr: np.ndarray) -> sp.csr_matrix:
-    return sp.csr_matrix((values, columns, indptr), shape=(len(indptr) - 1,) * 2)
 
 
 @kernel(inline=True)
@@ -111,21 +136,21 @@ def _memberships(distances: np.ndarray, weights: np.ndarray) -> None:
 
 
 @kernel
-def _transpose(indices: np.ndarray, weights: np.ndarray, ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """List each point's incoming edges, by ascending row, as pairs of the row and the bits of the weight."""
-    n_rows, k = indices.shape
-    for row in range(n_rows):
-        for column in range(k):
-            ends[np.uint32(indices[row, column] + 2)] += 1
-    for row in range(n_rows):
+def _by_target(
+    targets: np.ndarray, sources: np.ndarray, weights: np.ndarray, first: int, ends: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Sort edges by target, keeping ties in place, as pairs of the source and the bits of the weight."""
+    for target in targets:
+        ends[np.uint32(target - first + 2)] += 1
+    for row in range(len(ends) - 2):
         ends[row + 2] += ends[row + 1]
-    edges = np.empty((indices.size, 2), np.int32)  # side by side: one cache miss an edge
-    for row in range(n_rows):
-        for column in range(k):
-            point = np.uint32(indices[row, column] + 1)
-            at = np.uint64(ends[point])
-            edges[at, 0], edges[at, 1] = row, np.float32(weights[row, column]).view(np.int32)
-            ends[point] += 1
+    edges = np.empty((len(targets) + 1, 2), np.int32)  # side by side: one cache miss an edge
+    edges[-1] = 0
+    for edge in range(len(targets)):
+        row = np.uint32(targets[edge] - first + 1)
+        at = np.uint64(ends[row])
+        edges[at, 0], edges[at, 1] = sources[edge], np.float32(weights[edge]).view(np.int32)
+        ends[row] += 1
     return ends, edges
 
 
@@ -135,32 +160,28 @@ def _unite(
     weights: np.ndarray,
     starts: np.ndarray,
     incoming: np.ndarray,
-    first: int,
-    last: int,
     indptr: np.ndarray,
     columns: np.ndarray,
     values: np.ndarray,
 ) -> None:
-    """Merge each row's outgoing and incoming edges. If `columns` is empty, only count them into `indptr`."""
-    k = indices.shape[1]
+    """Merge each row's outgoing edges with its incoming ones, which are sorted by source."""
+    k, filled = indices.shape[1], 0
     own, own_weights = np.full(k + 1, 2**31 - 1, np.int32), np.zeros(k + 1, np.float32)
-    for row in range(first, last):
+    for row in range(len(indices)):
         for column in range(k):
             point, rank = indices[row, column], 0
             for other in range(k):
                 rank += indices[row, other] < point
             own[rank], own_weights[rank] = point, weights[row, column]
-        mine, theirs, end, count = 0, starts[row], starts[row + 1], 0
+        mine, theirs, end = 0, starts[row], starts[row + 1]
         while mine < k or theirs < end:
-            at = np.uint64(min(theirs, len(incoming) - 1))
+            at = np.uint64(theirs)
             left, right = own[np.uint64(mine)], incoming[at, 0] if theirs < end else own[k]
             out = own_weights[np.uint64(mine)] * np.float32(left <= right)
             back = np.int32(incoming[at, 1]).view(np.float32) * np.float32(right <= left)
             weight = out + back - out * back
-            if len(columns) and weight > 0:
-                columns[indptr[row] + count], values[indptr[row] + count] = min(left, right), weight
-            count += weight > 0
+            columns[np.uint64(filled)], values[np.uint64(filled)] = min(left, right), weight
+            filled += weight > 0
             mine += left <= right
             theirs += right <= left
-        if not len(columns):
-            indptr[row + 1] = count
+        indptr[row + 1] = filled

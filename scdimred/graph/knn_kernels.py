@@ -8,7 +8,18 @@ import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
 
 from ..engine.jit import kernel
-from ..engine.simd import WIDTH, add_squared_gap, aligned_zeros, less_bits, load, shift_in, splat, store, where_less
+from ..engine.simd import (
+    WIDTH,
+    add_squared_gap,
+    aligned_zeros,
+    less_bits,
+    load,
+    prefetch,
+    shift_in,
+    splat,
+    store,
+    where_less,
+)
 
 ROWS = 6  # compared with a panel at once: their sums fill the registers
 
@@ -104,63 +115,87 @@ def _scan_list(
 
 
 @kernel
-def search_lists(
+def search_homes(
     queries: np.ndarray,
-    query_panels: np.ndarray,
     homes: np.ndarray,
     own: np.ndarray,
+    to_home: np.ndarray,
+    squares: np.ndarray,
+    found: np.ndarray,
+    last: int,
     centers: np.ndarray,
     starts: np.ndarray,
     panels: np.ndarray,
     points: np.ndarray,
-    reach: float,
-    last: int,
-    squares: np.ndarray,
-    found: np.ndarray,
 ) -> None:
-    """Fill `squares` and `found` up to column `last` with each query's nearest points, except its `own` row.
+    """Fill `squares` and `found` up to column `last` from each query's home list, leaving out its `own` row.
 
-    A query scans its home list, then each list whose centre is nearer, in squared distance, than the home centre plus
-    `reach` times its worst neighbour so far. What it finds does not depend on the other queries.
+    Also write its squared distance from that list's centre to `to_home`.
     """
-    n_queries, n_lists = len(queries), len(centers)
-    tile = np.empty((ROWS, WIDTH), np.float32)
-    members = np.empty((ROWS, n_queries + ROWS), np.uint32)
-    counts, lists = np.empty(ROWS, np.int64), np.empty(ROWS, np.uint32)
-    to_home, limits = np.empty(n_queries, np.float32), np.empty(len(query_panels) * WIDTH, np.float32)
-
-    count = 0
-    for query in range(n_queries):
-        members[0, count] = query
+    tile, members, count = np.empty((ROWS, WIDTH), np.float32), np.empty(len(queries) + ROWS, np.uint32), 0
+    for query in range(len(queries)):
+        members[count], home, total = query, homes[query], np.float32(0)
         count += 1
-        home = homes[query]
-        if query + 1 == n_queries or homes[query + 1] != home:
-            _scan_list(queries, members[0], count, own, panels, points, starts[home:], last, squares, found, tile)
-            count = 0
-    for query in range(n_queries):
-        total = np.float32(0)
         for dim in range(queries.shape[1]):
-            gap = queries[query, dim] - centers[homes[query], dim]
+            gap = queries[query, dim] - centers[home, dim]
             total += gap * gap
         to_home[query] = total
-        limits[query] = total + reach * squares[query, last]
+        if query + 1 == len(queries) or homes[query + 1] != home:
+            _scan_list(queries, members, count, own, panels, points, starts[home:], last, squares, found, tile)
+            count = 0
+
+
+@kernel
+def search_nearby(
+    queries: np.ndarray,
+    homes: np.ndarray,
+    own: np.ndarray,
+    to_home: np.ndarray,
+    squares: np.ndarray,
+    found: np.ndarray,
+    last: int,
+    centers: np.ndarray,
+    starts: np.ndarray,
+    panels: np.ndarray,
+    points: np.ndarray,
+    chosen: np.ndarray,
+    query_panels: np.ndarray,
+    reach: float,
+) -> None:
+    """Improve the neighbours of the `chosen` queries from the lists within their reach, other than their homes.
+
+    A list is within reach if its centre is nearer, in squared distance, than the home centre plus `reach` times the
+    worst neighbour so far. What a query finds does not depend on the other queries.
+    """
+    n_chosen, n_lists, n_panels = len(chosen), len(centers), -(-len(chosen) // WIDTH)
+    tile, limits = np.empty((ROWS, WIDTH), np.float32), np.zeros(n_panels * WIDTH, np.float32)
+    places, members = np.empty((ROWS, n_chosen + 1), np.uint32), np.empty(n_chosen + ROWS, np.uint32)
+    counts, lists, skipped = np.empty(ROWS, np.int64), np.empty(ROWS, np.uint32), np.empty(n_chosen, np.int32)
+    for place in range(n_chosen):
+        prefetch(queries, chosen[min(place + ROWS, n_chosen - 1)] * queries.shape[1])
+        query, (panel, lane) = np.uint64(chosen[place]), divmod(np.uint64(place), np.uint64(WIDTH))
+        limits[place], skipped[place] = to_home[query] + reach * squares[query, last], homes[query]
+        for dim in range(queries.shape[1]):
+            query_panels[panel, dim, lane] = queries[query, dim]
 
     for first in range(0, n_lists, ROWS):
         n_rows = min(ROWS, n_lists - first)
         for row in range(ROWS):
             lists[row], counts[row] = first + min(row, n_rows - 1), 0
-        for panel in range(len(query_panels)):
+        for panel in range(n_panels):
             _compare(centers, lists, 0, query_panels, panel, tile)
             for row in range(n_rows):
                 hits = less_bits(load(tile, row * WIDTH), load(limits, panel * WIDTH))
                 while hits:
-                    query = panel * WIDTH + trailing_zeros(hits)
+                    place = panel * WIDTH + trailing_zeros(hits)
                     hits &= hits - 1
-                    members[row, counts[row]] = query
-                    counts[row] += homes[query] != first + row
+                    places[row, counts[row]] = place
+                    counts[row] += skipped[place] != first + row
         for row in range(n_rows):
-            bounds = starts[first + row :]
-            _scan_list(queries, members[row], counts[row], own, panels, points, bounds, last, squares, found, tile)
             for member in range(counts[row]):
-                visitor = members[row, member]
-                limits[visitor] = to_home[visitor] + reach * squares[visitor, last]
+                members[member] = chosen[places[row, member]]
+            bounds = starts[first + row :]
+            _scan_list(queries, members, counts[row], own, panels, points, bounds, last, squares, found, tile)
+            for member in range(counts[row]):
+                query = members[member]
+                limits[places[row, member]] = to_home[query] + reach * squares[query, last]

@@ -4,22 +4,27 @@ Updates are synchronous: in an epoch each node moves only itself, using the othe
 epoch. So tasks share nothing, their order does not matter, and a tile of nodes steps together in SIMD.
 """
 
+from contextlib import closing
 from functools import partial
-from typing import Any
+from math import ceil
+from typing import NamedTuple
 
 import numpy as np
-import scipy.sparse as sp
 
+from ..engine.checkpoints import resumable_loop
 from ..engine.jit import kernel
-from ..engine.threads import spans, thread_map
+from ..engine.progress import Progress
+from ..engine.settings import settings
+from ..engine.threads import spans
+from ..partitions.adjacency import CHUNK_NODES, Adjacency
+from ..partitions.storage import SharedArray
+from ..partitions.tasks import cluster_threads, task_map
+from .partners import TILE, Partners
 
-TILE = 256
-TASK_NODES = 32 * TILE
+TASK_NODES = 32 * TILE  # a task is a multiple of this; the layout does not depend on how the nodes are cut
+MOST_TASK_BLOCKS = 16
 CROWD = 2**15  # the pool of negative samples, drawn anew in each epoch; a tile reads runs of it
-MOST_STEPS = 32
 LONGEST_PUSH = 4.0
-NOBODY = 2**32 - 1
-GOLDEN = 0.6180339887498949  # advancing phases by this samples each edge evenly over the epochs
 
 
 def curve_parameters(spread: float, min_dist: float) -> tuple[float, float]:
@@ -33,11 +38,12 @@ def curve_parameters(spread: float, min_dist: float) -> tuple[float, float]:
 
 
 def layout_bytes(n_nodes: int, n_dims: int) -> int:
-    return n_nodes * (20 * n_dims + 32) + 12 * CROWD * n_dims
+    """Return the memory of a layout, beside its graph and its table of partners."""
+    return n_nodes * (12 * n_dims + 8) + 12 * CROWD * n_dims
 
 
 def optimize_layout(
-    graph: sp.csr_matrix,
+    graph: Adjacency,
     start: np.ndarray,
     *,
     a: float,
@@ -48,31 +54,65 @@ def optimize_layout(
     negative_sample_rate: int = 5,
     seed: int = 0,
 ) -> np.ndarray:
-    """Lay out a symmetric float32 CSR graph, from `start` scaled to fill [0, 10] on each axis."""
-    n_nodes, rng = len(start), np.random.default_rng(seed)
-    extent = np.ptp(start, axis=0)
-    now = np.ascontiguousarray((start - start.min(axis=0)) * (10 / np.where(extent > 0, extent, 1)), np.float32)
-    now += 1e-4 * rng.standard_normal(now.shape, np.float32)  # nodes at one spot feel no force from each other
-    following, phases = np.empty_like(now), rng.random(n_nodes, np.float32)
+    """Lay out a symmetric graph. `start` has a row for each node, and is overwritten; the result has one for each cell."""
+    n_nodes, partners = graph.n_nodes, Partners.of(graph, n_epochs, seed)
+    _fill_box(start, np.random.default_rng(seed))
+    now, following = SharedArray.of(start), SharedArray.empty(start.shape, np.float32, resident=True)
+    if threads := 0 if now.bound_to_process else cluster_threads():
+        tasks = spans(n_nodes, TASK_NODES * ceil(n_nodes / threads / TASK_NODES))  # every task costs the scheduler time
+    else:
+        tasks = spans(n_nodes, TASK_NODES * min(ceil(n_nodes / settings.workers / TASK_NODES / 8), MOST_TASK_BLOCKS))
+    settled = a, b, n_epochs, alpha, gamma, negative_sample_rate, seed
+    with (
+        resumable_loop("UMAP", (start, graph.sizes, settled), start.shape) as loop,
+        closing(Progress("UMAP", n_epochs - loop.n_done)) as progress,
+    ):
+        if loop.n_done:
+            now[0:n_nodes] = loop.state
+        for epoch in range(loop.n_done, n_epochs):
+            rng = np.random.default_rng([seed, 1, epoch])
+            numbers = np.array([a, b, gamma, alpha * (1 - epoch / n_epochs)], np.float32)
+            forces = _Forces(negative_sample_rate, numbers, rng.integers(2**63, dtype=np.uint64))
+            crowd = rng.integers(n_nodes, size=min(CROWD, 4 * n_nodes) + TILE, dtype=np.uint32)
+            pool = crowd, now.whole().take(crowd, axis=0).T.copy()
+            task_map(partial(_move, partners, epoch, forces, pool, now, following), tasks)
+            now, following = following, now
+            loop.record(epoch + 1, now.whole)
+            progress.advance()
+    del following
+    return graph.to_cells(now.whole()) if graph.order is not None else np.array(now.whole())
 
-    # UMAP visits a node in proportion to its strength, which scales pull and push alike and so does not change where
-    # it comes to rest. Here all nodes take the mean number of steps, and the weaker ones take shorter steps.
-    strengths, heaviest = graph @ np.ones(n_nodes, np.float32), graph.data.max(initial=0) or 1.0
-    n_steps = int(np.clip(np.rint(strengths.mean() / heaviest), 1, MOST_STEPS))
-    paces = np.minimum(strengths / np.float32(heaviest * n_steps), 1)
-    edges = graph.indptr.astype(np.uint64), graph.indices.astype(np.int32, copy=False).view(np.uint32), graph.data
-    nodes, tasks = (strengths, paces, phases), spans(n_nodes, TASK_NODES)
 
-    def move(arguments: tuple[Any, ...], task: slice) -> None:
-        _epoch(task.start, task.stop, *edges, *nodes, n_steps, negative_sample_rate, *arguments)
+def _fill_box(places: np.ndarray, rng: np.random.Generator) -> None:
+    """Scale each axis to [0, 10], in place, and part the nodes that share a spot, which feel no force from each other."""
+    low, high = (np.array([extreme(axis) for axis in places.T]) for extreme in (np.min, np.max))
+    for rows in spans(len(places), CHUNK_NODES):
+        places[rows] = (places[rows] - low) * (10 / np.where(high > low, high - low, 1))
+        places[rows] += 1e-4 * rng.standard_normal(places[rows].shape, np.float32)
 
-    for epoch in range(n_epochs):
-        crowd = rng.integers(n_nodes, size=min(CROWD, 4 * n_nodes) + TILE, dtype=np.uint32)
-        numbers = np.array([a, b, gamma, alpha * (1 - epoch / n_epochs), epoch * GOLDEN % 1], np.float32)
-        state = numbers, rng.integers(2**63, dtype=np.uint64), crowd, now.take(crowd, axis=0).T.copy(), now, following
-        thread_map(partial(move, state), tasks)
-        now, following = following, now
-    return now
+
+class _Forces(NamedTuple):
+    """The settings of one epoch."""
+
+    n_negatives: int
+    numbers: np.ndarray  # a, b, gamma and the learning rate
+    key: np.uint64  # of the random choice of pushes
+
+
+def _move(
+    partners: Partners,
+    epoch: int,
+    forces: _Forces,
+    pool: tuple[np.ndarray, np.ndarray],
+    now: SharedArray,
+    following: SharedArray,
+    nodes: slice,
+) -> None:
+    places = now.whole()
+    for run, table, paces in partners.at(epoch, nodes):
+        moved = np.empty_like(places[run])
+        _epoch(run.start, table, paces, *forces, *pool, places, moved)
+        following[run] = moved
 
 
 @kernel(fast=True, inline=True)
@@ -89,35 +129,6 @@ def _power(x: np.float32, exponent: np.float32) -> np.float32:
     return rest * np.int32((np.int32(whole) + 127) << 23).view(np.float32)
 
 
-@kernel
-def _choose_partners(
-    first: int,
-    size: int,
-    indptr: np.ndarray,
-    neighbors: np.ndarray,
-    weights: np.ndarray,
-    strengths: np.ndarray,
-    phases: np.ndarray,
-    turn: np.float32,
-    partners: np.ndarray,
-) -> None:
-    """Choose the neighbour that attracts each node at each step, by systematic sampling of its edges by weight."""
-    n_steps = len(partners) - 1  # the last row takes what lies past the last step
-    partners.fill(NOBODY)
-    for lane in range(size):
-        node = np.uint64(first + lane)
-        partners[0, lane] = node
-        along, stretch = phases[node] + turn, np.float32(n_steps) / max(strengths[node], np.float32(1e-30))
-        along -= np.floor(along)
-        for edge in range(indptr[node], indptr[node + np.uint64(1)]):
-            partners[np.uint32(min(int(along), n_steps)), lane] = neighbors[edge]
-            along += stretch * weights[edge]
-    for step in range(1, n_steps):
-        before, chosen = partners[step - 1], partners[step]
-        for lane in range(size):
-            chosen[lane] = before[lane] if chosen[lane] == NOBODY else chosen[lane]  # a heavy edge gets several steps
-
-
 @kernel(fast=True, inline=True)
 def _advance(places: np.ndarray, gaps: np.ndarray, forces: np.ndarray, rates: np.ndarray, limit: np.float32) -> None:
     """Move the nodes along `gaps`, and zero `forces`, which next accumulates squared distances."""
@@ -131,41 +142,34 @@ def _advance(places: np.ndarray, gaps: np.ndarray, forces: np.ndarray, rates: np
 @kernel(fast=True)
 def _epoch(
     first: int,
-    last: int,
-    indptr: np.ndarray,
-    neighbors: np.ndarray,
-    weights: np.ndarray,
-    strengths: np.ndarray,
+    partners: np.ndarray,
     paces: np.ndarray,
-    phases: np.ndarray,
-    n_steps: int,
     n_negatives: int,
     numbers: np.ndarray,
     key: np.uint64,
     crowd: np.ndarray,
     crowd_places: np.ndarray,
     now: np.ndarray,
-    following: np.ndarray,
+    moved: np.ndarray,
 ) -> None:
-    a, b, gamma, rate, turn = numbers[0], numbers[1], numbers[2], numbers[3], numbers[4]
+    """Move the nodes from `first` on. `partners` is tiles × steps × TILE."""
+    a, b, gamma, rate = numbers[0], numbers[1], numbers[2], numbers[3]
     n_dims, one, tiny, limit = now.shape[1], np.float32(1), np.float32(1e-12), np.float32(LONGEST_PUSH)
     # An edge pulls both its ends, and is stored twice. A node that moves only itself must feel it twice.
     pull, push = np.float32(-4) * a * b, np.float32(2) * gamma * b
     places, gaps = np.zeros((n_dims, TILE), np.float32), np.zeros((n_dims, TILE), np.float32)
     forces, rates = np.zeros(TILE, np.float32), np.zeros(TILE, np.float32)
-    partners = np.empty((n_steps + 1, TILE), np.uint32)
-    state = key ^ (np.uint64(first) * np.uint64(0x9E3779B97F4A7C15))
-    for start in range(first, last, TILE):
-        size = min(TILE, last - start)
-        _choose_partners(start, size, indptr, neighbors, weights, strengths, phases, turn, partners)
+    for tile in range(len(partners)):
+        start, size = first + tile * TILE, min(TILE, len(moved) - tile * TILE)
+        state = key ^ (np.uint64(start) * np.uint64(0x9E3779B97F4A7C15))
         for lane in range(size):
-            rates[lane] = rate * paces[start + lane]
+            rates[lane] = rate * paces[tile * TILE + lane]
             for dim in range(n_dims):
                 places[dim, lane] = now[start + lane, dim]
-        for step in range(n_steps):
+        for step in range(partners.shape[1]):
             for dim in range(n_dims):
                 for lane in range(size):
-                    gaps[dim, lane] = now[partners[step, lane], dim]
+                    gaps[dim, lane] = now[partners[tile, step, lane], dim]
                 for lane in range(size):
                     gaps[dim, lane] = places[dim, lane] - gaps[dim, lane]
                     forces[lane] += gaps[dim, lane] * gaps[dim, lane]
@@ -189,4 +193,4 @@ def _epoch(
                 _advance(places, gaps, forces, rates, limit)
         for lane in range(size):
             for dim in range(n_dims):
-                following[start + lane, dim] = places[dim, lane]
+                moved[tile * TILE + lane, dim] = places[dim, lane]

@@ -10,7 +10,6 @@ from scipy.spatial.distance import cdist
 
 from ..clustering.auto import Pieces, join_pieces
 from ..clustering.batches import FEWEST_CELLS
-from ..clustering.leiden import Level
 from ..clustering.tree import LEVELS
 from ..engine.scratch import read_rows
 from ..engine.threads import thread_map
@@ -56,7 +55,7 @@ class Populations:
         source = Points(embedding, "euclidean")
         points = source.take(rows := source.draw(SAMPLE_CELLS, np.random.default_rng(seed)))
         graph = whole_graph(points, min(N_NEIGHBORS, len(rows) - 1), "euclidean", seed)[0]
-        pieces = Pieces.of(Level.of(graph.connectivities), points, expression and expression.take(rows), 2, seed)
+        pieces = Pieces.of(graph.connectivities, points, expression and expression.take(rows), 2, seed)
         tree = join_pieces(pieces, np.bincount(pieces.labels)).tree
         clusters = tree.cut(tree.n_clusters_at(LEVELS[""]))
         shares = np.eye(clusters.max() + 1)[:, clusters[pieces.joinable]] * pieces.places.sizes

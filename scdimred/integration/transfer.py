@@ -54,7 +54,7 @@ def neighbors_in(
         found[rows] = index.search(read_rows(points, rows), effort).indices
 
     thread_map(task, spans(len(found), SEARCH_ROWS), label="Searching the reference", task_bytes=TASK_BYTES)
-    return found, effort.recall
+    return found, effort.accuracy.recall
 
 
 def transferred(labels: np.ndarray, neighbors: RowArray) -> tuple[np.ndarray, np.ndarray]:

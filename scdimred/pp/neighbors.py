@@ -1,18 +1,16 @@
 """The neighbour graph of the cells."""
 
-from numbers import Integral
+from dataclasses import asdict
+from numbers import Integral, Real
 
 from anndata import AnnData
 
-from ..adapter.records.graph import graph_keys, store_graph
+from ..adapter.records.graph import graph_keys, obsp_in_memory, store_graph
 from ..adapter.steps.declaration import Arguments, Cost, Key, Size, embedding_used
 from ..adapter.steps.decorator import step
 from ..adapter.values.matrices import embedding_of
-from ..engine.progress import log
 from ..errors import InputError, check_numbers
-from ..graph.build import SMALLEST_SKETCH, sketch_graph, sketch_size_for, whole_graph
-from ..graph.connectivities import connectivities_bytes
-from ..graph.knn import search_bytes
+from ..graph.build import SMALLEST_SKETCH, graph_bytes, sketch_graph, whole_graph
 from ..graph.points import METRICS
 
 
@@ -21,13 +19,13 @@ def _graph_keys(arguments: Arguments) -> list[Key]:
 
 
 def _nodes(n_cells: int, width: int, arguments: Arguments) -> int:
-    size = arguments["sketch_size"] or sketch_size_for(n_cells, width, int(arguments["n_neighbors"]) - 1)
-    return min(size or n_cells, n_cells)
+    return min(arguments["sketch_size"] or n_cells, n_cells)
 
 
 def _peak_bytes(size: Size, arguments: Arguments) -> float:
     k = arguments["n_neighbors"] - 1
-    return size.held + max(search_bytes(size.nodes, size.width, k), connectivities_bytes(size.nodes, k))
+    in_memory = size.held_after - size.held if obsp_in_memory(size.nodes, k) else 0
+    return size.held + 2 * in_memory + graph_bytes(size.nodes, size.width, k)
 
 
 @step(
@@ -47,15 +45,17 @@ def neighbors(
     method: str = "umap",
     metric: str = "euclidean",
     random_state: int = 0,
+    recall: float | None = None,
     sketch_size: int | None = None,
     key_added: str | None = None,
     copy: bool = False,
 ) -> AnnData | None:
     """Link each cell to its nearest neighbours.
 
-    Writes `obsp["distances"]`, `obsp["connectivities"]` and `uns["neighbors"]`, which holds the measured `recall`
-    and the `route`. That is "whole", or "sketch" if the graph of all cells would not fit the memory budget: then
-    `uns["neighbors"]["sketch"]` holds the graph of a subset, and `obsm["neighbors_anchors"]` ties every cell to it.
+    Writes `obsp["distances"]`, `obsp["connectivities"]` and `uns["neighbors"]`, which holds the search's measured
+    `recall` and `distance_ratio`, and the `route`: "whole", or "sketch" with `sketch_size`. The two matrices are lazy
+    if they would take over a quarter of the memory budget. With more than 65,536 cells, `obsm["neighbors_order"]`
+    numbers the cells by neighbourhood, for the steps that read the graph in partitions.
 
     Parameters
     ----------
@@ -69,8 +69,12 @@ def neighbors(
         "euclidean" or "cosine".
     random_state
         Seed of the index and of the sketch.
+    recall
+        The share of the true neighbours to find; 1 is an exact search. Default: 0.95 up to 2.5 million cells. Beyond
+        that it is 0.8, or more if that is needed for a mean distance within 1% of the true one.
     sketch_size
-        Use a sketch of about this many cells if there are more, whatever the budget would allow.
+        Link only a sketch of about this many cells, if there are more. `uns["neighbors"]["sketch"]` then holds its
+        graph, and `obsm["neighbors_anchors"]` ties every cell to it.
     key_added
         Write `uns[key_added]`, and begin the other keys with it.
     copy
@@ -82,19 +86,19 @@ def neighbors(
             "It counts the cell itself."
         )
     check_numbers(0, whole=True, random_state=random_state)
+    if recall is not None and not (isinstance(recall, Real) and 0 < float(recall) <= 1):
+        raise InputError(f"recall={recall!r} must be a share above 0 and up to 1, such as 0.95.")
     if sketch_size is not None:
         check_numbers(SMALLEST_SKETCH, whole=True, sketch_size=sketch_size)
     adata = adata.copy() if copy else adata
     embedding, k = embedding_of(adata, use_rep, n_pcs), int(n_neighbors) - 1
-    size = _nodes(adata.n_obs, embedding.shape[1], {"sketch_size": sketch_size, "n_neighbors": n_neighbors})
-    if size == adata.n_obs:
-        graph, distances, recall = whole_graph(embedding, k, metric, random_state)
+    if sketch_size is None or sketch_size >= adata.n_obs:
+        graph, distances, accuracy = whole_graph(embedding, k, metric, random_state, recall)
     else:
-        if sketch_size is None:
-            log.info(f"The graph of {adata.n_obs:,} cells exceeds the memory budget: using a sketch of about {size:,}.")
-        (graph, recall), distances = sketch_graph(embedding, size, k, metric, random_state), None
+        (graph, accuracy), distances = sketch_graph(embedding, sketch_size, k, metric, random_state, recall), None
 
     params = {"n_neighbors": k + 1, "method": method, "metric": metric, "random_state": random_state}
-    params |= {name: value for name, value in {"use_rep": use_rep, "n_pcs": n_pcs}.items() if value is not None}
-    store_graph(adata, key_added, graph, distances, {"params": params, "recall": recall})
+    given = {"use_rep": use_rep, "n_pcs": n_pcs, "recall": recall}
+    params |= {name: value for name, value in given.items() if value is not None}
+    store_graph(adata, key_added, graph, distances, {"params": params, **asdict(accuracy)})
     return adata if copy else None

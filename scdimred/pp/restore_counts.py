@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from anndata import AnnData
 
+from ..adapter.records.graph import graph_keys
 from ..adapter.steps.declaration import entries_in, remove, usual_results
 from ..adapter.steps.decorator import step
 from ..adapter.values.depth import COLUMN, RECORD, keep_earlier_totals
@@ -32,7 +33,7 @@ def restore_counts(adata: AnnData) -> None:
         if isinstance(record, Mapping) and ("connectivities_key" in record or "logfoldchanges" in record):
             for matrix in ("connectivities_key", "distances_key"):
                 adata.obsp.pop(record.get(matrix, ""), None)
-            adata.obsm.pop(record.get("sketch", {}).get("anchors_key", ""), None)
+            remove(adata, entries_in(adata, [each for each in graph_keys(key) if each.part == "obsm"]))
             del adata.uns[key]
     computed = [key for keys in usual_results(only_computed=True).values() for key in keys if key.part != "obs"]
     remove(adata, entries_in(adata, computed))

@@ -8,17 +8,20 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
+from ..adapter.lazy.array import as_element, cut
 from ..adapter.records.clusters import Restriction, cluster_column, normalized_expression
-from ..adapter.records.graph import batches_behind, embedding_behind, graph_from, graph_of, graph_used
+from ..adapter.records.graph import batches_behind, embedding_behind, graph_of, graph_used
 from ..adapter.records.trees import COLUMNS, drop_tree, store_tree
 from ..adapter.steps.declaration import Arguments, Cost, Key, Size
 from ..adapter.steps.decorator import step
 from ..adapter.values.matrices import embedding_of
 from ..clustering.auto import Pieces, join_pieces
-from ..clustering.leiden import BYTES_PER_EDGE, BYTES_PER_NODE, Level, leiden_each
+from ..clustering.leiden import leiden_each
+from ..clustering.levels import BYTES_PER_EDGE, BYTES_PER_NODE
 from ..clustering.sizes import renumber_by_size
 from ..engine.progress import log
 from ..errors import InputError
+from ..partitions.reordering import with_unit_weights
 from ..stats.moments import Groups
 
 
@@ -94,7 +97,7 @@ def leiden(
     use_weights
         If False, every edge counts the same.
     n_iterations
-        Rounds of the algorithm; −1 goes on while modularity rises.
+        Rounds of the algorithm; −1 goes on while modularity rises. Above 65,536 cells there are at least 2.
     copy
         Return a copy with the results.
     flavor, directed
@@ -102,21 +105,15 @@ def leiden(
     """
     if not isinstance(n_iterations, Integral) or n_iterations == 0:
         raise InputError(f"n_iterations={n_iterations!r} must be a whole number: 1 or more, or -1 for no limit.")
-    if adjacency is not None and (neighbors_key or obsp):
-        raise InputError("Give only one of adjacency, neighbors_key and obsp.")
     if not adata.n_obs:
         raise InputError("There are no cells to cluster. Check the filters.")
     resolutions = _resolutions_by_key({"resolution": resolution, "key_added": key_added, "restrict_to": restrict_to})
 
     adata = adata.copy() if copy else adata
-    graph = graph_of(adata, neighbors_key, obsp) if adjacency is None else graph_from(adjacency, adata.n_obs)
     restriction = None if restrict_to is None else Restriction(adata, restrict_to)
-    weights, nodes = graph.connectivities, slice(None) if graph.rows is None else graph.rows
-    if restriction:
-        if graph.rows is not None:
-            raise InputError("restrict_to needs the whole graph, not a sketch. Subset the cells and run pp.neighbors.")
-        weights, nodes = weights[restriction.cells][:, restriction.cells], restriction.cells
-    level = Level.of(weights if use_weights else weights.sign())
+    graph = graph_of(adata, neighbors_key, obsp, adjacency, restriction.cells if restriction else None)
+    nodes = restriction.cells if restriction else slice(None) if graph.rows is None else graph.rows
+    weights = graph.connectivities if use_weights else with_unit_weights(graph.connectivities)
 
     def record(resolution: Any) -> dict[str, Any]:
         params = {"resolution": resolution, "random_state": random_state, "n_iterations": n_iterations}
@@ -125,20 +122,20 @@ def leiden(
     for key in resolutions:
         drop_tree(adata, key)
     if "auto" not in resolutions.values():
-        partitions = leiden_each(level, list(resolutions.values()), n_iterations=n_iterations, seed=random_state)
+        partitions = leiden_each(weights, list(resolutions.values()), n_iterations=n_iterations, seed=random_state)
         for (key, value), labels in zip(resolutions.items(), partitions, strict=True):
             renumber_by_size(labels := graph.extend_labels(labels))
             adata.obs[key] = restriction.column(labels) if restriction else cluster_column(labels)
             adata.uns[key] = record(value)
     else:
         (key,), recorded = resolutions, adjacency is None and obsp is None
-        embedding = graph.at_nodes(embedding_behind(adata, neighbors_key) if recorded else embedding_of(adata))
-        embedding = embedding[nodes] if restriction else embedding
+        embedding = embedding_behind(adata, neighbors_key) if recorded else embedding_of(adata)
+        embedding = graph.in_graph(cut(as_element(embedding), restriction.cells) if restriction else embedding)
         expression, genes = normalized_expression(adata)
         columns = batches_behind(adata, neighbors_key) if recorded else []
         corrected = [Groups(column.codes[nodes], column.count) for column in columns]
         expression = expression and expression.take(nodes)
-        pieces = Pieces.of(level, embedding, expression, n_iterations, random_state, corrected)
+        pieces = Pieces.of(weights, embedding, expression, n_iterations, random_state, corrected)
         if pieces.rule == "embedding":
             log.info("X holds no genes that are on in some cells and off in others, so gaps alone tell clusters apart.")
         leaves = graph.extend_labels(pieces.labels)

@@ -98,8 +98,8 @@ def umap(
         check_numbers(1e-9, a=a, b=b)
     adata = adata.copy() if copy else adata
     graph = graph_of(adata, neighbors_key)
-    n_nodes = graph.connectivities.shape[0]
-    if not graph.connectivities.nnz:
+    n_nodes = graph.connectivities.n_nodes
+    if not graph.connectivities.n_edges:
         raise InputError("The neighbour graph has no edges among these cells. Run pp.neighbors again.")
     budget.require(layout_bytes(n_nodes, n_components), f"A layout of {n_nodes:,} cells in {n_components} dimensions")
     layout = optimize_layout(
@@ -119,18 +119,20 @@ def umap(
 
 
 def _start(adata: AnnData, graph: Graph, init_pos: Any, n_dims: int, seed: int) -> np.ndarray:
+    """Return a new float32 array of the nodes' initial positions."""
     if init_pos is None or isinstance(init_pos, str):
         check_choice("init_pos", init_pos or "spectral", ("spectral", "random", "paga", *adata.obsm))
         if init_pos == "paga":
             return _paga_start(adata, graph, n_dims, seed)
         if init_pos == "random":
-            return np.random.default_rng(seed).random((graph.connectivities.shape[0], n_dims), np.float32)
+            return np.random.default_rng(seed).random((graph.connectivities.n_nodes, n_dims), np.float32)
         if init_pos not in adata.obsm:
             return spectral_start(graph.connectivities, n_dims, seed)
         init_pos = embedding_of(adata, init_pos)
     if np.shape(init_pos) != (adata.n_obs, n_dims):
         raise InputError(f"init_pos has shape {np.shape(init_pos)}, but the layout needs {(adata.n_obs, n_dims)}.")
-    return graph.at_nodes(init_pos if hasattr(init_pos, "dtype") else np.asarray(init_pos))
+    given = graph.in_graph(init_pos if hasattr(init_pos, "dtype") else np.asarray(init_pos))
+    return graph.connectivities.to_nodes(given[0 : graph.connectivities.n_nodes]).copy()
 
 
 def _paga_start(adata: AnnData, graph: Graph, n_dims: int, seed: int) -> np.ndarray:
@@ -138,5 +140,9 @@ def _paga_start(adata: AnnData, graph: Graph, n_dims: int, seed: int) -> np.ndar
     if "pos" not in (paga := adata.uns.get("paga", {})) or n_dims != 2:
         raise InputError("init_pos='paga' needs two components, and scanpy's tl.paga and pl.paga to have run.")
     codes = column_of(adata.obs, paga["groups"]).array.codes
-    places = np.asarray(paga["pos"])[codes if graph.rows is None else codes[graph.rows]]
-    return places + np.random.default_rng(seed).normal(0, 0.02 * np.ptp(paga["pos"]), places.shape)
+    places = np.asarray(paga["pos"], "f4")[
+        graph.connectivities.to_nodes(codes if graph.rows is None else codes[graph.rows])
+    ]
+    return places + np.float32(0.02 * np.ptp(paga["pos"])) * np.random.default_rng(seed).standard_normal(
+        places.shape, "f4"
+    )

@@ -7,52 +7,112 @@ import numpy as np
 import scipy.sparse as sp
 from anndata import AnnData
 
+from ...engine import budget
+from ...engine.scratch import IN_MEMORY_SHARE, read_rows
 from ...errors import InputError, suggest
 from ...graph.build import Graph
-from ...graph.edges import survey_edges
+from ...graph.edges import Edges, survey_edges
+from ...matrix.matrix import Matrix
 from ...matrix.row_arrays import Embedding
+from ...matrix.scan import load_sparse
+from ...matrix.source import array_source
+from ...partitions.adjacency import UNPARTITIONED, Adjacency
+from ...partitions.reordering import AdjacencySource, in_memory, partitioned
 from ...stats.moments import Groups
 from ..annotations import batches_of
-from ..lazy.array import as_element, from_element
+from ..lazy.array import as_element, cut, from_element, lazy_array, matrix_in
 from ..steps.declaration import Arguments, Key
 from ..values.matrices import embedding_of
 
+BYTES_PER_NEIGHBOR = 22  # in obsp: a distance, and about 1.7 connectivities
 
-def graph_of(adata: AnnData, neighbors_key: str | None = None, obsp: str | None = None) -> Graph:
-    """Return the graph recorded in `uns[neighbors_key]`, or that of the matrix `obsp[obsp]`."""
-    if obsp is not None and neighbors_key is not None:
-        raise InputError("Give either obsp or neighbors_key, not both.")
-    if obsp is None:
+
+def graph_of(
+    adata: AnnData,
+    neighbors_key: str | None = None,
+    obsp: str | None = None,
+    adjacency: Any = None,
+    cells: np.ndarray | None = None,
+) -> Graph:
+    """Return the graph of `uns[neighbors_key]`, of `obsp[obsp]` or of a matrix of weights, among all or some `cells`."""
+    if sum(each is not None for each in (neighbors_key, obsp, adjacency)) > 1:
+        raise InputError("Give only one of adjacency, neighbors_key and obsp.")
+    if adjacency is None and obsp is None:
         record = _record(adata, neighbors_key)
+        if "sketch" in record and cells is not None:
+            raise InputError("restrict_to needs the whole graph, not a sketch. Subset the cells and run pp.neighbors.")
         if "sketch" in record:
             return _sketch(adata, record["sketch"])
         obsp = record.get("connectivities_key", "connectivities")
-    if obsp not in adata.obsp:
+    if adjacency is None and obsp not in adata.obsp:
         raise InputError(f"There is no obsp[{obsp!r}]. Run pp.neighbors first. {suggest(obsp, adata.obsp)}")
-    return graph_from(adata.obsp[obsp], adata.n_obs)
+    weights = adata.obsp[obsp] if adjacency is None else adjacency
+    if weights.shape != (adata.n_obs, adata.n_obs):
+        raise InputError(f"The graph has shape {weights.shape}, but there are {adata.n_obs} cells.")
+    order = adata.obsm.get(graph_keys(neighbors_key)[-1].name)
+    if cells is not None:
+        weights = cut(weights if hasattr(weights, "compute") else _checked(weights), cells, cells)
+        order = None if order is None else cut(order, cells)
+    return Graph(_adjacency(weights, order))
 
 
-def graph_from(adjacency: Any, n_cells: int) -> Graph:
-    """Check any matrix of weights and make it a symmetric Graph. A valid float32 CSR matrix is not copied."""
-    adjacency = adjacency.compute() if hasattr(adjacency, "compute") else adjacency
-    if adjacency.shape != (n_cells, n_cells):
-        raise InputError(f"The graph has shape {adjacency.shape}, but there are {n_cells} cells.")
-    weights = sp.csr_matrix(adjacency, dtype=np.float32)
-    edges = survey_edges(weights)
-    if not edges.in_range:
-        raise InputError("The graph is damaged: it lists cells that do not exist. Run pp.neighbors again.")
-    if not edges.finite:
-        raise InputError("The graph has negative, NaN or infinite weights. Run pp.neighbors again.")
+def _adjacency(weights: Any, order: Any = None) -> Adjacency:
+    """Check any matrix of weights, and make it symmetric. With the `order` of its cells, a large one is partitioned."""
+    in_partitions = order is not None and weights.shape[0] > UNPARTITIONED
+    if hasattr(weights, "compute"):
+        matrix = matrix_in(weights) or Matrix.of(array_source("the graph", weights))
+        if ours := _made_here(matrix):
+            return ours
+        if in_partitions and all(_survey(graph := partitioned(matrix, _ranks(order)))):
+            return graph
+        n_edges = load_sparse(matrix.take(slice(1024))).nnz / 1024 * matrix.shape[0]
+        budget.require(32 * n_edges, "Loading a graph that pp.neighbors did not make")
+        weights = load_sparse(matrix)
+    return partitioned(_checked(weights), _ranks(order)) if in_partitions else Adjacency.of(_checked(weights))
+
+
+def _made_here(matrix: Matrix) -> Adjacency | None:
+    """Return the partitions of connectivities that `pp.neighbors` left in scratch, if they are all of this Matrix."""
+    source = matrix.source
+    whole = isinstance(matrix.rows, range) and matrix.rows == range(source.shape[0]) and matrix.genes is None
+    return source.graph if isinstance(source, AdjacencySource) and source.sort and whole else None
+
+
+def _checked(weights: Any) -> sp.csr_matrix:
+    """Return symmetric, positive weights. A valid float32 CSR matrix is not copied."""
+    weights = sp.csr_matrix(weights, dtype=np.float32)
+    edges = _survey(Adjacency.of(weights))
     if not edges.symmetric:
         weights = (weights + weights.T) / np.float32(2)
     if not edges.positive:
         weights = weights.copy()
         weights.eliminate_zeros()
-    return Graph(weights)
+    return weights
+
+
+def _survey(graph: Adjacency) -> Edges:
+    edges = survey_edges(graph)
+    if not edges.in_range:
+        raise InputError("The graph is damaged: it lists cells that do not exist. Run pp.neighbors again.")
+    if not edges.finite:
+        raise InputError("The graph has negative, NaN or infinite weights. Run pp.neighbors again.")
+    return edges
+
+
+def _ranks(order: Any) -> np.ndarray:
+    """Return each cell's place in the stored order, which has gaps if cells were dropped since."""
+    ranks = read_rows(from_element(order), slice(None), np.int32).reshape(order.shape[0], -1)[:, 0]
+    seen = np.zeros(len(ranks), bool)
+    np.put(seen, ranks, True, mode="clip")
+    if seen.all() and ranks.min() == 0 and ranks.max() == len(ranks) - 1:
+        return np.ascontiguousarray(ranks)
+    places = np.empty(len(ranks), np.int32)
+    places[np.argsort(ranks, kind="stable")] = np.arange(len(ranks), dtype=np.int32)
+    return places
 
 
 def embedding_behind(adata: AnnData, neighbors_key: str | None = None) -> Embedding:
-    """Return the embedding in which the neighbours were found, for all cells. See also `Graph.at_nodes`."""
+    """Return the embedding in which the neighbours were found, for all cells. See also `Graph.in_graph`."""
     params = _record(adata, neighbors_key).get("params", {})
     return embedding_of(adata, params.get("use_rep"), params.get("n_pcs"))
 
@@ -66,10 +126,10 @@ def batches_behind(adata: AnnData, neighbors_key: str | None = None) -> list[Gro
 
 
 def graph_keys(key_added: str | None) -> list[Key]:
-    """Return the keys of a stored graph: its record in `uns`, its two matrices, and the anchors of a sketch."""
+    """Return the keys of a stored graph: its record in `uns`, its two matrices, a sketch's anchors, and its order."""
     key, prefix = key_added or "neighbors", f"{key_added}_" if key_added else ""
     matrices = [Key("obsp", prefix + name) for name in ("connectivities", "distances")]
-    return [Key("uns", key), *matrices, Key("obsm", f"{key}_anchors")]
+    return [Key("uns", key), *matrices, Key("obsm", f"{key}_anchors"), Key("obsm", f"{key}_order")]
 
 
 def graph_used(arguments: Arguments) -> list[Key]:
@@ -79,23 +139,35 @@ def graph_used(arguments: Arguments) -> list[Key]:
     return [Key("obsp", arguments["obsp"]) if arguments.get("obsp") else graph_keys(arguments["neighbors_key"])[0]]
 
 
+def obsp_in_memory(n_cells: int, k: int) -> bool:
+    """Whether the graph of these cells is stored as scipy matrices, and not as lazy ones."""
+    return n_cells <= UNPARTITIONED or budget.fits(BYTES_PER_NEIGHBOR * k * n_cells, IN_MEMORY_SHARE)
+
+
 def store_graph(
-    adata: AnnData, key_added: str | None, graph: Graph, distances: sp.csr_matrix | None, record: dict[str, Any]
+    adata: AnnData, key_added: str | None, graph: Graph, distances: Adjacency | None, record: dict[str, Any]
 ) -> None:
-    """Store a graph under scanpy's keys, replacing any earlier graph there."""
-    key, weights_key, distances_key, anchors_key = (each.name for each in graph_keys(key_added))
-    keys = {"connectivities_key": weights_key, "distances_key": distances_key}
-    if graph.anchors is None:
-        adata.obsm.pop(anchors_key, None)
-        adata.obsp[weights_key], adata.obsp[distances_key] = graph.connectivities, distances
-        adata.uns[key] = keys | record | {"route": graph.route}
-    else:
-        for name in keys.values():
-            adata.obsp.pop(name, None)
+    """Store a graph under scanpy's keys, replacing any earlier graph there. That of a sketch has no `distances`."""
+    key, weights_key, distances_key, anchors_key, order_key = (each.name for each in graph_keys(key_added))
+    record = {"connectivities_key": weights_key, "distances_key": distances_key, **record, "route": graph.route}
+    for entry in graph_keys(key_added)[1:]:
+        getattr(adata, entry.part).pop(entry.name, None)
+    if distances is None:
+        assert graph.anchors is not None
         adata.obsm[anchors_key] = as_element(graph.anchors)
-        sketch = {"rows": graph.rows, "connectivities": graph.connectivities}
-        sketch |= {"n_cells": adata.n_obs, "anchors_key": anchors_key}
-        adata.uns[key] = keys | record | {"route": graph.route, "sketch": sketch}
+        sketch = {"rows": graph.rows, "connectivities": in_memory(graph.connectivities, sort=True)}
+        record["sketch"] = sketch | {"n_cells": adata.n_obs, "anchors_key": anchors_key}
+    else:
+        loaded = obsp_in_memory(distances.n_nodes, distances.n_edges // distances.n_nodes)
+        for name, matrix, sort in ((weights_key, graph.connectivities, True), (distances_key, distances, False)):
+            adata.obsp[name] = in_memory(matrix, sort) if loaded else _lazy(matrix, sort)
+        if distances.is_partitioned:
+            adata.obsm[order_key] = distances.ranks()[:, None]
+    adata.uns[key] = record
+
+
+def _lazy(graph: Adjacency, sort: bool) -> Any:
+    return lazy_array(Matrix.of(AdjacencySource(graph, sort), "continuous"))
 
 
 def _record(adata: AnnData, neighbors_key: str | None) -> Mapping[str, Any]:
@@ -110,8 +182,8 @@ def _sketch(adata: AnnData, sketch: Mapping[str, Any]) -> Graph:
     """Read the graph of a sketch. Slicing an AnnData changes the anchors but not `uns`, so check that they agree."""
     if sketch["n_cells"] == adata.n_obs and sketch["anchors_key"] in adata.obsm:
         rows, anchors = np.asarray(sketch["rows"]), from_element(adata.obsm[sketch["anchors_key"]])
-        graph = Graph(graph_from(sketch["connectivities"], len(rows)).connectivities, rows, anchors)
-        if graph.matches_anchors():
+        graph = Graph(_adjacency(sketch["connectivities"]), rows, anchors)
+        if graph.connectivities.n_nodes == len(rows) and graph.matches_anchors():
             return graph
     raise InputError(
         f"The neighbour graph is of a sketch of {sketch['n_cells']:,} cells, and since then cells were dropped or "

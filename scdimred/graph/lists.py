@@ -1,0 +1,99 @@
+"""Points grouped into lists by their nearest k-means centre, and the state of a search through such lists."""
+
+from functools import partial
+from math import ceil, sqrt
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from ..clustering.kmeans import fit_kmeans, nearest_centers
+from ..engine.simd import WIDTH
+from ..engine.threads import spans, thread_map
+from ..partitions.shuffle import by_bucket
+from .knn_kernels import empty_panels, fill_panels, search_homes, search_nearby
+from .points import Points
+
+TRAINING_POINTS_PER_LIST = 40
+TRAINING_PASSES = 5
+BATCH = 2048  # queries that scan each list together, and fit in the CPU cache
+
+
+def ordered_centers(sample: np.ndarray, count: int, seed: int) -> np.ndarray:
+    """Fit k-means centres. Similar ones are numbered together, so that a batch of queries visits few lists."""
+    fit = partial(fit_kmeans, n_init=1, max_iter=TRAINING_PASSES, seed=seed, greedy=False)
+    centers, n_groups = fit(sample, count).centers, round(sqrt(count))
+    return centers[by_bucket(fit(centers, n_groups).labels, n_groups)[0]]
+
+
+class Lists(NamedTuple):
+    """An inverted-file index: a copy of the points in panels, list after list."""
+
+    centers: np.ndarray
+    starts: np.ndarray  # the first panel of each list, then the end
+    panels: np.ndarray
+    rows: np.ndarray  # the number of the point in each slot of each panel, or −1
+
+    @classmethod
+    def of(cls, points: Points, n_lists: int, seed: int) -> Self:
+        homes, centers = np.zeros(len(points), np.int32), np.zeros((1, points.shape[1]), np.float32)
+        if n_lists > 1:
+            sample = points.take(points.draw(TRAINING_POINTS_PER_LIST * n_lists, np.random.default_rng(seed)))
+            centers = ordered_centers(sample, n_lists, seed)
+            homes = nearest_centers(points, centers)
+        order, offsets = by_bucket(homes, len(centers))
+        used = np.flatnonzero(np.diff(offsets)) if len(points) else [0]
+        sizes = np.diff(offsets)[used]
+        starts = np.r_[0, np.cumsum(-(-sizes // WIDTH))]
+        slots, rows = np.empty(len(points), np.int64), np.full((starts[-1], WIDTH), -1, np.int32)
+        slots[order] = np.arange(len(points)) + np.repeat(starts[:-1] * WIDTH - offsets[used], sizes)
+        rows.reshape(-1)[slots] = np.arange(len(points), dtype=np.int32)
+        panels = empty_panels(len(rows), points.shape[1])
+        thread_map(lambda block: fill_panels(panels, slots[block], points[block]), points.blocks())
+        return cls(centers[used], starts, panels, rows)
+
+    def slots(self) -> np.ndarray:
+        """Return the slots that hold a point."""
+        return np.flatnonzero(self.rows >= 0)
+
+    def as_queries(self, slots: np.ndarray) -> "Queries":
+        """Return the points in these sorted slots."""
+        panels, lanes = np.divmod(slots, WIDTH)
+        homes = (np.searchsorted(self.starts, panels, "right") - 1).astype(np.int32)
+        return Queries(np.ascontiguousarray(self.panels[panels, :, lanes]), homes, self.rows[panels, lanes])
+
+
+class Queries(NamedTuple):
+    """Points sorted by their home lists, with the `own` row that each must not find, or −1."""
+
+    points: np.ndarray
+    homes: np.ndarray
+    own: np.ndarray
+
+    def part(self, rows: slice) -> "Queries":
+        return Queries(*(array[rows] for array in self))
+
+
+class Search:
+    """The `k` nearest points that each query has met so far: their rows in `found`, and squared distances in `squares`."""
+
+    def __init__(self, queries: Queries, k: int) -> None:
+        self.queries, n_queries = queries, len(queries.points)
+        squares, found = (empty_panels(n_queries, ceil(k / WIDTH)).reshape(n_queries, -1) for _ in range(2))
+        self._state = np.zeros(n_queries, np.float32), squares, found.view(np.int32), k - 1
+        self._panels = empty_panels(ceil(min(n_queries, BATCH) / WIDTH), queries.points.shape[1])
+        self._away = queries._replace(homes=np.full(n_queries, -1, np.int32))
+        self.squares, self.found = squares[:, :k], found.view(np.int32)[:, :k]
+
+    def start(self, lists: Lists, reach: float) -> Self:
+        """Search the lists that hold the queries' homes."""
+        search_homes(*self.queries, *self._state, *lists)
+        self._scan(self.queries, lists, np.arange(len(self.found)), reach)
+        return self
+
+    def visit(self, lists: Lists, chosen: np.ndarray, reach: float) -> None:
+        """Search other lists for the `chosen` queries."""
+        self._scan(self._away, lists, chosen, reach)
+
+    def _scan(self, queries: Queries, lists: Lists, chosen: np.ndarray, reach: float) -> None:
+        for batch in spans(len(chosen), ceil(len(chosen) / ceil(len(chosen) / BATCH))):
+            search_nearby(*queries, *self._state, *lists, chosen[batch], self._panels, reach)
