@@ -19,6 +19,7 @@ ROW_STEP = 32
 
 _VECTOR = ir.VectorType(ir.FloatType(), WIDTH)
 _INT = ir.IntType(32)
+_INTS = ir.VectorType(_INT, WIDTH)
 
 
 class _Lanes(types.Type):
@@ -41,7 +42,17 @@ def _address(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
 
 
 def _shuffle(builder: Any, first: Any, second: Any, order: list[int]) -> Any:
-    return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(_INT, WIDTH), order))
+    return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(_INT, len(order)), order))
+
+
+def _broadcast(builder: Any, value: Any) -> Any:
+    first = builder.insert_element(ir.VectorType(value.type, WIDTH)(None), value, _INT(0))
+    return _shuffle(builder, first, first, [0] * WIDTH)
+
+
+def _call(builder: Any, name: str, result: Any, operands: list[Any]) -> Any:
+    kind = ir.FunctionType(result, [operand.type for operand in operands])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), operands)
 
 
 @intrinsic
@@ -52,6 +63,19 @@ def load(typing: Any, array: Any, offset: Any) -> Any:
         return builder.load(_address(context, builder, signature, arguments), align=4)
 
     return _LANES(array, types.intp), emit
+
+
+@intrinsic
+def load_first(typing: Any, array: Any, offset: Any, count: Any) -> Any:
+    """Load at most `count` elements. The other lanes are zero, and their memory is not touched."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        wanted = _broadcast(builder, builder.trunc(arguments[2], _INT))
+        mask = builder.icmp_signed("<", _INTS(list(range(WIDTH))), wanted)
+        operands = [_address(context, builder, signature, arguments), _INT(4), mask, _VECTOR(None)]
+        return _call(builder, f"llvm.masked.load.v{WIDTH}f32.p0", _VECTOR, operands)
+
+    return _LANES(array, types.intp, types.intp), emit
 
 
 @intrinsic
@@ -67,8 +91,7 @@ def splat(typing: Any, value: Any) -> Any:
     """Return a vector with the bits of one float32 or int32 in every lane."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        first = builder.insert_element(_VECTOR(None), builder.bitcast(arguments[0], ir.FloatType()), _INT(0))
-        return _shuffle(builder, first, first, [0] * WIDTH)
+        return _broadcast(builder, builder.bitcast(arguments[0], ir.FloatType()))
 
     return (_LANES(value), emit) if value in (types.float32, types.int32) else None
 
@@ -88,12 +111,62 @@ def add_squared_gap(typing: Any, total: Any, left: Any, right: Any) -> Any:
     """Return `total + (left - right) ** 2`."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        kind = ir.FunctionType(_VECTOR, [_VECTOR] * 3)
-        multiply_add = cgutils.get_or_insert_function(builder.module, kind, f"llvm.fmuladd.v{WIDTH}f32")
         gap = builder.fsub(arguments[1], arguments[2])
-        return builder.call(multiply_add, [gap, gap, arguments[0]])
+        return _call(builder, f"llvm.fmuladd.v{WIDTH}f32", _VECTOR, [gap, gap, arguments[0]])
 
     return _LANES(_LANES, _LANES, _LANES), emit
+
+
+@intrinsic
+def sum_lanes(typing: Any, lanes: Any) -> Any:
+    """Return the sum of the lanes, adding the upper half to the lower until one is left."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        total = arguments[0]
+        while half := total.type.count // 2:
+            total = builder.fadd(*(_shuffle(builder, total, total, [*range(at, at + half)]) for at in (0, half)))
+        return builder.extract_element(total, _INT(0))
+
+    return types.float32(_LANES), emit
+
+
+@intrinsic
+def store_rounded_gap(typing: Any, array: Any, offset: Any, left: Any, right: Any, scale: Any) -> Any:
+    """Store `(left - right) * scale`, rounded, as WIDTH int16 values. They fill WIDTH / 2 elements of `array`."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        scaled = builder.fmul(builder.fsub(arguments[2], arguments[3]), _broadcast(builder, arguments[4]))
+        whole = builder.fptosi(_call(builder, f"llvm.rint.v{WIDTH}f32", _VECTOR, [scaled]), _INTS)
+        short = builder.trunc(whole, ir.VectorType(ir.IntType(16), WIDTH))
+        place = builder.bitcast(_address(context, builder, signature, arguments), short.type.as_pointer())
+        builder.store(short, place, align=4)
+
+    return types.void(array, types.intp, _LANES, _LANES, types.float32), emit
+
+
+@intrinsic
+def add_pair_products(typing: Any, total: Any, left: Any, right: Any) -> Any:
+    """Add to each int32 lane of `total` the dot product of the two int16 values in that lane of `left` and `right`."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        shorts, wide = (ir.VectorType(ir.IntType(bits), 2 * WIDTH) for bits in (16, 32))
+        products = builder.mul(*(builder.sext(builder.bitcast(each, shorts), wide) for each in arguments[1:]))
+        pairs = builder.add(*(_shuffle(builder, products, products, [*range(at, 2 * WIDTH, 2)]) for at in (0, 1)))
+        return builder.bitcast(builder.add(builder.bitcast(arguments[0], _INTS), pairs), _VECTOR)
+
+    return _LANES(_LANES, _LANES, _LANES), emit
+
+
+@intrinsic
+def add_scaled_integers(typing: Any, total: Any, integers: Any, scales: Any, scale: Any) -> Any:
+    """Return `total + integers * scales * scale`, where the lanes of `integers` are int32."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        values = builder.fmul(builder.sitofp(builder.bitcast(arguments[1], _INTS), _VECTOR), arguments[2])
+        operands = [values, _broadcast(builder, arguments[3]), arguments[0]]
+        return _call(builder, f"llvm.fmuladd.v{WIDTH}f32", _VECTOR, operands)
+
+    return _LANES(_LANES, _LANES, _LANES, types.float32), emit
 
 
 @intrinsic

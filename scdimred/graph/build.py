@@ -92,7 +92,7 @@ def graph_bytes(n_cells: int, n_dims: int, k: int) -> float:
 
 def scratch_bytes(n_cells: int, n_dims: int, k: int) -> int:
     """Return the most scratch that a partitioned graph takes: as it is indexed, searched, linked, clustered or drawn."""
-    return round(n_cells * max(8.4 * n_dims + 4, 4.4 * n_dims + 8 * k + 4, 41 * k + 12))
+    return round(n_cells * max(10.6 * n_dims + 16, 6.6 * n_dims + 8 * k + 4, 41 * k + 12))
 
 
 def _in_memory_bytes(n_cells: int, n_dims: int, k: int) -> int:

@@ -43,7 +43,7 @@ def nearest_neighbors(
 
 def search_bytes(n_points: int, n_dims: int, k: int) -> int:
     """Return the peak memory of an index and of the neighbours of its own points."""
-    return n_points * (round(4.4 * n_dims) + 8 * k + 32)
+    return n_points * (round(6.6 * n_dims) + 8 * k + 32)
 
 
 class Index:

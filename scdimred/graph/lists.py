@@ -26,30 +26,33 @@ def ordered_centers(sample: np.ndarray, count: int, seed: int) -> np.ndarray:
 
 
 class Lists(NamedTuple):
-    """An inverted-file index: a copy of the points in panels, list after list."""
+    """An inverted-file index: a copy of the points, list after list, each padded to whole panels."""
 
     centers: np.ndarray
     starts: np.ndarray  # the first panel of each list, then the end
     panels: np.ndarray
     rows: np.ndarray  # the number of the point in each slot of each panel, or −1
+    points: np.ndarray  # in each slot
 
     @classmethod
     def of(cls, points: Points, n_lists: int, seed: int) -> Self:
-        homes, centers = np.zeros(len(points), np.int32), np.zeros((1, points.shape[1]), np.float32)
+        sample = points.take(points.draw(TRAINING_POINTS_PER_LIST * max(n_lists, 1), np.random.default_rng(seed)))
         if n_lists > 1:
-            sample = points.take(points.draw(TRAINING_POINTS_PER_LIST * n_lists, np.random.default_rng(seed)))
-            centers = ordered_centers(sample, n_lists, seed)
-            homes = nearest_centers(points, centers)
+            homes = nearest_centers(points, centers := ordered_centers(sample, n_lists, seed))
+        else:
+            homes, centers = np.zeros(len(points), np.int32), sample.mean(axis=0, keepdims=True)
         order, offsets = by_bucket(homes, len(centers))
-        used = np.flatnonzero(np.diff(offsets)) if len(points) else [0]
+        used = np.flatnonzero(np.diff(offsets))
         sizes = np.diff(offsets)[used]
         starts = np.r_[0, np.cumsum(-(-sizes // WIDTH))]
         slots, rows = np.empty(len(points), np.int64), np.full((starts[-1], WIDTH), -1, np.int32)
         slots[order] = np.arange(len(points)) + np.repeat(starts[:-1] * WIDTH - offsets[used], sizes)
         rows.reshape(-1)[slots] = np.arange(len(points), dtype=np.int32)
-        panels = empty_panels(len(rows), points.shape[1])
-        thread_map(lambda block: fill_panels(panels, slots[block], points[block]), points.blocks())
-        return cls(centers[used], starts, panels, rows)
+        n_dims = points.shape[1]
+        panels, copy = empty_panels(len(rows), ceil(n_dims / 2) + 2), np.zeros((rows.size, n_dims), np.float32)
+        thread_map(lambda block: copy.__setitem__(slots[block], points[block]), points.blocks())
+        fill_panels(*(lists := cls(centers[used], starts, panels, rows, copy)))
+        return lists
 
     def slots(self) -> np.ndarray:
         """Return the slots that hold a point."""
@@ -59,7 +62,7 @@ class Lists(NamedTuple):
         """Return the points in these sorted slots."""
         panels, lanes = np.divmod(slots, WIDTH)
         homes = (np.searchsorted(self.starts, panels, "right") - 1).astype(np.int32)
-        return Queries(np.ascontiguousarray(self.panels[panels, :, lanes]), homes, self.rows[panels, lanes])
+        return Queries(self.points.take(slots, axis=0), homes, self.rows[panels, lanes])
 
 
 class Queries(NamedTuple):
@@ -86,7 +89,7 @@ class Search:
 
     def start(self, lists: Lists, reach: float) -> Self:
         """Search the lists that hold the queries' homes."""
-        search_homes(*self.queries, *self._state, *lists)
+        search_homes(*self.queries, *self._state, tuple(lists))
         self._scan(self.queries, lists, np.arange(len(self.found)), reach)
         return self
 
@@ -96,4 +99,4 @@ class Search:
 
     def _scan(self, queries: Queries, lists: Lists, chosen: np.ndarray, reach: float) -> None:
         for batch in spans(len(chosen), ceil(len(chosen) / ceil(len(chosen) / BATCH))):
-            search_nearby(*queries, *self._state, *lists, chosen[batch], self._panels, reach)
+            search_nearby(*queries, *self._state, tuple(lists), chosen[batch], self._panels, reach)

@@ -34,7 +34,7 @@ CENTERS_AT_ONCE = 32
 def search_task_bytes(n_cells: int, n_dims: int, k: int) -> float:
     """Return the memory of one task: a region as it is sorted into lists, or two regions and a partition's results."""
     size = int(partition_bounds(n_cells)[1])
-    region, queries = LARGEST_REGION * size * 4.4 * n_dims, min(size, SEARCH_QUERIES)
+    region, queries = LARGEST_REGION * size * 6.6 * n_dims, min(size, SEARCH_QUERIES)
     return 2 * region + queries * (8 * n_dims + 8 * (k + 32) + 4 * CENTERS_AT_ONCE) + 16 * k * size
 
 
@@ -82,7 +82,7 @@ class Regions:
         task = partial(_deal_points, points, blocks, centers, copies, dealt)
         sizes = task_reduce(task, range(len(blocks)), np.add, label="Sorting cells", task_bytes=task_bytes)
         used = np.flatnonzero(sizes)
-        lists = Parts(len(used), 4.4 * n_cells * n_dims, n_cells)
+        lists = Parts(len(used), 6.6 * n_cells * n_dims, n_cells)
         regions = cls(centers.repeat(copies, axis=0)[used], np.r_[0, np.cumsum(sizes[used])], lists)
         index = partial(regions._index, dealt, used, seed)
         return regions, np.concatenate(task_map(index, range(len(used)), label="Indexing cells", task_bytes=task_bytes))
@@ -91,8 +91,6 @@ class Regions:
         """Sort one region into lists, and return its cells in their new order."""
         cells, points = collect(dealt, buckets[region])
         lists = Lists.of(Points(points, "euclidean"), len(cells) // LIST_POINTS, seed)
-        if len(lists.centers) == 1:
-            lists = lists._replace(centers=points.mean(axis=0, keepdims=True))
         rows, slots = lists.rows.reshape(-1), lists.slots()
         cells, rows[slots] = cells[rows[slots]], np.arange(self.bounds[region], self.bounds[region + 1])
         self.lists[region] = lists
