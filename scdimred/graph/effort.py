@@ -11,7 +11,7 @@ RECALL, QUICK_RECALL = 0.95, 0.8
 QUICK_ABOVE = 2_500_000  # cells; with more, neighbours that are missed have others at nearly the same distance
 QUICK_DISTANCE_RATIO = 1.01
 STANDARD_ERRORS = 5  # by which the sample must beat the target
-FIRST_REACH, LEAST_REACH, LONGEST_REACH, PRECISION = 0.4, 0.01, 100.0, 1.05
+FIRST_REACH, LEAST_REACH, LONGEST_REACH, PRECISION = 0.4, 0.01, 100.0, 1.025
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from .points import Points
 
 TRAINING_POINTS_PER_LIST = 40
 TRAINING_PASSES = 5
-BATCH = 2048  # queries that scan each list together, and fit in the CPU cache
+BATCH = 4096  # queries that scan each list together, and fit in the CPU cache
 
 
 def ordered_centers(sample: np.ndarray, count: int, seed: int) -> np.ndarray:
