@@ -25,7 +25,7 @@ from scdimred.engine import budget
 from scdimred.files.info import describe
 from scdimred.files.reading import read_counts
 from scdimred.io.formats import matrix_market
-from scdimred.io.storage import decode_cache, hdf5, hdf5_strings, spool
+from scdimred.io.storage import decode_cache, hdf5_strings, spool
 from scdimred.matrix.matrix import Matrix
 from scdimred.matrix.scan import load_dense
 
@@ -122,7 +122,7 @@ def test_names_are_those_that_h5py_reads(seed, tmp_path):
         file.create_dataset("other", data=names[:77], dtype=h5py.string_dtype())
         file.create_dataset("names", data=names, dtype=h5py.string_dtype())
         file["names"][5] = names[5] = "rewritten"
-    with hdf5.open_hdf5(tmp_path / "a.h5") as file:
+    with h5py.File(tmp_path / "a.h5") as file:
         assert list(hdf5_strings.read_text(file["names"])) == list(file["names"].asstr()) == list(names)
         assert list(hdf5_strings.read_text(file["names"], slice(700, 2500))) == list(names[700:2500])
 

@@ -33,7 +33,7 @@ _NEEDED_IN_UNS = r"^log1p$|^scdimred|_categories$"
 def layout_of(node: Node) -> tuple[str, tuple[int, int]] | None:
     """Return the layout ("csr", "csc" or "dense") and shape of a numeric matrix, or None for any other element."""
     if is_array(node):
-        return ("dense", node.shape) if len(node.shape) == 2 and node.dtype.kind in "biuf" else None
+        return ("dense", node.shape) if node.ndim == 2 and node.dtype.kind in "biuf" else None
     attrs = dict(node.attrs)
     layout = text_of(attrs.get("h5sparse_format", attrs.get("encoding-type"))).removesuffix("_matrix")
     if layout not in ("csr", "csc"):

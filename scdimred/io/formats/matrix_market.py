@@ -74,8 +74,8 @@ def _stream_to_scratch(path: Path, file: IO[bytes], header: _Header, by_genes: b
         if bad >= 0:
             line = text[bad : bad + 80].tobytes().partition(b"\n")[0].decode(errors="replace")
             raise InputError(
-                f"{path} is damaged: entry {done + count + 1:,} is {line!r}, not a row up to {header.shape[0]}, a "
-                f"column up to {header.shape[1]} and a number. Copy or write it again."
+                f"{path}: entry {done + count + 1:,} is {line!r}, not a row up to {header.shape[0]}, a "
+                f"column up to {header.shape[1]} and a finite number. Correct it, or copy the file again."
             )
         with np.errstate(invalid="ignore", over="ignore"):
             stored = values[:count].astype(spool.dtype)
@@ -114,7 +114,7 @@ def _read_with_scipy(path: Path, header: _Header, by_genes: bool) -> Source:
         with open_bytes(path) as file:
             matrix = sp.coo_matrix(scipy.io.mmread(file, spmatrix=False))
     except ValueError as error:
-        raise InputError(f"{path} is damaged: {error} Copy or write it again.") from error
+        raise InputError(f"{path} cannot be read: {error} Correct it, or copy the file again.") from error
     return csr_source(str(path), (matrix.T if by_genes else matrix).tocsr())
 
 

@@ -15,7 +15,7 @@ from ...errors import InputError
 from ...matrix.source import Source
 from . import hdf5, zarr_arrays
 from .deferred import DeferredSource
-from .hdf5_links import Hdf5File, name_in_its_file, open_hdf5
+from .hdf5_links import Hdf5File, name_in_its_file
 from .hdf5_strings import read_text
 
 Node: TypeAlias = h5py.Group | h5py.Dataset | zarr.Group | zarr.Array
@@ -34,8 +34,7 @@ class Container:
         """Yield the root group. An error that a library raises inside the block becomes an `InputError`."""
         try:
             if self._file:
-                self._file.check_unchanged()
-                with open_hdf5(self._file.path) as root:
+                with self._file.open_root() as root:
                     yield root
             else:
                 if self._root is None:
@@ -47,8 +46,8 @@ class Container:
         except Exception as error:
             where = " ".join(getattr(error, "__notes__", ()))
             raise InputError(
-                f"{self.location} is damaged or incomplete: {type(error).__name__}: {error}. {where} "
-                "Copy or write it again."
+                f"{self.location} cannot be read: {type(error).__name__}: {error}. {where} If it was cut short, copy "
+                "it again. If a newer tool wrote it, upgrade anndata, h5py and zarr."
             ) from error
 
     def _place_of(self, node: Node) -> tuple["Container", str]:

@@ -17,16 +17,15 @@ from ...matrix.block import Buffers
 from ...matrix.source import BLOCK_ENTRIES, CsrSource, DenseSource, Vector
 from .chunks import ChunkedVector, Decode
 from .decode_cache import with_decode_cache
-from .hdf5_links import Hdf5File, name_in_its_file, open_hdf5
+from .hdf5_links import Hdf5File, filters_of, name_in_its_file
 from .input_file import InputFile, PlainVector
 
 SHUFFLE, DEFLATE = h5py.h5z.FILTER_SHUFFLE, h5py.h5z.FILTER_DEFLATE
 
 
 @contextmanager
-def _open_dataset(file: InputFile, name: str) -> Iterator[h5py.Dataset]:
-    file.check_unchanged()
-    with open_hdf5(file.path) as opened:
+def _open_dataset(file: Hdf5File, name: str) -> Iterator[h5py.Dataset]:
+    with file.open_root() as opened:
         try:
             yield opened[name]
         except OSError as error:
@@ -63,7 +62,7 @@ class _DeflatedVector(ChunkedVector):
 class _H5pyVector(ChunkedVector):
     """A vector that h5py reads, for the layouts and filters that we do not read directly."""
 
-    def __init__(self, file: InputFile, dataset: h5py.Dataset) -> None:
+    def __init__(self, file: Hdf5File, dataset: h5py.Dataset) -> None:
         chunk = (dataset.chunks or (1,))[0]
         super().__init__(len(dataset), dataset.dtype, chunk * max(min(2**18, len(dataset)) // chunk, 1))
         self.file, self._name = file, name_in_its_file(dataset)
@@ -85,8 +84,7 @@ def vector(dataset: h5py.Dataset) -> Vector:
     if dataset.chunks is None:
         offset = None if dataset.external or dataset.is_virtual else dataset.id.get_offset()
         return _H5pyVector(file, dataset) if offset is None or shifted else PlainVector(file, *form, [0], [offset])
-    layout = dataset.id.get_create_plist()
-    filters = [layout.get_filter(number)[0] for number in range(layout.get_nfilters())]
+    filters = filters_of(dataset.id.get_create_plist())
     chunks: list[h5py.h5d.StoreInfo] = []
     dataset.id.chunk_iter(chunks.append)
     chunks.sort(key=lambda chunk: chunk.chunk_offset)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import h5py
 
-from ...errors import InputError
+from ...errors import InputError, import_extra
 from .input_file import InputFile
 
 
@@ -29,19 +29,25 @@ def name_in_its_file(node: h5py.HLObject) -> str:
     return str(node.name if file.get(node.name) == node else file[node.ref].name)
 
 
+def filters_of(layout: h5py.h5p.PropDCID) -> list[int]:
+    """Return the numbers of a dataset's filters, in the order in which they were applied."""
+    return [layout.get_filter(number)[0] for number in range(layout.get_nfilters())]
+
+
 class _Links:
-    """The files that an HDF5 file refers to. A link that leads nowhere is an error."""
+    """The files and filters that an HDF5 file depends on. A link that leads nowhere is an error."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.files: dict[Path, None] = {}  # in the order found
         self.working_folders: set[Path] = set()  # HDF5 seeks external storage from the working directory
+        self.filters: set[int] = set()  # the compression filters of all the datasets
         self._seen: set[tuple[str, str]] = set()
         with open_hdf5(path) as file:
             try:
                 self._follow(file)
             except (OSError, KeyError, RuntimeError) as error:
-                raise InputError(f"{path} is damaged or incomplete: {error}. Copy or write it again.") from error
+                raise InputError(f"{path} cannot be read: {error}. If it was cut short, copy it again.") from error
 
     def _broken(self, key: str, target: object) -> InputError:
         return InputError(
@@ -69,11 +75,12 @@ class _Links:
                     raise self._broken(name.decode(), f"{link.path} in {getattr(link, 'filename', holder.name)}")
                 self._follow(target)
             elif isinstance(found := h5py.h5o.open(node.id, name), h5py.h5d.DatasetID):
-                layout = found.get_create_plist()
+                self.filters.update(filters_of(layout := found.get_create_plist()))
                 if layout.get_layout() == h5py.h5d.VIRTUAL or layout.get_external_count():
                     self._follow_storage(node[name], holder)
 
     def _follow_storage(self, dataset: h5py.Dataset, holder: Path) -> None:
+        self.filters.update(filters_of(dataset.id.get_create_plist()))
         sources = dataset.virtual_sources() if dataset.is_virtual else ()
         for name, key in dict.fromkeys((each.file_name, each.dset_name) for each in sources):
             # Where HDF5 looks, in its order.
@@ -109,6 +116,19 @@ class Hdf5File(InputFile):
         if links.files:  # they may have changed, though this one has not
             links = _Links(self.path)
         self.linked, self._working_folders = list(map(InputFile, links.files)), sorted(links.working_folders)
+        self._filters = links.filters
+
+    def open_root(self) -> h5py.File:
+        """Open the file with h5py, in whichever process reads it. hdf5plugin adds zstd, Blosc and other filters."""
+        self.check_unchanged()
+        if not all(map(h5py.h5z.filter_avail, self._filters)):
+            import_extra("hdf5plugin", "filters")
+        if unknown := [number for number in self._filters if not h5py.h5z.filter_avail(number)]:
+            raise InputError(
+                f"{self.path} is compressed with HDF5 filter {unknown[0]}, which hdf5plugin lacks. Point "
+                "HDF5_PLUGIN_PATH at that filter, or write the file again with gzip."
+            )
+        return open_hdf5(self.path)
 
     def check_unchanged(self) -> None:
         super().check_unchanged()

@@ -144,7 +144,7 @@ class ZarrChunks:
                 last = number
                 try:
                     self._decode(reader, index_of, chunk, out)
-                except InputError:
+                except (InputError, MemoryError):
                     self._check_unchanged()
                     raise
                 except Exception as error:  # each codec has its own
@@ -205,5 +205,10 @@ class ZarrChunks:
         out[...] = self._metadata.fill_value or 0
 
     def _check_absence(self, chunk: Coordinates) -> None:
-        if self._ours or (self._may_be_absent and not self._may_be_absent(chunk)):
+        if self._ours:
             raise damaged(self.location, f"{self.key(chunk)} is missing")
+        if self._may_be_absent and not self._may_be_absent(chunk):
+            raise InputError(
+                f"{self.location.name}: {self.key(chunk)} is missing. Copy the store again. If the sparse matrix "
+                "stores zeros, zarr may have left the chunk out: call eliminate_zeros() and write it again."
+            )
