@@ -18,6 +18,8 @@ CELL_NAMES = ("CellID", "obs_names", "cell_names", "cell_name", "barcode", "barc
 GENE_NAMES = ("Gene", "var_names", *SYMBOL_COLUMNS, *ID_COLUMNS)
 _ENTITY = re.compile(r"&(?:#\d+|#x[\da-fA-F]+|amp|lt|gt|quot|apos);")
 
+_Wide = dict[str, np.ndarray | pd.DataFrame]
+
 
 def _unescaped(values: np.ndarray) -> np.ndarray:
     """Decode the XML entities that loompy writes for text outside ASCII. Numbers are returned as they are."""
@@ -40,11 +42,20 @@ class _LoomNames:
         return _unescaped(self.stored[rows])
 
 
-def _attributes(group: Node, length: int, skipped: str | None) -> tuple[pd.DataFrame, dict[str, np.ndarray]]:
-    """Read a group of attributes except `skipped`. Return the 1-D ones as a frame, and the numeric 2-D ones."""
-    arrays = {key: _unescaped(group[key][:]) for key in group if key != skipped}
-    wide = {key: each for key, each in arrays.items() if each.ndim > 1 and each.dtype.kind in "biuf"}
-    return frame_of({key: each for key, each in arrays.items() if each.ndim == 1}, length), wide
+def _attributes(group: Node, length: int, skipped: str | None) -> tuple[pd.DataFrame, _Wide]:
+    """Read a group of attributes except `skipped`. Return the plain columns, and the entries of obsm or varm."""
+    columns, wide = {}, _Wide()
+    for key in group:
+        if key == skipped:
+            continue
+        values = group[key][:]
+        if values.dtype.names:  # records, such as pySCENIC's Embedding and RegulonsAUC
+            wide[key] = frame_of({name: _unescaped(values[name]) for name in values.dtype.names}, length)
+        elif values.ndim == 1:
+            columns[key] = _unescaped(values)
+        elif values.dtype.kind in "biuf":
+            wide[key] = values
+    return frame_of(columns, length), wide
 
 
 def read_loom(container: Container, root: Node) -> Dataset:
@@ -67,5 +78,7 @@ def outline_loom(root: Node) -> Outline:
     nodes = {"X": root["matrix"]} | {f"layer {key}": node for key, node in root.get("layers", {}).items()}
     matrices = {name: outline_matrix(node, "dense by genes", node.shape[::-1]) for name, node in nodes.items()}
     outline = Outline("loom", matrices)
-    outline.add_columns(root["col_attrs"])
+    by_cell = root["col_attrs"]
+    outline.others["obsm"] = wide = [key for key, node in by_cell.items() if node.ndim > 1 or node.dtype.names]
+    outline.add_columns({key: node for key, node in by_cell.items() if key not in wide})
     return outline
