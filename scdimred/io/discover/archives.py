@@ -1,13 +1,17 @@
 """Unpacks archives and compressed HDF5 files into scratch."""
 
+import os
 import shutil
 import tarfile
 import zipfile
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
 from ...engine.scratch import scratch_folder
+from ...engine.settings import settings
 from ...errors import InputError
 from ..delimited import open_bytes
 from ..storage.input_file import InputFile
@@ -19,26 +23,41 @@ def unpacked(archive: Path) -> Path:
     return _unpack(archive, InputFile(archive).stamp)
 
 
+@contextmanager
+def _new_folder(archive: Path, n_bytes: int) -> Iterator[Path]:
+    """Yield a folder in scratch with room for the archive's contents. It is removed if unpacking fails."""
+    try:
+        scratch = scratch_folder(n_bytes, _unpack)
+    except InputError as error:
+        raise InputError(f"{archive} cannot be unpacked. {error}") from error
+    (folder := scratch / archive.name).mkdir()  # so that messages name the archive
+    try:
+        yield folder
+    except BaseException:
+        shutil.rmtree(scratch, ignore_errors=True)
+        raise
+
+
 @cache
 def _unpack(archive: Path, stamp: object) -> Path:
-    scratch = scratch_folder(archive.stat().st_size, _unpack)
-    (folder := scratch / archive.name).mkdir()  # so that messages name the archive
+    """Measure the contents before writing any. Except for zip and plain tar, that decompresses them one more time."""
     try:
         if archive.suffix.lower() == ".zip":
             with zipfile.ZipFile(archive) as zipped:
-                if (size := sum(each.file_size for each in zipped.infolist())) > shutil.disk_usage(folder).free:
-                    raise OSError(f"its {size:,} bytes do not fit")
-                zipped.extractall(folder)
+                size = sum(each.file_size for each in zipped.infolist())
+                with _new_folder(archive, size) as folder:
+                    zipped.extractall(folder)
         elif suffix_of(archive) in ARCHIVE_SUFFIXES:
-            with tarfile.open(archive) as tarred:
+            with tarfile.open(archive) as tarred, _new_folder(archive, sum(each.size for each in tarred)) as folder:
                 tarred.extractall(folder, filter="data")
         else:
-            with open_bytes(archive) as packed, (folder / archive.stem).open("wb") as file:
-                shutil.copyfileobj(packed, file, 2**22)
+            with open_bytes(archive) as packed, _new_folder(archive, packed.seek(0, os.SEEK_END)) as folder:
+                packed.seek(0)
+                with (folder / archive.stem).open("wb") as file:
+                    shutil.copyfileobj(packed, file, 2**22)
     except (OSError, EOFError, RuntimeError, zlib.error, zipfile.BadZipFile, tarfile.TarError) as error:
-        shutil.rmtree(scratch, ignore_errors=True)
         raise InputError(
-            f"{archive} cannot be unpacked into {scratch.parent}: {error}. If it was cut short, copy it again; "
+            f"{archive} cannot be unpacked into {settings.scratch}: {error}. If it was cut short, copy it again; "
             "if the disk is full, point sd.settings.scratch at another."
         ) from error
     return folder
