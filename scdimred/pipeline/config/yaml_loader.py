@@ -12,6 +12,8 @@ import yaml
 
 from ...errors import InputError
 
+DEEPEST = 40  # levels of lists and mappings; the code that checks a config is recursive
+
 _WHOLE = r"[-+]?(?:0|[1-9][0-9]*(?:_[0-9]{3})*)"
 NUMBER = rf"(?:{_WHOLE}(?:\.[0-9]*)?|[-+]?\.[0-9]+)(?:[eE][-+]?[0-9]+)?|[-+]?\.(?:inf|Inf|INF)"
 _SCALARS = {
@@ -27,6 +29,26 @@ class _Loader(yaml.SafeLoader):
     yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
         None: [(f"tag:yaml.org,2002:{kind}", re.compile(f"(?:{pattern})$")) for kind, pattern in _SCALARS.items()]
     }
+
+    _depth = 0
+
+    def scan_plain(self) -> yaml.ScalarToken:
+        # YAML takes a no-break space for a letter, and would blame a later line or put the key under another parent.
+        token: Any = super().scan_plain()
+        if re.search(r"(?:^-?|[:\s])\xa0", token.value):
+            problem = "a no-break space, as copied from a web page, stands for a plain space. Type it again"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=token.start_mark)
+        return token
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        mark, self._depth = self.peek_event().start_mark, self._depth + 1
+        if self._depth > DEEPEST:
+            raise yaml.MarkedYAMLError(problem=f"lists and mappings are nested over {DEEPEST} deep", problem_mark=mark)
+        node: Any = super().compose_node(parent, index)
+        if node.end_mark is None:  # an alias of a node that is still being read
+            raise yaml.MarkedYAMLError(problem="a list or mapping contains itself", problem_mark=mark)
+        self._depth -= 1
+        return node
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node, seen = super().compose_mapping_node(anchor), set()
