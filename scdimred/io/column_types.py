@@ -1,16 +1,19 @@
 """Converts the text columns of a table to numbers, booleans or categories."""
 
 import re
+import unicodedata
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
+from ..engine.progress import log
 from ..errors import InputError
 from .dataset import Column
 
 MISSING = ("", "NA", "N/A", "n/a", "#N/A", "#DIV/0!", "#VALUE!", "NaN", "nan", "<NA>")
+MOST_LABELS = 1000  # a column with more distinct values holds names, which are not checked for slips
 
 
 def _number_pattern(mark: str) -> str:
@@ -42,14 +45,34 @@ def _numbers(texts: pd.Series, where: str, decimal_commas: bool) -> np.ndarray |
     return None
 
 
+def _checked_labels(labels: pd.Categorical, where: str) -> pd.Categorical:
+    """Merge labels that are the same text in Unicode, and warn of slips in typing that would split a group."""
+    if len(labels.categories) > MOST_LABELS:
+        return labels
+    composed = labels.categories.map(lambda label: unicodedata.normalize("NFC", label))
+    if composed.has_duplicates:  # macOS writes an accent as a character of its own
+        labels = pd.Categorical(composed.take(labels.codes, fill_value=np.nan))
+    texts = pd.Series(labels.categories, dtype=object)
+    folded = texts.str.normalize("NFKC").str.casefold().str.rstrip(".")
+    if (repeated := folded.duplicated()).any():
+        alike = " and ".join(map(repr, texts[folded == folded[repeated].iloc[0]]))
+        log.warning(f"{where} holds {alike}, which count as different labels. If they are one, spell them alike.")
+    words = texts[~texts.str.fullmatch(r"[-+]?[0-9][0-9.,]*(?:[eE][-+]?[0-9]+)?")]
+    if 0 < len(words) <= len(texts) / 4:
+        log.warning(f"{where} holds {words.iloc[0]!r} among numbers, so it is read as labels and not as numbers.")
+    return labels
+
+
 def _typed(labels: pd.Categorical, where: str, decimal_commas: bool) -> Column:
     """Convert one column to booleans, numbers or categories. The texts in `MISSING` become missing values."""
     labels = labels.remove_categories([each for each in MISSING if each in labels.categories])
     texts, complete = pd.Series(labels.categories.astype(object), dtype=object), not (labels.codes < 0).any()
     if len(texts) and complete and texts.str.lower().isin(("true", "false")).all():
         return (texts.str.lower() == "true").to_numpy(bool)[labels.codes]
-    if not len(texts) or (numbers := _numbers(texts, where, decimal_commas)) is None:
+    if not len(texts):
         return labels
+    if (numbers := _numbers(texts, where, decimal_commas)) is None:
+        return _checked_labels(labels, where)
     if len(np.unique(numbers)) < len(numbers) and texts.str.fullmatch(r"\d+\.[1-9]\d?").all():
         return labels  # subclusters such as 1.1 and 1.10
     return numbers[labels.codes] if complete else np.append(numbers, np.nan)[labels.codes]

@@ -42,9 +42,29 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
         ) from error
 
 
+class _TextWithoutNul(io.TextIOWrapper):
+    """A text file that refuses NUL characters. pandas would cut a value short at one, and HDF5 cannot store it."""
+
+    def __init__(self, file: IO[bytes], path: Path) -> None:
+        super().__init__(file, encoding="utf-8-sig")
+        self._path = path
+
+    def _checked(self, text: str) -> str:
+        if (at := text.find("\0")) >= 0:
+            before = text[:at].rpartition("\n")[2][-60:]
+            raise InputError(f"{self._path} has a NUL character after {before!r}. Remove it, and save as CSV UTF-8.")
+        return text
+
+    def read(self, size: int | None = -1, /) -> str:
+        return self._checked(super().read(size))
+
+    def readline(self, size: int = -1, /) -> str:  # type: ignore[override]
+        return self._checked(super().readline(size))
+
+
 @contextmanager
 def open_text(path: Path, skip_lines: int = 0) -> Iterator[IO[str]]:
-    with open_bytes(path) as file, io.TextIOWrapper(file, encoding="utf-8-sig") as text:
+    with open_bytes(path) as file, _TextWithoutNul(file, path) as text:
         for _ in range(skip_lines):
             text.readline()
         yield text

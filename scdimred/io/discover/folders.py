@@ -30,6 +30,7 @@ HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 HDF5_SUFFIXES = (".h5ad", ".h5", ".hdf5", ".loom")
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".tab")
 ARCHIVE_SUFFIXES = (".zip", ".tar", ".tgz")
+READABLE_SUFFIXES = (".mtx", *HDF5_SUFFIXES, *ARCHIVE_SUFFIXES, *TABLE_SUFFIXES)
 UNSUPPORTED = {
     (".rds", ".rda", ".rdata", ".robj", ".qs", ".h5seurat"): "an R object. Write it as h5ad, with anndataR",
     (".xlsx", ".xls", ".ods"): "a spreadsheet. Save the sheet as CSV UTF-8",
@@ -142,8 +143,7 @@ def _search(path: Path, depth: int) -> list[Path]:
     folders = [each for each in entries if each.is_dir()]
     if path.name.endswith("gene_bc_matrices") and len(folders) > 1:
         raise InputError(f"{path} has a folder for each genome. Name one, or read the .h5 file that holds them all.")
-    readable = (".mtx", *HDF5_SUFFIXES, *ARCHIVE_SUFFIXES, *TABLE_SUFFIXES)
-    files = [each for each in entries if each.is_file() and suffix_of(each) in readable]
+    files = [each for each in entries if each.is_file() and suffix_of(each) in READABLE_SUFFIXES]
     # Spliced and unspliced counts are parts of the same cells, not samples.
     parts = [each for each in files if suffix_of(each) == ".mtx" and PART_OF_COUNTS.search(each.name)]
     whole = [each for each in files if each not in parts and not _is_plain_table(each)]

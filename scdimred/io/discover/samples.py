@@ -17,7 +17,7 @@ from ..delimited import find_column, read_head, read_table
 from ..storage.hdf5_links import Hdf5File
 from ..storage.locations import is_url
 from .archives import unpacked
-from .folders import FileKind, datasets_in, kind_of, name_lists_of, sample_name
+from .folders import READABLE_SUFFIXES, FileKind, datasets_in, kind_of, name_lists_of, sample_name, suffix_of
 
 PATH_COLUMNS = ("path", "file", "file path", "file name", "matrix", "input", "folder", "directory", "dir", "location")
 NAME_COLUMNS = ("sample", "sample id", "sample name", "name", "library", "library id", "id")
@@ -94,7 +94,10 @@ def _contents(sample: Sample) -> list[Sample]:
 
 def _absolute(path: object, base: Path | None = None) -> str:
     if not isinstance(path, str | os.PathLike):
-        raise InputError(f"sd.read takes paths or one AnnData, not {type(path).__name__}.")
+        raise InputError(
+            f"The inputs must be all paths or all AnnData objects, but one is of type {type(path).__name__}. "
+            "To join a file with an AnnData, open the file with sd.read first."
+        )
     if is_url(str(path)):
         return str(path)
     return os.path.abspath((base or Path()) / Path(path).expanduser())  # noqa: PTH100  (a link keeps its name)
@@ -114,7 +117,9 @@ def _matches(pattern: str) -> list[str]:
 
 def _samples_at(location: str) -> list[Sample]:
     if is_url(location):
-        return [Sample(sample_name(Path(location.partition("?")[0])), location, "zarr")]
+        if suffix_of(path := Path(location.partition("?")[0])) in READABLE_SUFFIXES:
+            raise InputError(f"Only a zarr store can be read from a URL. Download {location}, and name the file.")
+        return [Sample(sample_name(path), location, "zarr")]
     paths = datasets_in(Path(location), shown_as=location)
     folder = Path(location) if len(paths) > 1 else None
     return [Sample(sample_name(path), path, kind_of(path), found_in=folder) for path in paths]
@@ -138,10 +143,13 @@ def _read_sample_sheet(path: Path) -> list[Sample] | None:
     if all(re.fullmatch(r"[-+\d.,eE]*", "".join(row[head.header.index(key) :][:1])) for row in head.rows):
         return None
     table = read_table(path)
-    paths, name_key = table.pop(key), find_column(table.columns, NAME_COLUMNS)
+    name_key = find_column(table.columns, NAME_COLUMNS)
+    for needed in filter(None, (key, name_key)):
+        if len(lacking := table[table[needed] == ""]):
+            row = head.delimiter.join(lacking.iloc[0])[:80]
+            raise InputError(f"The sample sheet {path} has a row without a {needed}: {row!r}. Fill it in or delete it.")
+    paths = table.pop(key)
     names = table.pop(name_key) if name_key else [None] * len(paths)
-    if "" in list(paths) or "" in list(names):
-        raise InputError(f"The sample sheet {path} has a row without a {key if '' in list(paths) else name_key}.")
     if name_key and (repeated := [name for name, count in Counter(names).items() if count > 1]):
         raise InputError(f"The sample sheet {path} names {repeated[0]!r} twice. Give each row a name of its own.")
     columns = typed_columns({name: table[name] for name in table if name}, path, head.delimiter)

@@ -70,7 +70,7 @@ class WideTable:
         if fields.names is not None:
             kept &= [not self.rows.is_annotation(name) for name in texts[fields.names]]
         for line in np.flatnonzero(~kept).tolist():
-            self._read_irregular_row(split_line(lines[line], self.head.delimiter), first_line + line)
+            self._read_irregular_row(lines[line], first_line + line)
         if COSMX_CELL in (by_heading := {self.head.header[at]: at for at in texts}) and COSMX_FIELD in by_heading:
             background = kept & [name == "0" for name in texts[by_heading[COSMX_CELL]]]
             kept, self.n_background = kept & ~background, self.n_background + int(background.sum())
@@ -79,11 +79,16 @@ class WideTable:
         rows = Block(indptr, columns[: indptr[-1]], values[: indptr[-1]])
         return rows if kept.all() else take(rows, np.flatnonzero(kept), ALL_GENES, buffers)
 
-    def _read_irregular_row(self, row: list[str], line: int) -> None:
+    def _read_irregular_row(self, text: str, line: int) -> None:
         """Skip an empty row or a comment, keep a row of annotations, and refuse anything else."""
         header, where = self.head.header, f"Line {line} of {self.path}"
+        row = split_line(text, self.head.delimiter)
         if not any(row) or (row[0].startswith("#") and not any(row[1:])) or row[1:] == header[1:] or row == header[1:]:
             return
+        if len(row) < len(header) and text.count('"') % 2:
+            raise InputError(
+                f"{where} ({row[0][:40]!r}, …) has an unpaired quote. Remove it, or the line break inside the quotes."
+            )
         if len(row) < len(header) or any(row[len(header) :]):
             raise InputError(
                 f"{where} has {len(row)} fields ({row[0][:40]!r}, …), and the header has {len(header)}. "
