@@ -1,7 +1,7 @@
 """Conversion between the Dataset of `io` and an AnnData."""
 
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -19,6 +19,7 @@ from ..engine.progress import log
 from ..io.dataset import BYTES_A_NAME, Dataset, Names, names_fit
 from ..io.formats.anndata_layout import ALIGNED
 from ..matrix.matrix import Matrix
+from ..matrix.source import array_source
 
 
 def _read_range(names: Names, start: int, stop: int) -> np.ndarray:
@@ -75,10 +76,10 @@ class _NamesOf:
         return cell_names(self.adata, rows, self.column)
 
 
-def to_dataset(adata: AnnData) -> Dataset:
+def to_dataset(adata: AnnData, name: str = "The AnnData") -> Dataset:
     """Return an AnnData as a Dataset that shares its arrays and has copies of its annotations."""
     refuse_backed(adata)
-    adata, name = adata.copy() if adata.is_view else adata, "The AnnData"
+    adata = adata.copy() if adata.is_view else adata
     cells, obs = _NamesOf(AnnData(obs=adata.obs[[]])), adata.obs.reset_index(drop=True)
     obs.attrs, obs.index.name = {}, adata.obs.index.name
     raw = None
@@ -90,3 +91,26 @@ def to_dataset(adata: AnnData) -> Dataset:
     x, uns = matrix_in(adata.X) or adata.X, deepcopy(dict(adata.uns))
     text: dict[str, Names] = {column: _NamesOf(cells.adata, column) for column in columns_on_disk(adata.obs)}
     return Dataset(name, x, cells, obs, adata.var.copy(), layers, raw, aligned, uns, text)
+
+
+def _joinable(name: str, array: Any) -> Matrix:
+    """Return any array as a Matrix that reads every row of its source unchanged, as a join needs."""
+    if not isinstance(array, Matrix):
+        return Matrix.of(array_source(name, array))
+    if not array.transforms and isinstance(array.rows, range) and array.rows == range(array.source.shape[0]):
+        return array
+    kind = array.transforms[-1].yields if array.transforms else array.values
+    return Matrix.of(array_source(name, lazy_array(array)), kind)
+
+
+def to_sample(adata: AnnData, sample: str) -> Dataset:
+    """Return an AnnData as a Dataset that can be joined with others."""
+    dataset = to_dataset(adata, name := f"The AnnData {sample!r}")
+    obsm = dataset.aligned["obsm"]
+    obsm |= {key: _joinable(key, each) for key, each in obsm.items() if matrix_in(each)}
+    return replace(
+        dataset,
+        X=None if dataset.X is None else _joinable(name, dataset.X),
+        layers={key: _joinable(name, each) for key, each in dataset.layers.items()},
+        raw=dataset.raw and replace(dataset.raw, X=_joinable(name, dataset.raw.X)),
+    )

@@ -18,14 +18,14 @@ from ..adapter.values.held import DECLARABLE, held_in
 from ..adapter.values.matrices import element_of
 from ..engine.progress import log, progress_log
 from ..errors import InputError, check_choice
-from ..io.combine.concat import JOINS, join
+from ..io.combine.concat import JOINS, SampleSheet, join
 from ..io.combine.obs_table import with_labels
 from ..io.dataset import Dataset, FormatOptions, names_fit
 from ..io.discover.samples import locate
 from ..io.formats.features import NoGenesError
 from ..io.readers import read_samples
 from ..io.write.atomic import PathLike
-from .assembling import to_anndata, to_dataset
+from .assembling import to_anndata, to_dataset, to_sample
 from .counts_layer import declare, element_in, element_name, find_counts_layer, with_layer
 from .results import is_result, reattach
 
@@ -33,7 +33,7 @@ Layer = str | Mapping[str, str | None] | None
 
 
 def read(
-    source: PathLike | Sequence[PathLike] | Mapping[str, PathLike] | AnnData,
+    source: PathLike | AnnData | Sequence[PathLike | AnnData] | Mapping[str, PathLike | AnnData],
     layer: Layer = None,
     obs: PathLike | pd.DataFrame | None = None,
     values: str | None = None,
@@ -52,7 +52,7 @@ def read(
     source
         An h5ad, zarr, 10x HDF5, loom, Matrix Market, CSV or TSV file; a folder or archive of these; a glob; a list;
         a mapping from sample names to paths; or a sample sheet with a `path` column. An AnnData gives a copy that
-        shares its matrices.
+        shares its matrices, and a list or mapping of them is joined as files are.
     layer
         The layer to use as X, or "raw" for raw with its own genes. For many files, it may map each sample to one.
     obs
@@ -125,15 +125,18 @@ def _read(
     check_choice("join", how, JOINS)
     if values is not None:
         check_choice("values", values, DECLARABLE)
-    if isinstance(source, AnnData):
+    sheet: SampleSheet  # empty where there is nothing to join
+    if (objects := _named_objects(source)) or isinstance(source, AnnData):
         options.refuse_unused({"feature_types"}, "an AnnData")
-        located, names, datasets = None, [""], [to_dataset(source)]
+        located, names, sheet = None, list(objects) or [""], {name: {} for name in objects}
+        datasets = [to_sample(adata, name) for name, adata in objects.items()] or [to_dataset(source)]
     else:
         located = locate(source)
         samples = located.unpacked()
         if len(samples.samples) == 1 and str(found := located.samples[0].location) != located.source:
             log.info(f"Reading {found}.")
         names, datasets = [sample.name for sample in samples.samples], read_samples(samples.samples, options)
+        sheet = {sample.name: sample.columns for sample in samples.samples if samples.named}
     detached = not seek_counts and layer is None and len(datasets) == 1 and is_result(datasets[0])
     datasets, layers = [reattach(dataset, read, moved) for dataset in datasets], _layers(layer, names)
     if seek_counts:
@@ -141,8 +144,8 @@ def _read(
     if not detached or datasets[0].X is not None:  # a result opens even without its input
         datasets = [with_layer(dataset, each, values) for dataset, each in zip(datasets, layers, strict=True)]
     dataset = datasets[0]
-    if located and samples.named:
-        dataset = join(datasets, samples.samples, how, names_fit(sum(len(each.cells) for each in datasets)))
+    if sheet:
+        dataset = join(datasets, sheet, how, names_fit(sum(len(each.cells) for each in datasets)))
         _declare_jointly(dataset, datasets)
     if values is not None and dataset.X is not None:
         declare(dataset, values)
@@ -163,6 +166,15 @@ def _read(
     if options.feature_types not in (None, "all"):  # the readers of h5ad, zarr and loom keep every feature
         keep(adata, genes=of_types(adata.var, options.feature_types))
     return adata
+
+
+def _named_objects(source: object) -> dict[str, AnnData]:
+    """Return a list or mapping of AnnData objects by sample name, and nothing for any other source."""
+    if isinstance(source, list | tuple):
+        source = dict(enumerate(source))
+    if isinstance(source, Mapping) and all(isinstance(each, AnnData) for each in source.values()):
+        return {str(name): adata for name, adata in source.items()}
+    return {}
 
 
 def _layers(layer: Layer, samples: list[str]) -> list[str | None]:

@@ -234,3 +234,37 @@ def test_two_species_are_refused(other, join, tmp_path):
         sd.read(tmp_path, join=join)
     panel = sample(tmp_path / "c.h5ad", [[1, 2]], human[:2])
     assert sd.read([tmp_path / "a.h5ad", panel]).n_vars == 2
+
+
+@pytest.mark.parametrize("opened", [ad.read_h5ad, sd.read])
+@pytest.mark.parametrize("how", ["inner", "outer"])
+def test_anndata_objects_join_as_their_files_do(opened, how, pair):
+    adata, expected = sd.read({"a": opened(pair[0]), "b": opened(pair[1])}, join=how), sd.read(pair, join=how)
+    np.testing.assert_array_equal(dense(adata.X), dense(expected.X))
+    pd.testing.assert_frame_equal(adata.obs, expected.obs)
+    pd.testing.assert_frame_equal(adata.var, expected.var)
+    with pytest.raises(sd.InputError, match="all paths or all AnnData"):
+        sd.read([pair[0], opened(pair[1])])
+
+
+def test_a_list_of_anndata_objects_after_steps(tmp_path):
+    values, cells = counts(40), [f"c{i}" for i in range(40)]
+    path = sample(tmp_path / "a.h5ad", values, cells=cells, layers={"counts": values}, obsm={"spatial": values[:, -2:]})
+    parts = [sd.read(path)[9::-1].copy(), ad.read_h5ad(path)[30:].copy()]
+    rows, fresh = np.r_[9:-1:-1, 30:40], sd.read(path)
+    for part in parts:
+        sd.pp.normalize_total(part, target_sum=1e4)
+        sd.pp.log1p(part)
+    adata = sd.read(parts)
+    assert list(adata.obs_names) == [cells[row] for row in rows]
+    assert list(adata.obs["sample"]) == ["0"] * 10 + ["1"] * 10
+    assert all("sample" not in part.obs for part in parts)
+    np.testing.assert_allclose(dense(adata.X), logged(values[rows]), rtol=1e-5)
+    np.testing.assert_array_equal(dense(adata.layers["counts"]), values[rows])
+    np.testing.assert_array_equal(adata.obsm["spatial"], values[rows, -2:])
+    with pytest.raises(sd.InputError, match="already logged"):
+        sd.pp.log1p(adata)
+    with pytest.raises(sd.InputError, match="'0' is recorded as log, and The AnnData '1' as counts"):
+        sd.read([parts[0], fresh])
+    with pytest.raises(sd.InputError, match="would change the input"):
+        sd.write(adata, path, overwrite=True)

@@ -1,6 +1,6 @@
 """Concatenates many data sets into one, without copying their matrices."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
@@ -15,11 +15,12 @@ from ...matrix.block import Block, Buffers, take
 from ...matrix.matrix import Matrix
 from ...matrix.source import Source, array_source
 from ..dataset import Column, Dataset, Names, add_columns, as_text
-from ..discover.samples import Sample
 from ..storage.deferred import DeferredSource
 from .gene_alignment import align_genes
 
 JOINS = ("inner", "outer")
+
+SampleSheet = Mapping[str, Mapping[str, object]]  # by the name of each sample, in order: its values for obs
 
 
 @dataclass(frozen=True)
@@ -84,12 +85,12 @@ def hashes_of(names: Names) -> np.ndarray:
     return np.concatenate([np.empty(0, np.uint64), *pieces])
 
 
-def _names(datasets: Sequence[Dataset], samples: Sequence[Sample], load: bool) -> JoinedNames:
+def _names(datasets: Sequence[Dataset], samples: SampleSheet, load: bool) -> JoinedNames:
     """Join the cell names. If any name repeats, every name gets its sample's name as a suffix."""
     names = JoinedNames([dataset.cells[:] if load else dataset.cells for dataset in datasets])
     (hashes := hashes_of(names)).sort()
     repeats = (hashes[1:] == hashes[:-1]).any()
-    return replace(names, suffixes=[f"-{sample.name}" for sample in samples]) if repeats else names
+    return replace(names, suffixes=[f"-{sample}" for sample in samples]) if repeats else names
 
 
 def _concat_column(pieces: list[pd.Series | None], sizes: list[int]) -> Column:
@@ -133,14 +134,14 @@ def _text_on_disk(datasets: Sequence[Dataset]) -> dict[str, Names]:
     return {key: JoinedNames([part(dataset, key) for dataset in datasets]) for key in keys}
 
 
-def _sample_columns(datasets: Sequence[Dataset], samples: Sequence[Sample]) -> dict[str, Column]:
+def _sample_columns(datasets: Sequence[Dataset], samples: SampleSheet) -> dict[str, Column]:
     """Return the column "sample" and the columns of the sample sheet, with a value for each cell."""
     numbers = np.repeat(np.arange(len(samples), dtype=np.int32), [len(dataset.cells) for dataset in datasets])
-    sheet = pd.DataFrame([sample.columns for sample in samples])
+    sheet = pd.DataFrame(list(samples.values()))
     columns = {
         key: each.to_numpy() if each.dtype.kind in "biuf" else pd.Categorical(each) for key, each in sheet.items()
     }
-    names = pd.Categorical.from_codes(numbers, [sample.name for sample in samples])
+    names = pd.Categorical.from_codes(numbers, list(samples))
     return {"sample": names} | {key: each[numbers] for key, each in columns.items()}
 
 
@@ -161,13 +162,13 @@ def _joined_matrix(name: str, matrices: Sequence[Matrix], places: Sequence[np.nd
     return Matrix.of(JoinedSource(name, parts, n_genes), declared.pop() if len(declared) == 1 else None)
 
 
-def join(datasets: Sequence[Dataset], samples: Sequence[Sample], how: str, load_names: bool) -> Dataset:
+def join(datasets: Sequence[Dataset], samples: SampleSheet, how: str, load_names: bool) -> Dataset:
     """Join samples, with the layers and embeddings that all have. Graphs, raw and uns are dropped."""
     columns = _sample_columns(datasets, samples)
     if len(datasets) == 1:
         return replace(datasets[0], obs=add_columns(datasets[0].obs, columns))
-    name = f"{samples[0].name} and {len(samples) - 1} more sample{'s' * (len(samples) > 2)}"
-    var, places = align_genes([dataset.var for dataset in datasets], [sample.name for sample in samples], how)
+    name = f"{next(iter(samples))} and {len(samples) - 1} more sample{'s' * (len(samples) > 2)}"
+    var, places = align_genes([dataset.var for dataset in datasets], list(samples), how)
     x = _joined_matrix(f"X of {name}", [dataset.X for dataset in datasets], places, len(var))
     layers = {
         key: _joined_matrix(f"layer {key} of {name}", [dataset.layers[key] for dataset in datasets], places, len(var))
