@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise, product
+from itertools import pairwise
 
 import numpy as np
 import zarr
@@ -15,6 +15,7 @@ from ..matrix.source import Source
 from .formats.anndata_layout import layout_of, read_anndata
 from .storage.containers import Container, Node, is_array
 from .storage.locations import WHOLE, Location
+from .storage.zarr_arrays import file_coordinates
 from .storage.zarr_format import OUR_ATTRIBUTE, chunks_per_shard, damaged, file_problem
 
 MOST_NAMED = 20
@@ -36,12 +37,6 @@ class Verified:
             f"{self.name} reads without error. Another tool wrote {self.n_unchecked} of its {self.n_arrays} arrays, "
             "where an altered value or a lost chunk may not show. `scdimred convert` writes a store in which it does."
         )
-
-
-def _files(array: zarr.Array) -> Iterator[tuple[int, ...]]:
-    """Yield the coordinates of each file of an array: its shards, or its chunks if it has none."""
-    steps = array.shards or array.chunks
-    return product(*(range(-(-length // max(step, 1))) for length, step in zip(array.shape, steps, strict=True)))
 
 
 def _check_file(location: Location, key: str, n_chunks: int) -> str | None:
@@ -80,14 +75,14 @@ def _checks(container: Container, node: Node, in_our_store: bool) -> Iterator[Ch
     if in_our_store and all(map(_is_ours, arrays := _arrays(node))):
         for array in arrays:
             n_chunks = chunks_per_shard(array.metadata.to_dict())
-            keys = (f"{array.path}/{array.metadata.encode_chunk_key(file)}" for file in _files(array))
+            keys = (f"{array.path}/{array.metadata.encode_chunk_key(file)}" for file in file_coordinates(array))
             yield from (partial(_check_file, array.store.location, key, n_chunks) for key in keys)
     elif found := layout_of(node):
         layout, shape = found
         source = container.stored_source(node, shape[::-1] if layout == "csc" else shape)
         yield from (partial(_check_rows, source, *rows) for rows in pairwise(source.partition_bounds()))
     elif is_array(node):
-        yield from (partial(_check_decoding, node, file) for file in _files(node))
+        yield from (partial(_check_decoding, node, file) for file in file_coordinates(node))
     else:
         for _, member in node.members():
             yield from _checks(container, member, in_our_store)

@@ -7,16 +7,18 @@ import time
 import zipfile
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, suppress
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 from isal import isal_zlib
 
+from ...engine.progress import log
 from ...errors import InputError, import_extra
 from ...matrix.block import Buffers
 from .input_file import InputFile
@@ -207,12 +209,33 @@ class ZipLocation(Location):
 
 
 @lru_cache(16)
-def _connect(url: str, settings: tuple[tuple[str, str], ...]) -> Any:
+def _connect(url: str, settings: tuple[tuple[str, str], ...], retry: bool) -> Any:
     """Return an obstore client. It reads the environment itself; `settings` makes a change there miss the cache."""
     stores = import_extra("obstore.store", "cloud")
     addresses = [url, *(value for name, value in settings if "ENDPOINT" in name)]
     plain = any(each.startswith("http://") for each in addresses)  # allow HTTP only if the user asked for it
-    return stores.from_url(url, client_options={"allow_http": plain})
+    return stores.from_url(
+        url, client_options={"allow_http": plain}, retry_config=None if retry else {"max_retries": 0}
+    )
+
+
+def _part_of_stream(pieces: Iterable[Any], part: slice) -> bytearray:
+    """Return a range of bytes from a download of the whole file, holding no more of it than that range."""
+    found, at = bytearray(), 0
+    for piece in pieces:
+        found += memoryview(piece)[max(part.start - at, 0) : part.stop - at]
+        if (at := at + len(piece)) >= part.stop:
+            break
+    return found
+
+
+def _errors() -> ModuleType:
+    return import_extra("obstore.exceptions", "cloud")
+
+
+@cache
+def _warn_of_no_ranges(url: str) -> None:
+    log.warning(f"{url} is on a server that ignores ranges of bytes. A local copy would be read much faster.")
 
 
 _forked_after_connecting = False
@@ -232,22 +255,43 @@ class UrlLocation(Location):
 
     def __init__(self, url: str) -> None:
         self.name = url.rstrip("/")
+        self._serves_ranges = True  # until a request shows otherwise
 
-    def _request(self, key: str, request: Callable[[Any], Any]) -> Any:
-        """Return `request(client)`, or None if the file does not exist."""
+    def _client(self, retry: bool = True) -> Any:
         if _forked_after_connecting:
             raise InputError(
                 f"{self.name} cannot be fetched in a process that was forked after its parent had read a URL. "
                 "Start the processes with multiprocessing.get_context('spawn'), or use threads."
             )
         settings = tuple(each for each in os.environ.items() if each[0].startswith(("AWS_", "AZURE_", "GOOGLE_")))
+        return _connect(self.name, settings, retry)
+
+    def _denies_absent_files(self) -> bool:
+        """Return whether the server answers 403 for an absent file, as S3 does for those who may not list a bucket.
+
+        A store has one of the two root files. So the server does if it serves one and denies the other.
+        """
+        denied = 0
+        for key in ROOT_FILES:
+            try:
+                self._client().head(key)
+            except _errors().PermissionDeniedError:
+                denied += 1
+            except Exception:
+                return False
+        return denied == 1
+
+    def _request(self, key: str, request: Callable[[Any], Any]) -> Any:
+        """Return `request(client)`, or None if the file does not exist."""
         try:
-            return request(_connect(self.name, settings))
+            return request(self._client())
         except FileNotFoundError:
             return None
         except InputError:
             raise
         except Exception as error:  # obstore has many kinds
+            if isinstance(error, _errors().PermissionDeniedError) and self._denies_absent_files():
+                return None
             raise InputError(
                 f"{self.name}/{key} cannot be fetched: {str(error).partition(chr(10))[0]}. Check the address, the "
                 "endpoint and the credentials; for a public bucket, set AWS_SKIP_SIGNATURE=true."
@@ -257,18 +301,28 @@ class UrlLocation(Location):
         details = self._request(key, lambda store: store.head(key))
         return details["last_modified"].timestamp() * 1e9 if details else 0
 
+    def _get_range(self, store: Any, key: str, part: slice) -> Any:
+        """Request a range of bytes. Return None if the server ignores ranges, as Python's http.server does."""
+        try:
+            return store.get(key, options={"range": (part.start, part.stop)})
+        except _errors().NotSupportedError:
+            self._serves_ranges = False
+            _warn_of_no_ranges(self.name)
+            return None
+
     def _fetch(self, key: str, part: slice) -> np.ndarray | None:
         if part.start < 0:  # not every service takes a range from the end
             if (details := self._request(key, lambda store: store.head(key))) is None:
                 return None
             part = slice(max(details["size"] + part.start, 0), details["size"])
-        options = {} if part == WHOLE or not part.stop else {"range": (part.start, part.stop)}
 
         def get(store: Any) -> Any:
-            answer = store.get(key, options=options)
+            answer = self._get_range(store, key, part) if part.stop and self._serves_ranges else None
+            to_cut = part.stop and answer is None
+            answer = store.get(key) if answer is None else answer
             if answer.meta["last_modified"].timestamp() * 1e9 > self._opened_at:
                 raise self.changed(key)
-            return answer.bytes()
+            return _part_of_stream(answer.stream(2**20), part) if to_cut else answer.bytes()
 
         found = self._request(key, get)
         return None if found is None else np.frombuffer(found, np.uint8)
@@ -297,20 +351,32 @@ class UrlLocation(Location):
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
+    def _listing(self, request: Callable[[Any], Any]) -> Any:
+        """Return the answer to a request for a listing, or None if the server gives none."""
+        client = self._client(retry=not self.name.startswith("http"))  # a static server's 501 is not worth retries
+        with suppress(Exception):  # servers refuse with 403, 404, 405, 501 or a web page
+            return request(client)
+        return None
+
     def children(self, folder: str) -> list[str]:
-        found = self._request(folder, lambda store: store.list_with_delimiter(folder or None)) or {}
-        paths = [*found.get("common_prefixes", ()), *(each["path"] for each in found.get("objects", ()))]
+        found = self._listing(lambda store: store.list_with_delimiter(folder or None))
+        paths = found and [*found["common_prefixes"], *(each["path"] for each in found["objects"])]
+        if not paths:  # even an empty group has its metadata file
+            raise InputError(
+                f"{self.name} cannot be listed, and has no consolidated metadata to name its elements. Run "
+                "zarr.consolidate_metadata on the store, or download it."
+            )
         return sorted(each.rpartition("/")[2] for each in paths)
 
-    def stamp(self, key: str) -> object:
+    def stamp(self, key: str) -> tuple[Any, ...] | None:
         if key.endswith("/"):  # object storage has no folders
             return None
         details = self._request(key, lambda store: store.head(key))
         return details and (details["size"], details["e_tag"], details["last_modified"])
 
     def inventory(self) -> dict[str, tuple[Any, ...]]:
-        """Return the size and ETag of every file."""
-        listed = self._request("", lambda store: store.list().collect()) or ()
+        """Return the size and ETag of every file, or nothing if the server does not list files."""
+        listed = self._listing(lambda store: store.list().collect()) or ()
         return {each["path"]: (each["size"], each["e_tag"]) for each in listed}
 
 

@@ -2,9 +2,11 @@
 
 import os
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from itertools import product
+from typing import Any
 
 import numpy as np
 import zarr
@@ -14,7 +16,7 @@ from ...errors import InputError
 from ...matrix.source import CsrSource, DenseSource, Vector
 from .chunks import ChunkedVector, Decode
 from .decode_cache import with_decode_cache
-from .locations import ROOT_FILES, UrlLocation, store_location
+from .locations import REQUESTS_IN_FLIGHT, ROOT_FILES, UrlLocation, is_url, store_location
 from .zarr_chunks import Coordinates, ZarrChunks
 from .zarr_format import damaged
 from .zarr_store import CheckedStore
@@ -26,7 +28,7 @@ def open_group(source: str | os.PathLike[str]) -> zarr.Group:
     if all(location.read(name) is None for name in ROOT_FILES):
         raise InputError(
             f"{location.name} is not a whole zarr store: it has no zarr.json or .zgroup. Check the path; if a write "
-            "or a copy was interrupted, do it again."
+            "or a copy was interrupted, do it again." + " Only zarr can be read from a URL." * is_url(source)
         )
     location.refuse_later_changes()
     store = CheckedStore(location)
@@ -36,7 +38,33 @@ def open_group(source: str | os.PathLike[str]) -> zarr.Group:
     except InputError:
         raise
     except (ValueError, TypeError, KeyError) as error:
-        raise damaged(location, f"its root is not a zarr group ({error})") from error
+        raise InputError(
+            f"{location.name} does not open as a zarr group: {error}. Name the whole AnnData store, not an array in it."
+        ) from error
+
+
+def file_coordinates(array: zarr.Array) -> Iterator[Coordinates]:
+    """Yield the coordinates of each file of an array: its shards, or its chunks if it has none."""
+    steps = array.shards or array.chunks
+    return product(*(range(-(-length // max(step, 1))) for length, step in zip(array.shape, steps, strict=True)))
+
+
+def url_inventory(location: UrlLocation) -> dict[str, tuple[Any, ...]]:
+    """Return the size and the ETag or date of every file of a store.
+
+    If the server does not list files, each file that the consolidated metadata implies is asked for in turn.
+    """
+    if listed := location.inventory():
+        return listed
+    root = open_group(location.name)
+    names = ["zarr.json"] if root.metadata.zarr_format == 3 else [".zgroup", ".zarray", ".zattrs"]
+    keys = [*names, ".zmetadata"]
+    for path, node in root.members(max_depth=None):
+        files = map(node.metadata.encode_chunk_key, file_coordinates(node)) if isinstance(node, zarr.Array) else ()
+        keys += [f"{path}/{name}" for name in (*names, *files)]
+    with ThreadPoolExecutor(REQUESTS_IN_FLIGHT) as pool:
+        stamps = zip(keys, pool.map(location.stamp, keys), strict=True)
+        return {key: (stamp[0], stamp[1] or str(stamp[2])) for key, stamp in stamps if stamp}
 
 
 class _ZarrVector(ChunkedVector):
