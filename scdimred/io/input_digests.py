@@ -8,6 +8,7 @@ from typing import Any
 
 from ..engine.threads import spans, thread_map
 from .storage.locations import FolderLocation, Location, UrlLocation, is_url
+from .storage.zarr_arrays import url_inventory
 from .storage.zarr_format import checksum, mark_of, read_json
 
 PIECE_BYTES = 2**20
@@ -18,7 +19,7 @@ SHARD_END_BYTES = 2**14  # covers the index of any shard, and the seal before it
 def _inventory(place: str) -> tuple[Location, dict[str, tuple[Any, ...]]]:
     """List the files of an input, each with its size and then its dates or ETag. The ctime cannot be forged."""
     if is_url(place):
-        return (remote := UrlLocation(place)), remote.inventory()
+        return (remote := UrlLocation(place)), url_inventory(remote)
     path = Path(place)
     top = path if path.is_dir() else path.parent
     files = [Path(folder, name) for folder, _, names in os.walk(path, followlinks=True) for name in names]
