@@ -228,6 +228,9 @@ class VariableGenes(Fitted):
         else:
             self.table_ = by_dispersion(matrix, self.flavor, batches, n_top, self.cutoffs, self.n_bins, self.log_base)
         self.chosen_ = self.table_["highly_variable"].to_numpy()
+        if n_top and not self.chosen_.any():
+            where = "" if batches is None else " within each batch"
+            raise InputError(f"No gene varies: the {matrix.shape[0]:,} cells are identical{where}. Check the input.")
         if n_top and (found := self.chosen_.sum()) < n_top:
             log.warning(f"Only {found} genes vary, so those were chosen in place of the {n_top} asked for.")
         return self
