@@ -22,7 +22,7 @@ from ..dataset import Column, Dataset, Names, as_text, frame_of, names_fit
 from ..outline import N_FIRST_VALUES, Outline, outline_matrix
 from ..storage.containers import Container, Node, StoredNames, is_array
 from ..storage.hdf5_strings import read_text
-from .anndata_members import encoding_of, frame_keys, is_numbered, keys_of, members_of, text_of
+from .anndata_members import AS_RECORDS, TRUE_NAMES, encoding_of, frame_keys, is_numbered, keys_of, members_of, text_of
 
 ALIGNED = ("obsm", "obsp", "varm", "varp")
 TEXT_ROWS = 2**16
@@ -64,12 +64,16 @@ def _records(node: Node) -> dict[str, np.ndarray]:
 
 
 def _element(node: Node) -> Any:
-    """Load any element. Mappings and frames stored by number are read here, since older anndata cannot."""
-    if is_array(node) or not is_numbered(node):
-        return read_elem(node)
+    """Load any element. Mappings, and frames whose keys are not their names, are read here and not by anndata."""
     if encoding_of(node)[0] == "dict":
         return {name: _element(member) for name, member in members_of(node).items()}
+    if AS_RECORDS in node.attrs:
+        columns = {name: _column(node[key]) for name, key in frame_keys(node)[2].items()}
+        return np.rec.fromarrays(list(columns.values()), names=list(columns))
+    if not (is_numbered(node) or TRUE_NAMES in node.attrs):
+        return read_elem(node)
     index_name, index_key, keys = frame_keys(node)
+    index_name = None if index_name == "_index" else index_name
     index = range(node.attrs["df:shape"][0]) if index_key is None else _column(node[index_key])
     return pd.DataFrame({name: _column(node[key]) for name, key in keys.items()}, pd.Index(index, name=index_name))
 
