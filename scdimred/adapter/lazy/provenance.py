@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import numpy as np
+import pandas as pd
 from anndata import AnnData
 
 from ...engine.progress import log
@@ -55,6 +57,8 @@ class Reading:
 class Provenance:
     reading: Reading
     element: str  # "X", "raw" or "layer NAME" in the AnnData that the call returned
+    var: pd.DataFrame  # of that element, before any gene was dropped
+    genes: np.ndarray  # the columns of the source that `var` describes
 
 
 _known: WeakKeyDictionary[Source, Provenance] = WeakKeyDictionary()
@@ -108,7 +112,8 @@ def remember_sources(adata: AnnData) -> None:
     if origin := origin_of(adata):
         reading, inputs = Reading(origin), tuple(origin.inputs)
         for element, matrix in lazy_matrices(adata):
-            _known.setdefault(matrix.source, Provenance(reading, element))
+            var = (adata.raw if element == "raw" else adata).var.copy()
+            _known.setdefault(matrix.source, Provenance(reading, element, var, matrix.gene_numbers()))
         readers = [found.source for array in _arrays(adata) if (found := matrix_in(array))]
         for reader in {*readers, *([adata.obs_names.dtype] if names_on_disk(adata.obs) else [])}:
             reader.inputs += inputs  # a result's matrices already have those of the run's input
