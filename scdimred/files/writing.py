@@ -24,6 +24,7 @@ from ..io.write.atomic import PathLike, atomic_output
 from ..io.write.elements import Frame, Streamed, encoding, write_element, write_rows
 from ..io.write.hdf5_sink import hdf5_sink
 from ..io.write.matrix_writer import write_matrix
+from ..io.write.sinks import DryRun
 from ..io.write.zarr_sink import is_our_store, zarr_sink
 from ..matrix.matrix import Matrix
 from ..matrix.source import array_source
@@ -65,6 +66,8 @@ def write_output(
 ) -> None:
     """Write the `elements_of` an AnnData to a store or h5ad file, atomically."""
     inputs = [place for place in inputs_of(adata) if not is_url(place)]
+    if _is_h5ad(path):
+        elements = elements | {"uns": _without_unset_parameters(elements["uns"])}
     with (
         atomic_output(path, overwrite=overwrite, inputs=inputs, is_ours=replaceable(path)) as work,
         hdf5_sink(work, encoding("anndata")) if _is_h5ad(path) else zarr_sink(work, encoding("anndata"), kind) as sink,
@@ -88,6 +91,54 @@ def _aligned(elements: Mapping[str, Any], index: Any = None) -> dict[str, Any]:
     return found
 
 
+def without_none(value: Any) -> Any:
+    """Return a value without the entries that are None in its dicts, on which anndata 0.10 and 0.11 fail."""
+    if not isinstance(value, Mapping):
+        return value
+    return {name: without_none(each) for name, each in value.items() if each is not None}
+
+
+def _without_unset_parameters(uns: Mapping[str, Any]) -> dict[str, Any]:
+    """Drop None from the records of steps, where a missing entry means the same. A user's own None is kept."""
+    kept = {}
+    for name, each in uns.items():
+        if isinstance(each, Mapping):
+            is_record = name == "log1p" or "params" in each
+            each = without_none(each) if is_record else _without_unset_parameters(each)
+        kept[name] = each
+    return kept
+
+
+def annotations_of(adata: AnnData) -> dict[str, Any]:
+    """Return the elements to write, other than X, the layers and raw."""
+
+    def text(column: str | None = None) -> Streamed:
+        rows_at, shape = partial(cell_names, adata, column=column), (adata.n_obs,)
+        return Streamed(partial(write_rows, shape=shape, dtype=np.dtype(object), rows_at=rows_at, kind="string-array"))
+
+    def named(frame: pd.DataFrame, *stored: str) -> Frame:
+        return Frame(frame, text(), adata.obs.index.name, {column: text(column) for column in stored})
+
+    ours = {key: each for key, each in adata.uns.get("scdimred", {}).items() if key != "origin"}
+    uns = {key: each for key, each in adata.uns.items() if key != "scdimred"} | ({"scdimred": ours} if ours else {})
+    return {
+        "uns": uns,
+        "var": adata.var,
+        "obs": named(adata.obs, *columns_on_disk(adata.obs)),
+        **{part: _aligned(getattr(adata, part)) for part in ("varm", "varp", "obsp")},
+        "obsm": _aligned(adata.obsm, named),
+    }
+
+
+def check_writable(adata: AnnData) -> None:
+    """Raise the error that writing this AnnData's annotations to a store would raise. No matrix is read."""
+    elements = annotations_of(adata) | {"layers": {name: {} for name in adata.layers if name is not None}}
+    if adata.raw is not None:
+        elements["raw"] = {"var": adata.raw.var, "varm": _aligned(adata.raw.varm)}
+    for key, element in elements.items():
+        write_element(DryRun(), key, element)
+
+
 def elements_of(adata: AnnData, sparsify: bool = False, unwritten: Collection[str] = ()) -> dict[str, Any]:
     """Return the elements to write, with the matrices last so that any other error shows early.
 
@@ -106,24 +157,8 @@ def elements_of(adata: AnnData, sparsify: bool = False, unwritten: Collection[st
             write_note(adata.uns, element)  # so that no later step takes these for counts
         return Streamed(partial(write_matrix, matrix=element.matrix, finite=finite, sparsify=sparsify))
 
-    def text(column: str | None = None) -> Streamed:
-        rows_at, shape = partial(cell_names, adata, column=column), (adata.n_obs,)
-        return Streamed(partial(write_rows, shape=shape, dtype=np.dtype(object), rows_at=rows_at, kind="string-array"))
-
-    def named(frame: pd.DataFrame, *stored: str) -> Frame:
-        return Frame(frame, text(), adata.obs.index.name, {column: text(column) for column in stored})
-
     matrices: dict[str, Any] = {} if adata.X is None else {"X": streamed(finite=True)}
     matrices["layers"] = {name: streamed(layer=name) for name in adata.layers if name is not None}
     if adata.raw is not None:
         matrices["raw"] = {"var": adata.raw.var, "varm": _aligned(adata.raw.varm), "X": streamed(use_raw=True)}
-    ours = {key: each for key, each in adata.uns.get("scdimred", {}).items() if key != "origin"}
-    uns = {key: each for key, each in adata.uns.items() if key != "scdimred"} | ({"scdimred": ours} if ours else {})
-    aligned = {part: _aligned(getattr(adata, part)) for part in ("varm", "varp", "obsp")}
-    return {
-        "uns": uns,
-        "var": adata.var,
-        "obs": named(adata.obs, *columns_on_disk(adata.obs)),
-        **aligned,
-        "obsm": _aligned(adata.obsm, named),
-    } | matrices
+    return annotations_of(adata) | matrices

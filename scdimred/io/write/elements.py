@@ -3,25 +3,31 @@
 anndata's `write_elem` goes through the zarr library, which makes saving a result ten times slower.
 """
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+import io
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from math import prod
 from typing import Any
 
+import h5py
 import numpy as np
 import pandas as pd
 import scipy.sparse as sp
+from anndata import AnnData, Raw
+from anndata.io import write_elem
 from numpy.typing import ArrayLike
 
 from ...engine.scratch import ScratchArray
 from ...engine.threads import spans, thread_map
 from ...errors import InputError
-from .sinks import Attributes, Sink
+from ..formats.anndata_members import AS_RECORDS
+from .member_keys import folders_of, keys_for, true_names
+from .sinks import Attributes, DryRun, Sink
 
 PIECE_VALUES = 2**18
 _VERSIONS = dict.fromkeys(("array", "string-array", "rec-array", "string", "numeric-scalar"), "0.2.0")
 _VERSIONS |= dict.fromkeys(("dataframe", "categorical"), "0.2.0")
-_RESERVED = {"", ".", "..", "zarr.json"}
+_INDEX = "_index"  # the key of an index without a name
 
 
 def encoding(kind: str, **more: Any) -> Attributes:
@@ -40,7 +46,7 @@ class Streamed:
 class Frame:
     """A data frame whose index, and some of whose columns, may be streamed."""
 
-    columns: pd.DataFrame
+    columns: pd.DataFrame  # with the index, even if that is streamed
     index: pd.Index | Streamed
     index_name: Hashable = None
     streamed: Mapping[str, Streamed] = field(default_factory=dict)  # more columns
@@ -53,9 +59,11 @@ def write_rows(
     dtype: np.dtype,
     rows_at: Callable[[slice], ArrayLike],
     kind: str = "array",
+    **attributes: Any,
 ) -> None:
     """Write an array piece by piece. `rows_at` returns the rows of a slice."""
-    array, step = sink.array(key, shape, dtype, encoding(kind)), max(PIECE_VALUES // max(prod(shape[1:]), 1), 1)
+    array = sink.array(key, shape, dtype, encoding(kind, **attributes))
+    step = max(PIECE_VALUES // max(prod(shape[1:]), 1), 1)
 
     def write(part: slice) -> None:
         with array.open(part) as append:
@@ -80,14 +88,28 @@ def _as_objects(key: str, values: np.ndarray) -> np.ndarray:
     return text
 
 
+def _write_records(sink: Sink, key: str, records: np.ndarray) -> None:
+    """Write a structured array. One that the format cannot hold becomes a data frame, or else a dict of its fields."""
+    fields = {name: records[name] for name in records.dtype.names or ()}
+    if any(each.dtype.kind not in "biufcOSU" for each in fields.values()):
+        raise _unsupported(key, f"records of {records.dtype}")
+    fields |= {name: _as_objects(key, each).astype(str) for name, each in fields.items() if each.dtype.kind in "OS"}
+    dtype = np.dtype([(name, each.dtype, each.shape[records.ndim :]) for name, each in fields.items()])
+    if sink.holds_records(dtype):
+        packed = np.atleast_1d(np.rec.fromarrays(list(fields.values()), dtype))
+        write_rows(sink, key, records.shape, dtype, packed.__getitem__, "rec-array")
+    elif all(each.ndim == 1 for each in fields.values()):
+        table = pd.DataFrame(fields)
+        _write_frame(sink, key, Frame(table, table.index), **{AS_RECORDS: True})
+    else:
+        _write_group(sink, key, "dict", fields)
+
+
 def _write_numpy(sink: Sink, key: str, values: np.ndarray) -> None:
     if values.dtype.names:
-        fields = {name: values[name] for name in values.dtype.names}
-        if any(each.ndim != values.ndim or each.dtype.kind not in "biufOSU" for each in fields.values()):
-            raise _unsupported(key, f"records of {values.dtype}")
-        fields |= {name: _as_objects(key, each).astype(str) for name, each in fields.items() if each.dtype.kind in "OS"}
-        values, kind = np.asarray(np.rec.fromarrays(list(fields.values()), names=list(fields))), "rec-array"
-    elif values.dtype.kind in "OSUT":
+        _write_records(sink, key, values)
+        return
+    if values.dtype.kind in "OSUT":
         values, kind = _as_objects(key, values), "string-array" if values.ndim else "string"
     elif values.dtype.kind in "biufc":
         kind = "array" if values.ndim else "numeric-scalar"
@@ -99,12 +121,12 @@ def _write_numpy(sink: Sink, key: str, values: np.ndarray) -> None:
 def _write_column(sink: Sink, key: str, column: pd.api.extensions.ExtensionArray) -> None:
     """Write a pandas array."""
     if isinstance(column, pd.Categorical):
-        sink.group(key, encoding("categorical", ordered=bool(column.ordered)))
-        _write_members(sink, key, {"codes": column.codes, "categories": column.categories})
+        members = {"codes": column.codes, "categories": column.categories}
+        _write_group(sink, key, "categorical", members, ordered=bool(column.ordered))
     elif isinstance(column, pd.arrays.IntegerArray | pd.arrays.BooleanArray):
-        sink.group(key, encoding("nullable-boolean" if column.dtype.kind == "b" else "nullable-integer"))
+        kind = "nullable-boolean" if column.dtype.kind == "b" else "nullable-integer"
         values = column.to_numpy(column.dtype.numpy_dtype, na_value=column.dtype.type(0))
-        _write_members(sink, key, {"values": values, "mask": column.isna()})
+        _write_group(sink, key, kind, {"values": values, "mask": column.isna()})
     elif isinstance(column, pd.arrays.FloatingArray):
         _write_numpy(sink, key, column.to_numpy(column.dtype.numpy_dtype, na_value=np.nan))
     elif (values := np.asarray(column)).dtype.kind != "O":
@@ -117,55 +139,104 @@ def _write_column(sink: Sink, key: str, column: pd.api.extensions.ExtensionArray
         _write_numpy(sink, key, values)
 
 
-def _check_name(key: str, name: object, parts: Sequence[object]) -> None:
-    if not all(isinstance(part, str) and part not in _RESERVED and not {"/", "\\", "\0"} & set(part) for part in parts):
-        raise InputError(f"{key or 'The AnnData'} has an entry named {name!r}, which a file cannot hold. Rename it.")
-
-
-def _write_frame(sink: Sink, key: str, frame: Frame) -> None:
-    names = [*frame.columns.columns, *frame.streamed]
-    index = frame.index_name if isinstance(frame.index_name, str) and frame.index_name not in names else "_index"
-    folders: dict[str, None] = {}
-    for name in (*names, index):
-        _check_name(key, name, parts := name.split("/") if isinstance(name, str) else [name])
-        folders |= {"/".join(parts[:depth]): None for depth in range(1, len(parts))}  # as anndata writes "NK/T"
-    if (taken := pd.Index([*names, index, *folders])).has_duplicates:
-        raise InputError(f"{key} uses the name {taken[taken.duplicated()][0]!r} twice. Rename one of those columns.")
-    sink.group(key, encoding("dataframe", **{"_index": index, "column-order": names}))
-    for folder in folders:
-        sink.group(f"{key}/{folder}", {})
-    write_element(sink, f"{key}/{index}", frame.index)
+def _check_names(key: str, names: Iterable[object]) -> None:
     for name in names:
-        write_element(sink, f"{key}/{name}", frame.streamed.get(name) or frame.columns[name])
+        if not isinstance(name, str) or name.startswith("../"):
+            raise InputError(f"{key} has an entry named {name!r}, which a file cannot hold. Rename it.")
 
 
-def _write_members(sink: Sink, key: str, members: Mapping[Any, Any]) -> None:
+def _repeats_index(table: pd.DataFrame, name: str) -> bool:
+    """Return whether there is a column of this name that one stored array can serve along with the index."""
+    if name not in table or isinstance(table[name].dtype, pd.CategoricalDtype):
+        return False
+    column, pieces = table[name].array, spans(len(table), PIECE_VALUES)
+    return all(pd.Index(column[rows], object).equals(table.index[rows].astype(object)) for rows in pieces)
+
+
+def _write_frame(sink: Sink, key: str, frame: Frame, **attributes: Any) -> None:
+    _check_names(key, names := [*frame.columns.columns, *frame.streamed])
+    if (listed := pd.Index(names)).has_duplicates:
+        raise InputError(f"{key} uses the name {listed[listed.duplicated()][0]!r} twice. Rename one of those columns.")
+    index_name = frame.index_name if isinstance(frame.index_name, str) else _INDEX
+    shared = _repeats_index(frame.columns, index_name)
+    if shared or index_name not in names:
+        keys = keys_for(list(dict.fromkeys([*names, index_name])), nested=True)
+        index_key = keys[index_name]
+    else:  # a column has the name of the index, and other values
+        keys, index_key = keys_for(names, reserved=[_INDEX], nested=True), _INDEX
+    columns = {keys[name]: name for name in names}
+    attributes |= {_INDEX: index_key, "column-order": list(columns)} | true_names(columns | {index_key: index_name})
+    sink.group(key, encoding("dataframe", **attributes))
+    for folder in dict.fromkeys(folder for each in keys.values() for folder in folders_of(each)):
+        sink.group(f"{key}/{folder}", {})
+    write_element(sink, f"{key}/{index_key}", frame.index)
+    for name in names:
+        if not (shared and name == index_name):
+            write_element(sink, f"{key}/{keys[name]}", frame.streamed.get(name) or frame.columns[name])
+
+
+def _write_group(sink: Sink, key: str, kind: str, members: Mapping[Any, Any], **attributes: Any) -> None:
+    _check_names(key, members)
+    keys = keys_for(list(members))
+    sink.group(key, encoding(kind, **attributes, **true_names({keys[name]: name for name in members})))
     for name, value in members.items():
-        _check_name(key, name, [name])
-        write_element(sink, f"{key}/{name}", value)
+        write_element(sink, f"{key}/{keys[name]}", value)
+
+
+def _write_anndata(sink: Sink, key: str, adata: AnnData) -> None:
+    """Write an AnnData that lies inside another, as milopy keeps one in `uns`."""
+    members = {part: getattr(adata, part) for part in ("X", "obs", "var", "obsm", "varm", "obsp", "varp", "uns", "raw")}
+    members["layers"] = {name: layer for name, layer in adata.layers.items() if name is not None}
+    _write_group(sink, key, "anndata", {part: each for part, each in members.items() if each is not None})
+
+
+def _write_through_anndata(sink: Sink, key: str, value: object) -> None:
+    """Let anndata encode a type that we do not know, such as an awkward array, in memory, and copy the result."""
+
+    def copy(name: str, node: h5py.Group | h5py.Dataset) -> None:
+        place = key + name.removeprefix("value")
+        attributes = {name: np.asarray(each).tolist() for name, each in node.attrs.items()}
+        if isinstance(node, h5py.Group):
+            sink.group(place, attributes)
+        else:
+            values = np.atleast_1d((node.asstr() if node.dtype.hasobject else node)[...])
+            write_rows(sink, place, node.shape, values.dtype, values.__getitem__, **attributes)
+
+    with h5py.File(io.BytesIO(), "w") as file:
+        try:
+            write_elem(file, "value", value)
+        except Exception as error:  # anndata's error for an unknown type is not public
+            raise _unsupported(key, f"an object of type {type(value).__name__}") from error
+        file.visititems(copy)
 
 
 def write_element(sink: Sink, key: str, value: Any) -> None:
     """Write any element under `key`, or raise an error that names what an AnnData file cannot hold."""
     if isinstance(value, Streamed):
-        value.write(sink, key)
+        if not isinstance(sink, DryRun):
+            value.write(sink, key)
     elif value is None:
         write_rows(sink, key, (), np.dtype(bool), lambda rows: [False], "null")
     elif isinstance(value, pd.DataFrame | Frame):
         _write_frame(sink, key, value if isinstance(value, Frame) else Frame(value, value.index, value.index.name))
+    elif isinstance(value, AnnData):
+        _write_anndata(sink, key, value)
+    elif isinstance(value, Raw):
+        _write_group(sink, key, "raw", {"X": value.X, "var": value.var, "varm": value.varm})
     elif isinstance(value, Mapping):
-        sink.group(key, encoding("raw" if key == "raw" else "dict"))
-        _write_members(sink, key, value)
+        _write_group(sink, key, "raw" if key == "raw" else "dict", value)
     elif isinstance(value, pd.MultiIndex):
         raise _unsupported(key, "an index of several levels")
     elif isinstance(value, pd.Index | pd.Series | pd.api.extensions.ExtensionArray):
         _write_column(sink, key, getattr(value, "array", value))
     elif sp.issparse(value):
         value = value if value.format == "csc" else value.tocsr()
-        sink.group(key, encoding(f"{value.format}_matrix", shape=list(map(int, value.shape))))
-        _write_members(sink, key, {"data": value.data, "indices": value.indices, "indptr": value.indptr})
+        members = {"data": value.data, "indices": value.indices, "indptr": value.indptr}
+        _write_group(sink, key, f"{value.format}_matrix", members, shape=list(map(int, value.shape)))
     elif isinstance(value, ScratchArray):
         write_rows(sink, key, value.shape, value.dtype, value.__getitem__)
+    elif sp.issparse(getattr(value, "_meta", None)):  # inside uns; elsewhere a lazy matrix comes as Streamed
+        write_element(sink, key, Streamed(lambda sink, key: write_element(sink, key, value.compute())))
     elif hasattr(value, "__dask_graph__"):
         write_rows(sink, key, value.shape, value.dtype, lambda rows: value[rows].compute(scheduler="synchronous"))
     elif isinstance(value, np.ndarray | np.generic | str | bytes | int | float | complex | list | tuple):
@@ -175,4 +246,4 @@ def write_element(sink: Sink, key: str, value: Any) -> None:
             raise _unsupported(key, "lists of unequal length") from None
         _write_numpy(sink, key, values)
     else:
-        raise _unsupported(key, f"an object of type {type(value).__name__}")
+        _write_through_anndata(sink, key, value)

@@ -10,10 +10,12 @@ from typing import Any
 import h5py
 import numpy as np
 
+from ...errors import InputError
 from .atomic import require_room
 from .sinks import Append, Attributes, OutputArray, Sink
 
 PART_VALUES = 2**22
+TYPE_BYTES, FIELD_BYTES = 65_000, 26  # HDF5's limit on the description of a type, and what a field adds to its name
 
 
 class _ErrorHoldingFile(io.FileIO):
@@ -56,10 +58,13 @@ class _Hdf5Array(OutputArray):
 
         def append_through_h5py(rows: np.ndarray) -> None:
             nonlocal at
-            if self._dataset.shape:
-                self._dataset[at : at + len(rows)] = rows.astype(self._dtype, copy=False)
-            else:
-                self._dataset[()] = rows[0]
+            try:
+                if self._dataset.shape:
+                    self._dataset[at : at + len(rows)] = rows.astype(self._dtype, copy=False)
+                else:
+                    self._dataset[()] = rows[0]
+            except ValueError as error:  # text with a NUL character
+                raise InputError(f"{self._dataset.name[1:]} cannot go into h5ad: {error}. Write zarr.") from error
             at += len(rows)
             self._file.check()
 
@@ -110,12 +115,20 @@ class Hdf5Sink(Sink):
     def size_of(self, values: np.ndarray) -> int:
         return values.nbytes
 
+    def repeat(self, key: str, written: str) -> None:
+        self._remove(key)
+        self._root[key] = self._root[written]  # a hard link, which readers cannot tell from a copy
+
+    def holds_records(self, dtype: np.dtype) -> bool:
+        return sum(len(name.encode()) + FIELD_BYTES for name in dtype.names or ()) <= TYPE_BYTES
+
 
 @contextmanager
 def hdf5_sink(path: Path, attributes: Attributes) -> Iterator[Hdf5Sink]:
     with _ErrorHoldingFile(path, "x+") as file:
         try:
-            with h5py.File(file, "w") as root:
+            # h5py's default is an older format, which ends at 4,000 columns in a table and 800 groups of markers.
+            with h5py.File(file, "w", libver=("v108", "v108")) as root:
                 yield Hdf5Sink(file, root)
                 root.attrs.update(attributes)
         finally:

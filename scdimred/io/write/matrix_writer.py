@@ -1,8 +1,10 @@
 """Streams a Matrix to a sink. Each task reads the rows of one part of the output, and is its only writer."""
 
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,7 @@ from ...engine.threads import spans, thread_map
 from ...errors import InputError
 from ...matrix.block import Block, survey_indices
 from ...matrix.matrix import Matrix, NotFiniteError
+from ...matrix.offsets import chain_of
 from ...matrix.scan import add, load_dense, load_sparse, scan, stays_sparse
 from ...matrix.source import BLOCK_ENTRIES, CsrSource, Source
 from ..storage.deferred import DeferredSource
@@ -22,6 +25,7 @@ from .elements import encoding, write_rows
 from .sinks import OutputArray, Sink
 
 MARK_ROWS = 4096
+MOST_NARROW_ENTRIES = 2**31 - 1  # beyond this many, scipy needs 64 bits for both the offsets and the indices
 REORDERED_ENTRIES = 2**22  # held at once where the rows are not in the order of the source
 DENSE_VALUES = 2**22
 TASK_BYTES = 16 * BLOCK_ENTRIES
@@ -44,7 +48,7 @@ class RowOffsets:
         sums = [int(lengths[span].sum(dtype=np.int64)) for span in spans(len(lengths), MARK_ROWS)]
         self._marks = np.cumsum([0, *sums], dtype=np.int64)
         self.total = int(self._marks[-1])
-        self.dtype = np.dtype(np.int32 if self.total < 2**31 else np.int64)  # scipy wants no wider than is needed
+        self.dtype = np.dtype(np.int32 if self.total <= MOST_NARROW_ENTRIES else np.int64)
 
     def __getitem__(self, rows: slice) -> np.ndarray:
         mark, skipped = divmod(rows.start, MARK_ROWS)
@@ -100,23 +104,34 @@ def _blocks_in_order(band: Matrix, n_entries: int) -> Iterator[Block]:
 
 
 def _write_entries(
-    band: Matrix, lengths: np.ndarray, at: int, part: slice, indices: OutputArray, data: OutputArray
+    band: Matrix, lengths: np.ndarray, at: int, part: slice, indices: OutputArray, *data: OutputArray
 ) -> tuple[None, None]:
-    """Write the entries `part` of the output. They lie in the rows `band`, which start at entry `at`."""
+    """Write the entries `part` of the output. They lie in the rows `band`, which start at entry `at`.
+
+    Of two `data` arrays, the second gets the values from before the transforms.
+    """
+    read, operations = (band.before(), chain_of(band.transforms).sparse) if len(data) > 1 else (band, [])
     row = 0
-    with indices.open(part) as append_indices, data.open(part) as append_data:
-        for block in _blocks_in_order(band, part.stop - at):
-            if not np.array_equal(np.diff(block.indptr), lengths[row : (row := row + block.n_rows)]):
+    with ExitStack() as stack:
+        append_indices, append_data, *append_untransformed = (
+            stack.enter_context(a.open(part)) for a in (indices, *data)
+        )
+        for block in _blocks_in_order(read, part.stop - at):
+            rows = slice(row, row := row + block.n_rows)
+            if not np.array_equal(np.diff(block.indptr), lengths[rows]):
                 raise _RowLengthError
-            genes, values = block.indices.view(np.int32), block.data
             if not survey_indices(block.indptr, block.indices)[1]:
                 (ordered := block.to_csr(band.shape[1])).sort_indices()
-                genes, values = ordered.indices, ordered.data
+                block = Block(block.indptr, ordered.indices.astype(np.uint32), ordered.data)
             wanted = slice(max(part.start - at, 0), max(part.stop - at, 0))
-            _check_exact(band, values)
-            append_indices(genes[wanted])
-            append_data(values[wanted])
-            at += len(genes)
+            _check_exact(read, block.data)
+            append_indices(block.indices.view(np.int32)[wanted])
+            for append in append_untransformed:
+                append(block.data[wanted])
+            for operation in operations:
+                operation(block, rows)
+            append_data(block.data[wanted])
+            at += len(block.indices)
     return None, None
 
 
@@ -141,23 +156,28 @@ def _run_tasks(sink: Sink, key: str, n_tasks: int, task: Callable[[int], Task], 
         raise errors[0]
 
 
-def _write_sparse(sink: Sink, key: str, matrix: Matrix, dtype: np.dtype, offsets: RowOffsets) -> None:
-    sink.group(key, encoding("csr_matrix", shape=list(map(int, matrix.shape))))
-    indices = sink.array(f"{key}/indices", (offsets.total,), np.dtype(np.int32), encoding("array"))
-    data = sink.array(f"{key}/data", (offsets.total,), dtype, encoding("array"), like=indices)
+def _write_sparse(sink: Sink, keys: list[str], matrix: Matrix, dtype: np.dtype, offsets: RowOffsets) -> None:
+    """Write a CSR matrix under the first key, and its values from before the transforms under any second."""
+    key = keys[0]
+    for each in keys:
+        sink.group(each, encoding("csr_matrix", shape=list(map(int, matrix.shape))))
+    indices = sink.array(f"{key}/indices", (offsets.total,), offsets.dtype, encoding("array"))
+    data = [sink.array(f"{each}/data", (offsets.total,), dtype, encoding("array"), like=indices) for each in keys]
     parts = indices.parts()
 
     def task(number: int) -> Task:
         part = parts[number]
         rows = slice(offsets.row_of(part.start), offsets.row_of(part.stop - 1) + 1)
         at = int(offsets[rows.start : rows.start + 1][0])
-        return partial(_write_entries, matrix.partition(rows), offsets.lengths[rows], at, part, indices, data)
+        return partial(_write_entries, matrix.partition(rows), offsets.lengths[rows], at, part, indices, *data)
 
     reordered = not all(isinstance(each, slice) for each in matrix.partitions())
     _run_tasks(
         sink, key, len(parts), task, matrix.source.reader_bytes + TASK_BYTES + reordered * 32 * REORDERED_ENTRIES
     )
     write_rows(sink, f"{key}/indptr", (matrix.shape[0] + 1,), offsets.dtype, offsets.__getitem__)
+    for other, array in product(keys[1:], ("indices", "indptr")):
+        sink.repeat(f"{other}/{array}", f"{key}/{array}")
 
 
 def _write_dense_rows(band: Matrix, part: slice, array: OutputArray) -> tuple[None, None]:
@@ -191,13 +211,22 @@ def _output_types(matrix: Matrix, keep_type: bool) -> list[DTypeLike]:
 
 
 def write_matrix(
-    sink: Sink, key: str, matrix: Matrix, *, finite: bool = False, keep_type: bool = False, sparsify: bool = False
+    sink: Sink,
+    key: str,
+    matrix: Matrix,
+    *,
+    finite: bool = False,
+    keep_type: bool = False,
+    sparsify: bool = False,
+    untransformed_key: str | None = None,
 ) -> None:
     """Write a matrix without loss: as CSR if it is sparse, or if `sparsify` finds mostly zeros.
 
-    `finite` refuses NaN and infinity. `keep_type` keeps integers as integers.
+    `finite` refuses NaN and infinity. `keep_type` keeps integers as integers. The values from before the transforms go
+    under `untransformed_key`, if given: in the same pass, where both matrices are sparse.
     """
-    types, offsets = _output_types(matrix, keep_type), None
+    keys = [key] if untransformed_key is None else [key, untransformed_key]
+    types, offsets = _output_types(matrix.before() if untransformed_key else matrix, keep_type), None
     matrix = replace(matrix, finite=finite or bool(matrix.transforms))
     if stays_sparse(matrix) or (sparsify and matrix.keeps_zeros):
         offsets = _row_offsets(matrix, count=False)
@@ -208,9 +237,11 @@ def write_matrix(
         dtype = np.dtype(types[0])
         typed = matrix if dtype.kind == "b" else matrix.astype(dtype)
         try:
-            if offsets is None:
-                return _write_dense(sink, key, typed, dtype)
-            return _write_sparse(sink, key, typed, dtype, offsets)
+            if offsets is not None:
+                return _write_sparse(sink, keys, typed, dtype, offsets)
+            if untransformed_key:
+                _write_dense(sink, untransformed_key, typed.before(), dtype)
+            return _write_dense(sink, key, typed, dtype)
         except _PrecisionError:
             del types[0]
         except (_RowLengthError, InputError) as error:

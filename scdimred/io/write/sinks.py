@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -46,3 +46,36 @@ class Sink(ABC):
     @abstractmethod
     def size_of(self, values: np.ndarray) -> int:
         """Return the bytes that these numbers would take on disk."""
+
+    @abstractmethod
+    def repeat(self, key: str, written: str) -> None:
+        """Make the finished array `written` appear under `key` too, without encoding it again."""
+
+    def holds_records(self, dtype: np.dtype) -> bool:
+        """Return whether an array can have this structured type."""
+        return not any(dtype[name].shape for name in dtype.names or ())  # zarr has no fields that are arrays
+
+
+class _NoArray(OutputArray):
+    length, part_rows = 0, 1
+
+    def open(self, part: slice) -> AbstractContextManager[Append]:
+        return nullcontext(lambda rows: None)
+
+
+class DryRun(Sink):
+    """A sink that asks for no values and stores nothing. Writing to it finds what a zarr store could not hold."""
+
+    def group(self, key: str, attributes: Attributes) -> None:
+        pass
+
+    def array(
+        self, key: str, shape: tuple[int, ...], dtype: np.dtype, attributes: Attributes, like: OutputArray | None = None
+    ) -> OutputArray:
+        return _NoArray()
+
+    def size_of(self, values: np.ndarray) -> int:
+        return 0
+
+    def repeat(self, key: str, written: str) -> None:
+        pass

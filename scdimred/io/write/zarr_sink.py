@@ -175,6 +175,10 @@ class ZarrSink(Sink):
     def size_of(self, values: np.ndarray) -> int:
         return len(_compress(np.ascontiguousarray(values), _shuffle(values.dtype, values.ndim)))
 
+    def repeat(self, key: str, written: str) -> None:
+        self._add(key, self._nodes[written])
+        shutil.copytree(self.path / written, self.path / key, dirs_exist_ok=True)
+
     def finish(self, attributes: Attributes, kind: str) -> None:
         # zarr expects the children of a group to be adjacent in this list.
         nodes = dict(sorted(self._nodes.items(), key=lambda item: (item[0].count("/"), item[0].split("/"))))
