@@ -10,6 +10,7 @@ from ...adapter.steps.outdating import OUTDATED, OWN_NAMES, retire_outdated
 from ...engine.progress import progress_log
 from ...errors import InputError
 from ...files.reading import read_counts
+from ...files.writing import check_writable
 from ..config.model import Config
 from ..config.requirements import check_input
 from ..config.steps import SEEDS, Step, declared
@@ -88,10 +89,10 @@ def _record_results(name: str, arguments: dict[str, Any], state: State) -> None:
 class Executor:
     """Runs configs one after another in one output folder. Those with the same input open it once."""
 
-    def __init__(self, folder: RunFolder, snapshots: Snapshots) -> None:
+    def __init__(self, folder: RunFolder, snapshots: Snapshots, saves_results: bool = True) -> None:
         self.folder, self.snapshots, self.writes = folder, snapshots, WrittenFiles(folder)
         self._input_key, self._opened = "", OpenInput()
-        self._n_cells = 0
+        self._n_cells, self._saves_results = 0, saves_results
 
     def execute(self, config: Config, keys: list[str]) -> State:
         """Return the state after the last step. `keys` are the fingerprints of the input and after each step."""
@@ -132,6 +133,8 @@ class Executor:
         state = open_input(config)
         self._n_cells = state.adata.n_obs
         check_input(config, state.adata)
+        if self._saves_results:
+            check_writable(state.adata)
         self._input_key, self._opened = key, OpenInput.of(state.adata)
         return state
 

@@ -1,7 +1,7 @@
 """One run from start to end: the checks before it, its steps, and the files in its output folder."""
 
 import shutil
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -54,7 +54,7 @@ def prepare(config: Config, folder: Path, with_result: bool, inputs: Stamps | No
 
 
 @contextmanager
-def executing(config: Config, runs: Iterable[Run], branch_points: Collection[str] = ()) -> Iterator[Executor]:
+def executing(config: Config, runs: Collection[Run], branch_points: Collection[str] = ()) -> Iterator[Executor]:
     """Lock the output folder and start the workers. On success, delete the checkpoints that `runs` do not use."""
     with RunFolder.opened(config.output, config.overwrite) as folder:
         # Another budget can change a step's method, so a finished run starts again. An unfinished one keeps its work.
@@ -64,7 +64,7 @@ def executing(config: Config, runs: Iterable[Run], branch_points: Collection[str
             folder.write_record("budget", None)
         snapshots = Snapshots(checkpoints, config.checkpoints, branch_points)
         with config.compute.apply(folder.control), folder.own_scratch():
-            yield Executor(folder, snapshots)
+            yield Executor(folder, snapshots, saves_results=any(run.with_result for run in runs))
         snapshots.keep_only({key for run in runs for key in run.keys})
         folder.write_record("budget", budget)
 

@@ -12,6 +12,7 @@ from anndata import AnnData
 from ...adapter.steps.outdating import OUTDATED
 from ...engine.progress import progress_log
 from ...errors import InputError
+from ...files.writing import replaceable
 from ...io.storage.locations import is_url
 from ..config.model import Config
 from ..config.steps import catalogue
@@ -44,6 +45,7 @@ def check_write_paths(config: Config, inputs: Iterable[str]) -> None:
         return
     names = {CONTROL, EARLIER, METRICS, RESULT, *file_names_in(config.output)}
     for path in paths:
+        replaceable(path)  # refuses a format that cannot be written
         names |= {part for each in _spellings(path) for part in each.parts if _is_output_name(config, part)}
     taken = {config.output / name: "which the run itself writes or replaces" for name in sorted(names)}
     taken |= {Path(each): "which the run reads" for each in inputs if not is_url(each)}
