@@ -10,6 +10,7 @@ from .io.storage.blosc_threads import import_zarr_keeping_blosc_setting
 if TYPE_CHECKING:
     from . import estimators, get, metrics, pl, pp, tl
     from .files.conversion import convert
+    from .files.exporting import export
     from .files.reading import read
     from .files.writing import write
     from .pipeline import run
@@ -19,6 +20,7 @@ __all__ = [
     "InputError",
     "convert",
     "estimators",
+    "export",
     "get",
     "metrics",
     "pl",
@@ -30,7 +32,13 @@ __all__ = [
     "write",
 ]
 
-_HOMES = {"read": "files.reading", "write": "files.writing", "convert": "files.conversion", "run": "pipeline"}
+_HOMES = {
+    "read": "files.reading",
+    "write": "files.writing",
+    "convert": "files.conversion",
+    "export": "files.exporting",
+    "run": "pipeline",
+}
 
 import_zarr_keeping_blosc_setting()
 

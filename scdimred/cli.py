@@ -77,6 +77,11 @@ def _parser() -> argparse.ArgumentParser:
     added.add_argument("source", nargs="+", metavar="SOURCE", help="files, folders, globs or a sample sheet")
     added.add_argument("store", metavar="STORE.zarr", help="or a .h5ad file")
     added.add_argument("--overwrite", action="store_true", help="replace the store if it exists")
+    added = command(_export, {"input": ("DATA", "where the run's input now is, if it has moved")}, _RESOURCES)
+    added.add_argument("result", metavar="RESULT", help="a run's output folder, or its result.zarr")
+    added.add_argument("path", metavar="FILE.h5ad", help="or a .zarr store")
+    added.add_argument("--cellxgene", action="store_true", help="put the counts in raw, and list what CELLxGENE needs")
+    added.add_argument("--overwrite", action="store_true", help="replace the file if it exists")
     command(_info, _READING).add_argument("source", nargs="+", metavar="DATA")
     command(_verify, _RESOURCES).add_argument("store", metavar="STORE.zarr")
     command(_schema)
@@ -160,6 +165,20 @@ def _convert(arguments: argparse.Namespace) -> int:
     with settings.override(**_given(arguments, _RESOURCES)):
         convert(_data(arguments), arguments.store, overwrite=arguments.overwrite, **_given(arguments, _READING))
     print(f"Wrote {arguments.store}")
+    return 0
+
+
+def _export(arguments: argparse.Namespace) -> int:
+    """Write a result as one file for other tools: logged values, counts of all genes, annotations and embeddings."""
+    from .files.conversion import read_for_streaming
+    from .files.exporting import export
+
+    with settings.override(**_given(arguments, _RESOURCES)):
+        result = arguments.result
+        if arguments.input:
+            result = read_for_streaming(result, input=arguments.input)
+        export(result, arguments.path, arguments.overwrite, cellxgene=arguments.cellxgene)
+    print(f"Wrote {arguments.path}")
     return 0
 
 

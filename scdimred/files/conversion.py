@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from anndata import AnnData
+
 from ..adapter.lazy.origin import input_paths
 from ..engine.settings import settings
 from ..io.write.atomic import PathLike, check_output
@@ -9,6 +11,12 @@ from .reading import read
 from .writing import elements_of, replaceable, write_output
 
 CONVERSION_BUDGET = 10**9  # bytes; a small budget makes large elements stream instead of loading
+
+
+def read_for_streaming(source: Any, **arguments: Any) -> AnnData:
+    """Read data that will only be written again, and so leave its large elements on disk."""
+    with settings.on_this_thread(memory=min(settings.memory, CONVERSION_BUDGET)):
+        return read(source, **arguments)
 
 
 def convert(source: Any, path: PathLike, overwrite: bool = False, **arguments: Any) -> None:
@@ -27,6 +35,5 @@ def convert(source: Any, path: PathLike, overwrite: bool = False, **arguments: A
     """
     inputs = input_paths(source, arguments.get("obs"))
     check_output(path, overwrite=overwrite, inputs=inputs, is_ours=replaceable(path))  # before any slow reading
-    with settings.on_this_thread(memory=min(settings.memory, CONVERSION_BUDGET)):
-        adata = read(source, **arguments)
+    adata = read_for_streaming(source, **arguments)
     write_output(adata, elements_of(adata, sparsify=True), path, overwrite)
