@@ -50,25 +50,30 @@ def indexed_by_id(var: pd.DataFrame) -> pd.DataFrame:
     return var.set_axis(ids.rename(None))
 
 
-def _without_empty(entries: Mapping[str, Any]) -> dict[str, Any]:
-    def is_empty(value: object) -> bool:
-        return (
-            isinstance(value, Mapping | list | str | np.ndarray) and not getattr(value, "size", None) and not len(value)
-        )
+def _is_empty(value: object) -> bool:
+    return value.size == 0 if isinstance(value, np.ndarray) else isinstance(value, Mapping | list | str) and not value
 
-    return {name: each for name, each in entries.items() if not is_empty(each)}
+
+def _with_plain_types(table: pd.DataFrame) -> pd.DataFrame:
+    """Make the schema's text columns categorical, and nullable columns floats, as its validator requires."""
+    table = table.copy(deep=False)
+    for name, column in table.items():
+        if name in COLUMNS and name != "is_primary_data":
+            table[name] = column.astype("category")
+        elif column.dtype.kind in "biu" and column.hasnans:
+            table[name] = column.to_numpy(float, na_value=np.nan)
+    return table
 
 
 def laid_out(elements: dict[str, Any], has_counts: bool) -> dict[str, Any]:
     """Return the annotations of an export as the schema wants them, with a raw that awaits the counts."""
     obs: Frame = elements["obs"]
-    text = [name for name in COLUMNS if name in obs.columns and name != "is_primary_data"]
-    columns = obs.columns.copy(deep=False)
-    for name in text:
-        columns[name] = columns[name].astype("category")
-    var = elements["var"].drop(columns="feature_is_filtered", errors="ignore")
-    changed = {"obs": replace(obs, columns=columns), "var": var.assign(feature_is_filtered=False)}
-    changed["uns"] = _without_empty(elements["uns"])
+    var = _with_plain_types(elements["var"].drop(columns="feature_is_filtered", errors="ignore"))
+    changed = {
+        "obs": replace(obs, columns=_with_plain_types(obs.columns)),
+        "var": var.assign(feature_is_filtered=False),
+        "uns": {name: each for name, each in elements["uns"].items() if not _is_empty(each)},
+    }
     return elements | changed | ({"raw": {"var": var, "varm": {}}} if has_counts else {})
 
 
@@ -82,6 +87,8 @@ def still_needed(elements: dict[str, Any]) -> Iterator[str]:
         yield from (f"Rename {part}[{name!r}]: the name is reserved." for name in names if name in present[part])
     if others := len(var) - _n_ids(var.index.astype(str).unique()):
         yield f"Give Ensembl ids in var['gene_ids']: {others:,} of {len(var):,} genes have none of their own."
+    if not obs.columns.index.is_unique:
+        yield "Make the names of the cells unique, as obs_names_make_unique does."
     if not any(name.startswith("X_") for name in elements["obsm"]):
         yield "Add an embedding whose name starts with X_, as tl.umap does."
     if "raw" not in elements:

@@ -61,11 +61,12 @@ def export(
     refuse_backed(adata)
     retire_outdated(adata := shallow_copy(adata))
     x, counts = _values(adata)
-    var = schema.indexed_by_id(x.var) if cellxgene else x.var
-    x_matrix, counts = (each and each.astype(np.float32) if cellxgene else each for each in (x.matrix, counts))
+    var, x_matrix = x.var, x.matrix
+    if cellxgene:
+        var, x_matrix, counts = schema.indexed_by_id(var), x_matrix.astype("f4"), counts and counts.astype("f4")
     _describe(adata, var, x_matrix, counts, "raw" if cellxgene else "layer counts")
 
-    elements = annotations_of(adata) | {"var": var, "layers": {}}
+    elements: dict[str, Any] = annotations_of(adata) | {"var": var, "layers": {}}
     elements["uns"] = without_none(elements["uns"])
     if len(var) > adata.n_vars:
         elements |= _for_all_genes(adata, x)

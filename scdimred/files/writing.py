@@ -132,7 +132,8 @@ def annotations_of(adata: AnnData) -> dict[str, Any]:
 
 def check_writable(adata: AnnData) -> None:
     """Raise the error that writing this AnnData's annotations to a store would raise. No matrix is read."""
-    elements = annotations_of(adata) | {"layers": {name: {} for name in adata.layers if name is not None}}
+    elements = annotations_of(adata)
+    elements["layers"] = {name: {} for name in adata.layers if name is not None}
     if adata.raw is not None:
         elements["raw"] = {"var": adata.raw.var, "varm": _aligned(adata.raw.varm)}
     for key, element in elements.items():

@@ -54,7 +54,8 @@ def project(tmp_path_factory):
 def test_an_export_has_all_genes_and_the_results(project, tmp_path, suffix, monkeypatch):
     monkeypatch.setattr(zarr_sink, "CHUNK_BYTES", 1024)
     monkeypatch.setattr(hdf5_sink, "PART_VALUES", 5000)
-    assert main(["export", str(project / "out"), str(path := tmp_path / f"a{suffix}")]) == 0
+    path = tmp_path / f"a{suffix}"
+    assert main(["export", str(project / "out"), str(path)]) == 0
     back, result, given = plain(path), sd.read(project / "out"), ad.read_h5ad(project / "in.h5ad")[KEPT_CELLS]
     values = given.X.toarray()
     assert list(back.var_names) == list(given.var_names) and list(back.var["gene_ids"]) == list(given.var["gene_ids"])
@@ -73,6 +74,7 @@ def test_an_export_has_all_genes_and_the_results(project, tmp_path, suffix, monk
     assert back.uns["rank_genes_groups"]["names"].tolist() == result.uns["rank_genes_groups"]["names"].tolist()
     assert suffix == ".h5ad" or "intact" in str(verify(path))
 
+    np.testing.assert_array_equal(dense(sd.read(path, layer="counts").X), values)
     with pytest.raises(sd.InputError, match="already logged"):
         sd.pp.log1p(sd.read(path))
     sd.tl.ingest(query := sd.read(project / "in.h5ad")[KEPT_CELLS].copy(), sd.read(path), obs="leiden")
@@ -178,7 +180,7 @@ def test_the_layout_for_cellxgene_and_what_it_still_needs(project, tmp_path):
     assert list(back.var_names) == list(back.raw.var_names) == IDS and back.var["gene_symbols"].iloc[3] == "gene3"
     assert not back.var["feature_is_filtered"].any() and "feature_is_filtered" not in back.raw.var
     assert back.obs["donor_id"].dtype == "category" and result.obs["donor_id"].dtype != "category"
-    assert "counts" not in back.layers
+    assert "counts" not in back.layers and back.obs["age"].dtype == back.var["n_cells"].dtype == float
 
 
 def test_refusals_name_the_way_out(project, tmp_path, capsys):
@@ -203,10 +205,14 @@ def test_an_h5ad_file_has_only_encodings_that_anndata_0_10_reads(project, tmp_pa
     with h5py.File(path) as file:
         file.visititems(lambda _, node: found.add(node.attrs["encoding-type"]))
     assert found <= ENCODINGS_OF_0_10
+    # To try the old versions themselves, list the interpreters of their environments in this variable.
     for python in filter(None, os.environ.get("OLD_ANNDATA_PYTHONS", "").split(os.pathsep)):
-        code = "import anndata, sys; a = anndata.read_h5ad(sys.argv[1]); print(a.obs['leiden'].tolist())"
-        done = subprocess.run([python, "-c", code, path], capture_output=True, text=True)
-        assert done.stdout.strip() == str(result.obs["leiden"].tolist()), done.stderr
+        code = "import anndata; anndata.read_h5ad('a.h5ad').write_h5ad('copy.h5ad')"
+        subprocess.run([python, "-c", code], cwd=tmp_path, check=True)
+        copy, back = plain(tmp_path / "copy.h5ad"), plain(path)
+        assert copy.obs["leiden"].tolist() == result.obs["leiden"].tolist()
+        np.testing.assert_array_equal(copy.obsm["X_umap"], dense(result.obsm["X_umap"]))
+        np.testing.assert_array_equal(*(dense(each.layers.get("counts", each.X)) for each in (copy, back)))
 
 
 R_CHECK = """

@@ -171,6 +171,16 @@ def test_a_type_that_only_anndata_knows_is_written_by_it(tmp_path, name):
         assert back.obsm["airr"].tolist() == chains
 
 
+@both_formats
+def test_an_accessor_of_the_newest_anndata_is_written_by_it(tmp_path, name):
+    if not hasattr(ad, "WriteCompat"):
+        pytest.skip("needs anndata 0.14")
+    reference = ad.acc.A.obs["type"]
+    assert all(
+        back.uns["by"] == reference for back in written(ad.AnnData(counts(2), uns={"by": reference}), tmp_path / name)
+    )
+
+
 def test_text_that_hdf5_cannot_hold_is_named(tmp_path):
     with pytest.raises(sd.InputError, match=r"uns/note cannot go into h5ad.*zarr"):
         sd.write(ad.AnnData(counts(2), uns={"note": "a\0b"}), tmp_path / "a.h5ad")

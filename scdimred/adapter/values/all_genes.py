@@ -31,9 +31,7 @@ class AllGenes(NamedTuple):
 
 def _column_for_all(column: pd.Series, n_genes: int) -> pd.Series:
     """Extend a column that is indexed by position. The other genes get False, or a missing value."""
-    if column.dtype == bool:
-        return column.reindex(range(n_genes), fill_value=False)
-    return (column.convert_dtypes() if column.dtype.kind in "iu" else column).reindex(range(n_genes))
+    return column.reindex(range(n_genes), fill_value=False if column.dtype == bool else None)
 
 
 def _var_for_all(own: pd.DataFrame, everything: pd.DataFrame, kept: np.ndarray) -> pd.DataFrame:

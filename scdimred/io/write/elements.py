@@ -6,6 +6,7 @@ anndata's `write_elem` goes through the zarr library, which makes saving a resul
 import io
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
+from inspect import signature
 from math import prod
 from typing import Any
 
@@ -27,6 +28,7 @@ from .sinks import Attributes, DryRun, Sink
 PIECE_VALUES = 2**18
 _VERSIONS = dict.fromkeys(("array", "string-array", "rec-array", "string", "numeric-scalar"), "0.2.0")
 _VERSIONS |= dict.fromkeys(("dataframe", "categorical"), "0.2.0")
+_ALL_TYPES: dict[str, Any] = {"compat": "0.14"} if "compat" in signature(write_elem).parameters else {}
 _INDEX = "_index"  # the key of an index without a name
 
 
@@ -204,7 +206,7 @@ def _write_through_anndata(sink: Sink, key: str, value: object) -> None:
 
     with h5py.File(io.BytesIO(), "w") as file:
         try:
-            write_elem(file, "value", value)
+            write_elem(file, "value", value, **_ALL_TYPES)
         except Exception as error:  # anndata's error for an unknown type is not public
             raise _unsupported(key, f"an object of type {type(value).__name__}") from error
         file.visititems(copy)
