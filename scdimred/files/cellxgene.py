@@ -69,9 +69,11 @@ def laid_out(elements: dict[str, Any], has_counts: bool) -> dict[str, Any]:
     """Return the annotations of an export as the schema wants them, with a raw that awaits the counts."""
     obs: Frame = elements["obs"]
     var = _with_plain_types(elements["var"].drop(columns="feature_is_filtered", errors="ignore"))
+    varm = elements["varm"].items()
     changed = {
         "obs": replace(obs, columns=_with_plain_types(obs.columns)),
         "var": var.assign(feature_is_filtered=False),
+        "varm": {name: each.set_axis(var.index) if isinstance(each, pd.DataFrame) else each for name, each in varm},
         "uns": {name: each for name, each in elements["uns"].items() if not _is_empty(each)},
     }
     return elements | changed | ({"raw": {"var": var, "varm": {}}} if has_counts else {})

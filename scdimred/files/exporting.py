@@ -77,9 +77,8 @@ def export(
     write_output(adata, elements, path, overwrite)
 
     if needs := list(schema.still_needed(elements)) if cellxgene else []:
-        log.warning(
-            "\n  ".join([f"For schema {schema.SCHEMA} of CELLxGENE, {path} still needs these changes:", *needs])
-        )
+        listed = "\n  ".join(needs)
+        log.warning(f"For schema {schema.SCHEMA} of CELLxGENE, {path} still needs these changes:\n  {listed}")
     return needs
 
 

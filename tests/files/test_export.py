@@ -173,6 +173,7 @@ def test_the_layout_for_cellxgene_and_what_it_still_needs(project, tmp_path):
     assert named == [*(("Add", name) for name in added), ("Rename", "cell_type")]
 
     result.obs = result.obs.rename(columns={"cell_type": "author_type"}).assign(**dict.fromkeys(COLUMNS, "unknown"))
+    result.varm["table"] = result.var[["means"]]  # anndata opens no file whose tables name the genes differently
     result.uns |= {"title": "Cells", "organism_ontology_term_id": "NCBITaxon:9606"}
     assert sd.export(result, tmp_path / "a.h5ad", overwrite=True, cellxgene=True) == []
     back = plain(tmp_path / "a.h5ad")

@@ -113,9 +113,8 @@ def _write_entries(
     read, operations = (band.before(), chain_of(band.transforms).sparse) if len(data) > 1 else (band, [])
     row = 0
     with ExitStack() as stack:
-        append_indices, append_data, *append_untransformed = (
-            stack.enter_context(a.open(part)) for a in (indices, *data)
-        )
+        append_indices = stack.enter_context(indices.open(part))
+        append_data, *append_untransformed = (stack.enter_context(array.open(part)) for array in data)
         for block in _blocks_in_order(read, part.stop - at):
             rows = slice(row, row := row + block.n_rows)
             if not np.array_equal(np.diff(block.indptr), lengths[rows]):
