@@ -1,6 +1,9 @@
 import gc
 import logging
 import random
+import subprocess
+import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -54,6 +57,72 @@ def test_a_limit_on_an_enclosing_cgroup_is_found(tmp_path):
     (tmp_path / "slurm/job/step/memory.max").write_text("max\n")
     (tmp_path / "membership").write_text("0::/slurm/job/step\n")
     assert list(limits.cgroup_memory_limits(tmp_path / "membership", tmp_path)) == [4 * 10**9]
+
+
+@pytest.mark.parametrize(
+    ("membership", "files"),
+    [
+        ("0::/job/step", {"job/cpu.max": "250000 100000", "job/step/cpu.max": "max 100000"}),
+        (
+            "3:cpuset:/other\n2:cpu,cpuacct:/job/step",
+            {
+                "cpu/job/cpu.cfs_quota_us": "250000",
+                "cpu/job/cpu.cfs_period_us": "100000",
+                "cpu/job/step/cpu.cfs_quota_us": "-1",
+                "cpu/job/step/cpu.cfs_period_us": "100000",
+            },
+        ),
+    ],
+)
+def test_a_cpu_quota_on_an_enclosing_cgroup_is_obeyed(tmp_path, monkeypatch, membership, files):
+    for name, text in {"membership": membership, **files}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    monkeypatch.setattr(
+        limits, "cgroup_core_limits", partial(limits.cgroup_core_limits, tmp_path / "membership", tmp_path)
+    )
+    monkeypatch.setattr("dask.system.cpu_count", lambda: 64)
+    assert limits.core_limit() == 3
+
+
+@pytest.mark.parametrize("variable", ["NSLOTS", "NCPUS", "PBS_NUM_PPN", "LSB_DJOB_NUMPROC", "SLURM_CPUS_PER_TASK"])
+@pytest.mark.parametrize(("value", "cores"), [("1", 1), ("", None), ("0", None), ("all", None), ("9999", None)])
+def test_the_cores_of_a_batch_job_are_obeyed(monkeypatch, variable, value, cores):
+    unlimited = limits.core_limit()
+    monkeypatch.setenv(variable, value)
+    assert limits.core_limit() == (cores or unlimited)
+
+
+@pytest.mark.parametrize("option", ["-v", "-d"])
+def test_the_whole_default_budget_can_be_taken_under_a_ulimit(option):
+    script = """if True:
+        import numpy as np, psutil, scdimred as sd
+        from scdimred.engine.threads import thread_map
+        thread_map(lambda _: np.ones((500, 500)) @ np.ones((500, 500)), range(4))
+        np.empty(sd.settings.memory - psutil.Process().memory_info().rss, np.uint8)
+        print(sd.settings.memory)
+    """
+    limited = f'ulimit {option} 2000000; NSLOTS=2 OPENBLAS_NUM_THREADS=2 "$0" -c "$1"'
+    assert 10**9 < int(subprocess.check_output(["bash", "-c", limited, sys.executable, script])) < 2 * 10**9
+
+
+@pytest.mark.parametrize(
+    ("variables", "mebibytes"),
+    [
+        ({"SLURM_MEM_PER_NODE": "2G"}, 2048),
+        ({"SLURM_MEM_PER_NODE": "2000"}, 2000),
+        ({"SLURM_MEM_PER_CPU": "500m", "SLURM_CPUS_ON_NODE": "3"}, 1500),
+        ({"SLURM_MEM_PER_NODE": "2G", "SLURM_MEM_PER_CPU": "100"}, 2048),  # with no job to ask Slurm about
+        ({"SLURM_MEM_PER_NODE": "0"}, None),
+        ({"SLURM_MEM_PER_NODE": "lots"}, None),
+    ],
+)
+def test_slurms_sizes_are_read_with_their_units(monkeypatch, variables, mebibytes):
+    monkeypatch.delenv("SLURM_JOB_ID", raising=False)
+    unlimited = limits.memory_limit()
+    for variable, value in variables.items():
+        monkeypatch.setenv(variable, value)
+    assert limits.memory_limit() == (mebibytes * 2**20 if mebibytes else unlimited)
 
 
 def test_defaults_follow_the_slurm_allocation(monkeypatch):
