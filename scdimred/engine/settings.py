@@ -52,7 +52,7 @@ class Settings:
 
     @property
     def workers(self) -> int:
-        """Threads to compute on. Default: the cores that affinity, cgroup and Slurm allow."""
+        """Threads to compute on. Default: the cores that affinity, cgroups and the batch job allow."""
         self._values.workers = self._values.workers or core_limit()
         return self._values.workers
 
@@ -63,7 +63,7 @@ class Settings:
 
     @property
     def memory(self) -> int:
-        """Budget for the whole process, in bytes. Default: 80% of what the machine, cgroup and Slurm allow."""
+        """Budget for the whole process, in bytes. Default: 80% of what the machine, cgroups, ulimit and Slurm allow."""
         self._values.memory = self._values.memory or int(DEFAULT_MEMORY_SHARE * memory_limit())
         return self._values.memory
 
