@@ -31,13 +31,18 @@ if ((SECONDS >= {limit})); then
     echo "scdimred: compute.setup took the whole wall time." >&2
     exit 1
 fi
-timeout --foreground --preserve-status --kill-after={grace} $(({limit} - SECONDS)) {command} &
-run=$!
+(
+    trap '' USR1 USR2 # SGE sends these to every process of the job, and this script answers them
+    exec timeout --foreground --preserve-status --kill-after={grace} $(({limit} - SECONDS)) {command}
+) &
+run=$! warned=0
 # When the job is cancelled, let the run save its work and cancel its workers: Slurm kills it once this script ends.
-trap 'kill $run; wait $run; exit 143' TERM
+trap 'kill $run; wait $run; exit 143' TERM INT USR2
+# A warning that the job will be suspended, or has met a soft time limit.
+trap 'warned=1; kill $run; wait $run' USR1
 wait $run
 status=$?
-((status > 128 && SECONDS >= {limit})) || exit $status
+((status > 128 && (warned || SECONDS >= {limit}))) || exit $status
 
 cd {folder} || exit 1
 date >>restarts
@@ -45,7 +50,7 @@ if (($(wc -l <restarts) > {restarts})); then
     echo "scdimred: unfinished after {restarts} restarts. Submit it again, with a longer compute.walltime." >&2
     exit 1
 fi
-echo "scdimred: the wall time is near, so the run goes back to the queue." >&2
+echo "scdimred: this job is about to be stopped, so the run goes back to the queue." >&2
 {requeue}"""
 
 
@@ -89,8 +94,11 @@ def job_script(
         cores = workers
     elif compute.cluster == "local":
         cores, memory = max(cores, workers * compute.threads), (workers + 1) * memory
+    batch.warn_of_missing_cores(cores)
     margin, is_slurm = min(LONGEST_MARGIN, 15 * batch.minutes), batch.system == "slurm"
     again = f'{batch.submit_command} <<<"$scdimred_script"'
+    # Status 99 makes SGE queue the same job again. Unlike qsub, that works on every node, and keeps the job's id.
+    requeue = {"slurm": f'scontrol requeue "$SLURM_JOB_ID" || {again}', "sge": "exit 99"}.get(batch.system, again)
     command, unpack = quoted(sys.executable, "-P", "-m", "scdimred", "run", *arguments), ""
     if config_file:
         name = quoted(f"config{config_file.suffix}")
@@ -102,7 +110,7 @@ def job_script(
         command=command,
         folder=quoted(folder),
         restarts=compute.restarts,
-        requeue=f'scontrol requeue "$SLURM_JOB_ID" || {again}' if is_slurm else again,
+        requeue=requeue,
     )
     return batch.script(
         "scdimred", cores, memory, body, first=_KEEP_SCRIPT, directives=["--requeue"] if is_slurm else []

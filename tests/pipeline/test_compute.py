@@ -6,6 +6,7 @@ import re
 import socket
 import subprocess
 import sys
+from datetime import datetime, timedelta
 from pathlib import Path
 
 import dask
@@ -13,7 +14,9 @@ import pytest
 from support.runs import write_cells
 
 import scdimred as sd
+from scdimred.engine.cluster import network
 from scdimred.engine.cluster.batch import SYSTEMS, parse_duration, quoted
+from scdimred.engine.cluster.client import active_client
 from scdimred.engine.cluster.launchers import BatchWorker, batch_workers
 from scdimred.pipeline.config.compute import Compute
 from scdimred.pipeline.config.model import load_config
@@ -70,7 +73,7 @@ def test_settings_hold_only_inside_the_block(tmp_path):
     [
         ("slurm", ["#SBATCH -t 12:00:00", "#SBATCH -A 0123", "#SBATCH --cpus-per-task=2", "#SBATCH --requeue"]),
         ("pbs", ["#PBS -l walltime=12:00:00", "#PBS -A 0123", 'qsub <<<"$scdimred_script"']),
-        ("sge", ["#$ -l h_rt=12:00:00", "#$ -P 0123", 'qsub <<<"$scdimred_script"']),
+        ("sge", ["#$ -l h_rt=12:00:00", "#$ -P 0123", "exit 99"]),
         ("lsf", ["#BSUB -W 12:00", '#BSUB -P "0123"', "#BSUB -n 2", 'bsub <<<"$scdimred_script"']),
     ],
 )
@@ -86,6 +89,60 @@ def test_unquoted_yaml_reaches_the_script_as_it_was_meant(tmp_path, system, line
 def test_a_job_asks_for_the_budgets_of_all_its_processes(cluster, processes):
     script = script_of(Compute(cluster=cluster, workers=2, memory="16GB"))
     assert 1 <= int(re.search(r"--mem=(\d+)M", script)[1]) * 2**20 / (processes * 16e9) < 1.15
+
+
+def requests(system, *directives):
+    """The directives of a job of 2 cores and 16 GB."""
+    script = script_of(Compute(submit_to=system, workers=2, memory="16GB", directives=directives))
+    return re.findall(r"^#(?:SBATCH|PBS|\$|BSUB) (.*)", script, re.M)
+
+
+@pytest.mark.parametrize(
+    ("system", "directive", "replaced"),
+    [
+        ("slurm", "--mem-per-cpu=9G", ["--mem=16785M"]),
+        ("slurm", "--mem-per-gpu 9G", ["--mem=16785M"]),
+        ("slurm", "--mem=0", ["--mem=16785M"]),
+        ("slurm", "--mem-bind=local", []),
+        ("slurm", "--cpus-per-gpu=2", ["--cpus-per-task=2"]),
+        ("pbs", "-l nodes=1:ppn=2,mem=18gb", ["-l select=1:ncpus=2:mem=16785MB"]),
+        ("pbs", "-l select=1:ncpus=2:mem=18gb:arch=x", ["-l select=1:ncpus=2:mem=16785MB"]),
+        ("lsf", '-R "rusage[mem=9000] span[ptile=2]"', ['-R "span[hosts=1]"', '-R "rusage[mem=16785MB]"']),
+        ("lsf", '-R "rusage[tmp=9000]"', []),
+        ("lsf", "-n 4", ["-n 2"]),
+    ],
+)
+def test_a_directive_takes_the_place_of_our_request_for_the_same_thing(system, directive, replaced):
+    ours = requests(system)
+    assert set(replaced) <= set(ours)
+    assert requests(system, directive) == [*(line for line in ours if line not in replaced), directive]
+
+
+@pytest.mark.parametrize(
+    ("system", "site"),
+    [
+        ("slurm", {"job-cpu": 36, "job-mem": "1G"}),
+        ("pbs", {"resource-spec": "select=1:ncpus=36:mem=1GB"}),
+        ("lsf", {"ncpus": 36, "mem": 10**9}),
+        ("sge", {}),
+    ],
+)
+def test_a_sites_settings_replace_neither_our_request_nor_the_place_of_logs(system, site, tmp_path):
+    ours, site = requests(system), {**site, "log-directory": str(tmp_path), "queue": "theirs"}
+    with dask.config.set({f"jobqueue.{system}.{key}": value for key, value in site.items()}):
+        found = requests(system)
+    assert len(found) == len(ours) + 1 and [line for line in found if not line.endswith(" theirs")] == ours
+
+
+def test_an_lsf_job_reserves_its_memory():
+    assert '-R "rusage[mem=16785MB]"' in requests("lsf")
+
+
+def test_threads_without_slots_on_sge_are_warned_of(caplog):
+    requests("sge", "-pe smp 2")
+    assert not caplog.messages
+    requests("sge")
+    assert "-pe NAME 2" in caplog.text
 
 
 def test_a_job_needs_its_resources_named():
@@ -181,6 +238,42 @@ def test_starting_batch_workers_leaves_ctrl_c_as_it_was(tmp_path, monkeypatch):
             assert signal.getsignal(signal.SIGINT) is before
     """
     subprocess.run([sys.executable, "-c", script, tmp_path, socket.if_indextoname(1)], check=True)  # on loopback
+
+
+@pytest.mark.parametrize(
+    ("of_name", "routes", "chosen"),
+    [
+        ("127.0.1.1", [("docker0", "0000FFFF"), ("eth0", "00000000"), ("ib0", "000000FF")], "address of eth0"),
+        ("127.0.0.1", [("docker0", "0000FFFF"), ("ib0", "000000FF")], "address of ib0"),
+        ("127.0.1.1", [], "127.0.1.1"),
+        ("192.0.2.7", [("eth0", "00000000")], "192.0.2.7"),
+    ],
+)
+def test_a_host_name_on_loopback_gives_way_to_a_network(tmp_path, monkeypatch, of_name, routes, chosen):
+    set_network(monkeypatch, tmp_path, of_name, routes)
+    monkeypatch.setattr(network, "get_ip_interface", "address of {}".format)
+    assert network.address_for_other_nodes() == chosen
+
+
+def set_network(monkeypatch, folder, address_of_name, routes):
+    lines = [f"{interface}\t0\t0\t0001\t0\t0\t0\t{mask}\t0\t0\t0\n" for interface, mask in routes]
+    (folder / "route").write_text("".join(["Iface\n", *lines]))
+    monkeypatch.setattr(network, "ROUTES", folder / "route")
+    monkeypatch.setattr(socket, "gethostbyname", lambda name: address_of_name)
+
+
+def test_a_worker_joins_a_driver_whose_name_is_127_0_1_1_and_whose_clock_is_ahead(tmp_path, monkeypatch):
+    class Ahead(datetime):
+        @classmethod
+        def now(cls, zone):
+            return datetime.now(zone) + timedelta(hours=14)
+
+    monkeypatch.setattr(network, "datetime", Ahead)
+    set_network(monkeypatch, tmp_path, "127.0.1.1", [(socket.if_indextoname(1), "00000000")])  # a route on loopback
+    stand_in(monkeypatch, tmp_path, sbatch="cat >job.sh; bash job.sh >job.log 2>&1 & echo 1", scancel="")
+    with Compute(cluster="slurm", workers=1, memory="1GB").apply(tmp_path):
+        assert active_client().scheduler.address.startswith("tls://127.0.0.1:")
+        assert active_client().submit(os.getpid).result() != os.getpid()
 
 
 def test_an_unknown_interface_is_named(tmp_path):

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import InputError, import_extra
+from ..progress import log
 
 SYSTEMS = ("slurm", "pbs", "sge", "lsf")
 HEADROOM = 1.1  # memory requested, over the budget: a batch system kills at its limit
@@ -19,8 +20,15 @@ HEADROOM = 1.1  # memory requested, over the budget: a batch system kills at its
 _DIRECTIVES = {  # added to dask-jobqueue's, for the same shell, environment and place of logs on every system
     "slurm": ["--open-mode=append"],
     "pbs": ["-S /bin/bash", "-V", "-j oe"],
-    "sge": ["-S /bin/bash", "-V"],
+    "sge": ["-S /bin/bash", "-V", "-notify"],  # without -notify, SGE kills a job with no warning
     "lsf": ["-o lsf-%J.out"],
+}
+# Requests that a job may make only once. A user's directive that matches one takes the place of ours that does.
+_SINGLE_REQUESTS = {
+    "slurm": [r"--mem(-per-\w+)?[= ]", r"--cpus-per-(task|gpu)"],
+    "pbs": [r"\b(select|nodes)="],
+    "sge": [],
+    "lsf": [r"(^| )-M", r"(^| )-n ", r"\bspan\[", r"\brusage\[[^]]*\bmem="],
 }
 # For each system, the options that make it print a new job's id plainly, and the pattern of that line.
 _JOB_IDS = {
@@ -75,8 +83,15 @@ class Batch:
     def _job(self, name: str = "scdimred", cores: int = 1, memory: int = 2**30, extra: Sequence[str] = ()) -> Any:
         hours, minutes = divmod(self.minutes, 60)
         options: dict[str, Any] = {"account" if self.system in ("slurm", "pbs") else "project": self.account}
+        mebibytes = ceil(memory / 2**20)
+        # dask-jobqueue would take whichever of these is not given from the site's jobqueue.yaml.
         if self.system == "slurm":
-            options |= {"job_cpu": cores, "job_mem": f"{ceil(memory / 2**20)}M"}
+            options |= {"job_cpu": cores, "job_mem": f"{mebibytes}M"}
+        elif self.system == "pbs":
+            options |= {"resource_spec": f"select=1:ncpus={cores}:mem={mebibytes}MB"}
+        elif self.system == "lsf":
+            options |= {"ncpus": cores, "mem": memory}
+            extra = [*extra, f'-R "rusage[mem={mebibytes}MB]"']  # -M is only a limit, and reserves nothing
         return self.job_class()(
             "",
             name=name,
@@ -86,9 +101,28 @@ class Batch:
             memory=memory,
             queue=self.queue,
             walltime=f"{hours:02}:{minutes:02}" + ("" if self.system == "lsf" else ":00"),
-            job_extra_directives=[*_DIRECTIVES[self.system], *extra, *self.directives],
+            job_extra_directives=[*_DIRECTIVES[self.system], *extra],
             **options,
         )
+
+    def _header(self, name: str, cores: int, memory: int, extra: Sequence[str]) -> list[str]:
+        job = self._job(name, cores, memory, extra)
+        lines = job.job_header.splitlines()
+        prefix = lines[0].split()[0]
+        if job.log_directory:  # a site's setting, but we read the logs where the job was submitted
+            lines = [line for line in lines if f" {job.log_directory}/" not in line]
+        for request in _SINGLE_REQUESTS[self.system]:
+            if any(re.search(request, directive) for directive in self.directives):
+                lines = [line for line in lines if not re.search(request, line)]
+        return [*lines, *(f"{prefix} {directive}" for directive in self.directives)]
+
+    def warn_of_missing_cores(self, cores: int) -> None:
+        """Warn if a job would get one core for several threads. SGE has no common way to ask for more."""
+        if self.system == "sge" and cores > 1 and not any("-pe" in each.split() for each in self.directives):
+            log.warning(
+                f"SGE will give one slot to a job of {cores} threads. Add '-pe NAME {cores}' to compute.directives, "
+                "with a name from `qconf -spl`."
+            )
 
     @property
     def submit_command(self) -> str:
@@ -102,8 +136,10 @@ class Batch:
         self, name: str, cores: int, budget: int, body: str, *, first: str = "", directives: Sequence[str] = ()
     ) -> str:
         """Return a job script that runs `first`, the setup lines, and `body`, in the present working folder."""
-        header = self._job(name, cores, ceil(HEADROOM * budget), directives).job_header
-        lines = ["#!/bin/bash", header, "", first, "set -e", f"cd {quoted(Path.cwd())}", *self.setup, "set +e", body]
+        lines = ["#!/bin/bash", *self._header(name, cores, ceil(HEADROOM * budget), directives), "", first]
+        if self.system == "sge":  # it starts a login shell, which resets the PATH that -V has passed
+            lines.append("export PATH=${SGE_O_PATH:-$PATH}")
+        lines += ["set -e", f"cd {quoted(Path.cwd())}", *self.setup, "set +e", body]
         return "\n".join(lines) + "\n"
 
     def submit(self, script: str, logs: Path) -> str:

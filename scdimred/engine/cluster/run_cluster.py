@@ -3,7 +3,6 @@
 import json
 import logging
 import shutil
-import socket
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
@@ -12,15 +11,16 @@ from itertools import count
 from pathlib import Path
 
 import dask
-from distributed import Client, Security, SpecCluster, Status
+from distributed import Client, SpecCluster, Status
 from tornado.ioloop import PeriodicCallback
 
-from ...errors import InputError, import_extra
+from ...errors import InputError
 from ..progress import progress_log
 from ..settings import settings
 from .batch import Batch
 from .client import RUN_CLIENT
 from .launchers import BatchWorker, LocalWorker, batch_workers
+from .network import address_for_other_nodes, new_security
 from .servers import DASK_CONFIG, ClosedScheduler
 
 MOST_FAILED_STARTS = 3  # in a row, for each worker asked for
@@ -34,8 +34,7 @@ class RunCluster(SpecCluster):
     """
 
     def __init__(self, logs: Path, patience: int, **place: str) -> None:
-        import_extra("cryptography", "cluster")
-        security = Security.temporary()
+        security = new_security()
         options = {"protocol": "tls", "port": 0, "security": security, "dashboard": False, **place}
         try:
             super().__init__(
@@ -130,7 +129,7 @@ def private_cluster(
     """
     folder.mkdir(parents=True, exist_ok=True)
     logs = Path(tempfile.mkdtemp(prefix="workers-", dir=folder)).absolute()
-    place = {"interface": interface} if interface else {"host": socket.gethostname() if batch else "127.0.0.1"}
+    place = {"interface": interface} if interface else {"host": address_for_other_nodes() if batch else "127.0.0.1"}
     with dask.config.set(DASK_CONFIG), ExitStack() as after_workers, RunCluster(logs, patience, **place) as cluster:
         ticket = json.dumps(
             {
@@ -147,6 +146,7 @@ def private_cluster(
         options: dict[str, object] = {"logs": logs, "ticket": ticket}
         if batch:
             batch.job_class()  # dask-jobqueue cannot be imported on the cluster's thread, as it sets a signal handler
+            batch.warn_of_missing_cores(threads)
             watchdog = after_workers.enter_context(batch_workers(logs, ticket))
             options |= {"batch": batch, "cores": threads, "memory": memory, "watchdog": watchdog}
         else:

@@ -37,7 +37,8 @@ class Compute:
     address
         The address of a running scheduler, such as "tls://host:8786", or the full path of its scheduler file.
     interface
-        The network interface of the scheduler and workers, such as "ib0". Default: that of the host's name.
+        The network interface of the scheduler and workers, such as "ib0". Default: that of the host's name, or of
+        its default route if the name is on loopback.
     queue, account, walltime
         For every job. Write `walltime` as 12:00:00, 2-00:00:00, 90m or 12h.
     directives
