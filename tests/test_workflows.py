@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from support.slurm import assert_same_bits, command, jobs, needs_slurm, scdimred, wait_until, write_counts
+from support.batch_systems import assert_same_bits, command, jobs, needs_slurm, scdimred, wait_until, write_counts
 
 SNAKEMAKE = os.environ.get("SNAKEMAKE") or shutil.which("snakemake")
 

@@ -20,7 +20,7 @@ from distributed.comm import get_address_host_port
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import as_form, counts
-from support.slurm import wait_until, write_counts
+from support.batch_systems import wait_until, write_counts
 
 import scdimred as sd
 from scdimred.adapter.lazy.array import matrix_in
