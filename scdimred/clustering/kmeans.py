@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from math import ceil, log
 
 import numpy as np
@@ -12,6 +13,8 @@ from ..engine.scratch import read_rows
 from ..engine.threads import spans, thread_map
 from ..errors import InputError, check_numbers
 from ..matrix.row_arrays import Embedding, rows_at
+from ..partitions.storage import SharedArray
+from ..partitions.tasks import task_map
 
 SAMPLE_ROWS = 2**16  # the starts see this many points, or SAMPLE_ROWS_PER_CLUSTER a cluster if that is more
 SAMPLE_ROWS_PER_CLUSTER = 64
@@ -62,7 +65,7 @@ def fit_kmeans(
         best = _lloyd(sample, min(fits, key=lambda fit: fit.inertia).centers, max_iter)
     if n_sampled == n_points:
         return best
-    return _lloyd(points, best.centers, min(max_iter, STREAMED_PASSES), label="k-means")
+    return _lloyd(SharedArray.of(points), best.centers, min(max_iter, STREAMED_PASSES), label="k-means")
 
 
 def nearest_centers(points: Embedding, centers: np.ndarray) -> np.ndarray:
@@ -70,8 +73,8 @@ def nearest_centers(points: Embedding, centers: np.ndarray) -> np.ndarray:
     labels = np.empty(points.shape[0], np.int32)
 
     def task(rows: slice) -> None:
-        for _ in _assign(points, rows, centers, labels):
-            pass
+        for run, _, nearest in _assign(points, rows, centers):
+            labels[run] = nearest
 
     thread_map(task, _tasks(len(labels)))
     return labels
@@ -98,20 +101,12 @@ def _seed(sample: np.ndarray, n_clusters: int, greedy: bool, rng: np.random.Gene
 def _lloyd(
     points: Embedding, centers: np.ndarray, max_iter: int, tolerance: float = TOLERANCE, label: str = ""
 ) -> KMeansFit:
-    labels = np.empty(points.shape[0], np.int32)
-
-    def task(rows: slice) -> tuple[np.ndarray, np.ndarray, float, np.ndarray, np.ndarray]:
-        sums, sizes = np.zeros(centers.shape), np.zeros(len(centers), np.int64)
-        reach, farthest = np.zeros(len(centers), np.float32), centers.copy()
-        inertia = sum(
-            _accumulate(block, nearest, centers, sums, sizes, reach, farthest)
-            for block, nearest in _assign(points, rows, centers, labels)
-        )
-        return sums, sizes, inertia, reach, farthest
-
+    shared = points if isinstance(points, SharedArray) else SharedArray(points)
+    labels = shared.beside((points.shape[0],), np.int32)
     previous = np.inf
     for n_updates in range(max_iter + 1):
-        sums, sizes, inertias, reach, farthest = zip(*thread_map(task, _tasks(len(labels)), label=label), strict=True)
+        found = task_map(partial(_update, shared, centers, labels), _tasks(points.shape[0]), label=label)
+        sums, sizes, inertias, reach, farthest = zip(*found, strict=True)
         inertia, size = sum(inertias), np.sum(sizes, axis=0)
         if not np.isfinite(inertia):
             raise InputError("The embedding holds NaN or infinite values. Remove those cells, or compute it again.")
@@ -122,23 +117,33 @@ def _lloyd(
         if len(empty := np.flatnonzero(size == 0)):  # restart these at the points farthest from their centres
             worst = np.argsort(-np.concatenate(reach), kind="stable")[: len(empty)]
             centers[empty] = np.concatenate(farthest)[worst]
-    return KMeansFit(centers, labels, float(inertia))
+    return KMeansFit(centers, labels[0 : points.shape[0]], float(inertia))
 
 
-def _assign(
-    points: Embedding, rows: slice, centers: np.ndarray, labels: np.ndarray
-) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Fill `labels[rows]`, yielding each block of points with its labels."""
+def _update(
+    points: Embedding, centers: np.ndarray, labels: SharedArray, rows: slice
+) -> tuple[np.ndarray, np.ndarray, float, np.ndarray, np.ndarray]:
+    """Label some points. Return each centre's sum and size, the inertia, and each centre's farthest point."""
+    sums, sizes, inertia = np.zeros(centers.shape), np.zeros(len(centers), np.int64), 0.0
+    reach, farthest = np.zeros(len(centers), np.float32), centers.copy()
+    for run, block, nearest in _assign(points, rows, centers):
+        labels[run] = nearest
+        inertia += _accumulate(block, nearest, centers, sums, sizes, reach, farthest)
+    return sums, sizes, inertia, reach, farthest
+
+
+def _assign(points: Embedding, rows: slice, centers: np.ndarray) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
+    """Yield runs of these rows, each with its points and their nearest centres."""
     origin = centers.mean(axis=0, dtype=np.float64).astype(np.float32)  # centring avoids cancellation in float32
     shifted = np.asarray(centers - origin, np.float32)
     half_norms = 0.5 * np.einsum("ij,ij->i", shifted, shifted)
     tile_rows = max(128, min(TILE_PRODUCTS // len(centers), 1024))
     for start in range(rows.start, rows.stop, READ_ROWS):
-        block = read_rows(points, slice(start, min(start + READ_ROWS, rows.stop)))
-        nearest = labels[start : start + len(block)]
+        block = read_rows(points, run := slice(start, min(start + READ_ROWS, rows.stop)))
+        nearest = np.empty(len(block), np.int32)
         for tile in spans(len(block), tile_rows):
             _closest(shifted @ (block[tile] - origin).T, half_norms, nearest[tile])
-        yield block, nearest
+        yield run, block, nearest
 
 
 @kernel

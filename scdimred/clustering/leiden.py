@@ -53,7 +53,7 @@ def _iteration(
 def leiden_each(
     graph: Adjacency, resolutions: list[float], *, n_iterations: int = 2, seed: int = 0
 ) -> list[np.ndarray]:
-    """Run `leiden` at each resolution. On a graph of one partition they run in parallel, as far as the budget allows."""
+    """Run `leiden` at each resolution. On one partition they run in parallel, as far as the budget allows."""
     run = partial(leiden, graph, n_iterations=n_iterations, seed=seed)
     budget.require(leiden_bytes(graph) + 4 * graph.n_nodes * len(resolutions), "Leiden clustering")
     if len(resolutions) == 1 or graph.is_partitioned:  # outside a task, its own steps get the threads

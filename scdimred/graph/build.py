@@ -91,7 +91,7 @@ def graph_bytes(n_cells: int, n_dims: int, k: int) -> float:
 
 
 def scratch_bytes(n_cells: int, n_dims: int, k: int) -> int:
-    """Return the most scratch that a partitioned graph takes: as it is indexed, searched, linked, clustered or drawn."""
+    """Return the most scratch that a partitioned graph takes: as it is indexed, searched, or linked."""
     return round(n_cells * max(10.6 * n_dims + 16, 6.6 * n_dims + 8 * k + 4, 41 * k + 12))
 
 

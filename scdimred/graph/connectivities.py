@@ -24,9 +24,9 @@ def connectivities(distances: Adjacency) -> Adjacency:
     """
     count, n_nodes, n_edges = len(distances.parts), distances.n_nodes, distances.n_edges
     if not distances.is_partitioned:
-        indices, weights = _outgoing(Rows(*distances.parts[0]))
+        indices, own = _outgoing(Rows(*distances.parts[0]))
         sources = np.arange(n_nodes, dtype=np.int32).repeat(indices.shape[1])
-        return Adjacency.of(_united(indices, weights, 0, indices.ravel(), sources, weights.ravel()).to_csr(n_nodes))
+        return Adjacency.of(_united(indices, own, 0, indices.ravel(), sources, own.ravel()).to_csr(n_nodes))
     weights, reversed_edges = Parts(count, 4 * n_edges, n_nodes), Parts(count, 12 * n_edges, n_nodes)
     deal_edges = partial(_deal_edges, int(distances.bounds[1]), weights, reversed_edges)
     distances.map(deal_edges, label="Weighing edges", per_edge=48)
@@ -147,10 +147,10 @@ def _by_target(
     edges = np.empty((len(targets) + 1, 2), np.int32)  # side by side: one cache miss an edge
     edges[-1] = 0
     for edge in range(len(targets)):
-        row = np.uint32(targets[edge] - first + 1)
-        at = np.uint64(ends[row])
+        target = np.uint32(targets[edge] - first + 1)
+        at = np.uint64(ends[target])
         edges[at, 0], edges[at, 1] = sources[edge], np.float32(weights[edge]).view(np.int32)
-        ends[row] += 1
+        ends[target] += 1
     return ends, edges
 
 

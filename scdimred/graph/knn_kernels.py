@@ -189,8 +189,8 @@ def _scan_list(
                 hits = less_bits(load(tile, pair * WIDTH), splat(limits[pair]))
                 hits |= less_bits(load(tile, (pair + 1) * WIDTH), splat(limits[pair + 1])) << WIDTH
                 while hits:
-                    row, lane = divmod(np.uint64(trailing_zeros(hits)), np.uint64(WIDTH))
-                    query, slot = np.int64(members[first + pair + np.int64(row)]), panel * WIDTH + np.int64(lane)
+                    half, lane = divmod(np.uint64(trailing_zeros(hits)), np.uint64(WIDTH))
+                    query, slot = np.int64(members[first + pair + np.int64(half)]), panel * WIDTH + np.int64(lane)
                     waiting[n_waiting, 0], waiting[n_waiting, 1] = query, slot
                     n_waiting += 1
                     hits &= hits - 1
@@ -277,7 +277,7 @@ def search_homes(
         to_home[query] = _square(queries, query, lists[0], home)
         if query + 1 == len(queries) or homes[query + 1] != home:
             _scan_list(queries, own, squares, found, last, lists, home, members, count, work)
-            count = 0
+            count = np.int64(0)
 
 
 @kernel
@@ -306,10 +306,10 @@ def search_nearby(
     counts, compared, skipped = np.empty(ROWS, np.int64), np.empty(ROWS, np.uint32), np.empty(n_chosen, np.int32)
     for place in range(n_chosen):
         prefetch(queries, chosen[min(place + ROWS, n_chosen - 1)] * queries.shape[1])
-        query, (panel, lane) = np.uint64(chosen[place]), divmod(np.uint64(place), np.uint64(WIDTH))
+        query, (own_panel, lane) = np.uint64(chosen[place]), divmod(np.uint64(place), np.uint64(WIDTH))
         limits[place], skipped[place] = to_home[query] + reach * squares[query, last], homes[query]
         for dim in range(queries.shape[1]):
-            query_panels[panel, dim, lane] = queries[query, dim]
+            query_panels[own_panel, dim, lane] = queries[query, dim]
 
     for first in range(0, n_lists, ROWS):
         n_rows = min(ROWS, n_lists - first)

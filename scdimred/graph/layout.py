@@ -54,10 +54,11 @@ def optimize_layout(
     negative_sample_rate: int = 5,
     seed: int = 0,
 ) -> np.ndarray:
-    """Lay out a symmetric graph. `start` has a row for each node, and is overwritten; the result has one for each cell."""
+    """Lay out a symmetric graph. `start`, in the order of the nodes, is overwritten. The result is by cell."""
     n_nodes, partners = graph.n_nodes, Partners.of(graph, n_epochs, seed)
     _fill_box(start, np.random.default_rng(seed))
-    now, following = SharedArray.of(start), SharedArray.empty(start.shape, np.float32, resident=True)
+    now = SharedArray.of(start)
+    following = now.beside(start.shape, np.float32, resident=True)
     if threads := 0 if now.bound_to_process else cluster_threads():
         tasks = spans(n_nodes, TASK_NODES * ceil(n_nodes / threads / TASK_NODES))  # every task costs the scheduler time
     else:
@@ -84,7 +85,7 @@ def optimize_layout(
 
 
 def _fill_box(places: np.ndarray, rng: np.random.Generator) -> None:
-    """Scale each axis to [0, 10], in place, and part the nodes that share a spot, which feel no force from each other."""
+    """Scale each axis to [0, 10], in place, and part the nodes at one spot, which feel no force from each other."""
     low, high = (np.array([extreme(axis) for axis in places.T]) for extreme in (np.min, np.max))
     for rows in spans(len(places), CHUNK_NODES):
         places[rows] = (places[rows] - low) * (10 / np.where(high > low, high - low, 1))

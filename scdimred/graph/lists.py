@@ -77,7 +77,7 @@ class Queries(NamedTuple):
 
 
 class Search:
-    """The `k` nearest points that each query has met so far: their rows in `found`, and squared distances in `squares`."""
+    """The `k` nearest points that each query has met: their rows in `found`, and squared distances in `squares`."""
 
     def __init__(self, queries: Queries, k: int) -> None:
         self.queries, n_queries = queries, len(queries.points)

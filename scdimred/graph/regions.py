@@ -15,6 +15,7 @@ import numpy as np
 from ..clustering.kmeans import nearest_centers
 from ..engine.threads import spans, thread_map
 from ..matrix.row_arrays import Embedding
+from ..matrix.scan import add
 from ..partitions.adjacency import Adjacency, Rows, partition_bounds, slices_of
 from ..partitions.shuffle import collect, deal
 from ..partitions.storage import Parts, SharedArray
@@ -80,7 +81,7 @@ class Regions:
 
         dealt = Parts(len(blocks), 4 * n_cells * (n_dims + 1), n_cells)
         task = partial(_deal_points, points, blocks, centers, copies, dealt)
-        sizes = task_reduce(task, range(len(blocks)), np.add, label="Sorting cells", task_bytes=task_bytes)
+        sizes = task_reduce(task, range(len(blocks)), add, label="Sorting cells", task_bytes=task_bytes)
         used = np.flatnonzero(sizes)
         lists = Parts(len(used), 6.6 * n_cells * n_dims, n_cells)
         regions = cls(centers.repeat(copies, axis=0)[used], np.r_[0, np.cumsum(sizes[used])], lists)

@@ -13,7 +13,7 @@ import scipy.sparse as sp
 
 from ..engine import budget
 from ..engine.progress import Progress
-from ..engine.scratch import allocate
+from ..partitions.storage import SharedArray
 from ..stats.grouped import crossed
 from ..stats.moments import Groups
 from .soft_clusters import SoftClusters, first_centers, task_rows
@@ -94,7 +94,8 @@ def harmonize(
     budget.require(4 * n + tables, f"Harmony with {batches.count} batches and {len(centers)} clusters")
     damping = 2 / (2 + theta.sum())  # a full step overshoots by up to that sum
     log_priors = np.zeros((design.counts.sum(), len(centers)))
-    corrected, current, objective = allocate((n, n_dims), np.float32), points, list[float]()
+    current = points = SharedArray.of(points)
+    objective: list[float] = []
     converged = False
     with closing(Progress("Harmony", max_rounds)) as progress:
         for _ in range(max_rounds):
@@ -109,9 +110,8 @@ def harmonize(
             assert tally.sums is not None
             penalty = alpha * expected if ridge is None else np.broadcast_to(design.by_level(ridge), expected.shape)
             centers, shifts = design.regress(tally.sizes, tally.sums, penalty)
-            clusters.shift(current, batches, points, shifts, corrected)
-            current = corrected
+            current = clusters.shift(current, batches, points, shifts)
             progress.advance()
             if converged := abs(objective[-2] - objective[-1]) < tolerance * abs(objective[-2]):
                 break
-    return Harmonized(corrected, objective, converged)
+    return Harmonized(current.result(), objective, converged)

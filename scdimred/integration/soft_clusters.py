@@ -2,17 +2,19 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..clustering.kmeans import fit_kmeans
 from ..engine.jit import kernel
-from ..engine.merge_tree import MergeTree
 from ..engine.scratch import read_rows
-from ..engine.threads import spans, thread_map
+from ..engine.threads import spans
 from ..graph.points import Points
 from ..matrix.scan import add
+from ..partitions.storage import SharedArray
+from ..partitions.tasks import task_map, task_reduce
 from ..stats.moments import Groups
 
 SMALLEST_SIGMA = 0.03  # exp(2 / sigma) must be a float32
@@ -124,34 +126,45 @@ class SoftClusters:
     def _task_bytes(self, batches: Groups) -> int:
         return 8 * (self.priors.size + 2 * task_rows(batches)) * self.centers.shape[1]
 
-    def tally(self, points: Any, batches: Groups, summed: Any = None) -> Tally:
-        """One pass. Memberships come from `points`, and weigh the rows of `summed` if it is given."""
-        tasks = spans(len(batches.codes), task_rows(batches))
-        tree = MergeTree(len(tasks), add)
+    def _tasks(self, batches: Groups) -> list[tuple[slice, np.ndarray]]:
+        return [(rows, batches.codes[rows]) for rows in spans(len(batches.codes), task_rows(batches))]
 
-        def task(number: int) -> None:
-            sizes, sums, energy = np.zeros(self.priors.shape), None, 0.0
-            if summed is not None:
-                values = read_rows(summed, tasks[number])
-                sums = np.zeros((*sizes.shape, values.shape[1]), np.float32)
-            block = read_rows(points, tasks[number])
-            for rows, codes, shares, totals in self._tiles(block, batches.codes[tasks[number]], sizes):
-                energy += 2 * len(rows) - self.sigma * np.log(totals).sum(dtype=np.float64)
-                if sums is not None:
-                    _add_products(shares, values.take(rows, axis=0), _runs(codes), codes, sums)
-            tree.add(number, (sizes, sums, energy))
+    def tally(self, points: SharedArray, batches: Groups, summed: SharedArray | None = None) -> Tally:
+        """Make one pass. Memberships come from `points`, and weigh the rows of `summed` if it is given."""
+        task = partial(self._tally, points, summed)
+        return Tally(*task_reduce(task, self._tasks(batches), add, task_bytes=self._task_bytes(batches)))
 
-        thread_map(task, range(len(tasks)), task_bytes=self._task_bytes(batches))
-        return Tally(*tree.root())
+    def _tally(
+        self, points: SharedArray, summed: SharedArray | None, task: tuple[slice, np.ndarray]
+    ) -> tuple[Any, ...]:
+        (span, batches), sizes, sums, energy = task, np.zeros(self.priors.shape), None, 0.0
+        if summed is not None:
+            values = read_rows(summed, span)
+            sums = np.zeros((*sizes.shape, values.shape[1]), np.float32)
+        for rows, codes, shares, totals in self._tiles(read_rows(points, span), batches, sizes):
+            energy += 2 * len(rows) - self.sigma * np.log(totals).sum(dtype=np.float64)
+            if sums is not None:
+                _add_products(shares, values.take(rows, axis=0), _runs(codes), codes, sums)
+        return sizes, sums, energy
 
-    def shift(self, points: Any, batches: Groups, original: Any, shifts: np.ndarray, out: Any) -> None:
-        """One pass: `out` = `original` less each cell's mixture of `shifts`. `out` may be `points`."""
-        shifts = np.ascontiguousarray(shifts, np.float32)
+    def shift(self, points: SharedArray, batches: Groups, original: SharedArray, shifts: np.ndarray) -> SharedArray:
+        """Return `original` less each cell's mixture of `shifts`. It may overwrite other `points`."""
+        in_place = points is not original and points.bound_to_process  # a worker's task may run twice
+        out = points if in_place else original.beside(original.shape, np.float32)
+        task = partial(self._shift, points, original, np.ascontiguousarray(shifts, np.float32), out)
+        task_map(task, self._tasks(batches), task_bytes=self._task_bytes(batches))
+        return out
 
-        def task(span: slice) -> None:
-            moved, sizes = read_rows(original, span).copy(), np.zeros(self.priors.shape)
-            for rows, codes, shares, _ in self._tiles(read_rows(points, span), batches.codes[span], sizes):
-                _subtract_shifts(shares, shifts, _runs(codes), codes, rows, moved)
-            out[span] = moved
-
-        thread_map(task, spans(len(batches.codes), task_rows(batches)), task_bytes=self._task_bytes(batches))
+    def _shift(
+        self,
+        points: SharedArray,
+        original: SharedArray,
+        shifts: np.ndarray,
+        out: SharedArray,
+        task: tuple[slice, np.ndarray],
+    ) -> None:
+        span, batches = task
+        moved, sizes = read_rows(original, span).copy(), np.zeros(self.priors.shape)
+        for rows, codes, shares, _ in self._tiles(read_rows(points, span), batches, sizes):
+            _subtract_shifts(shares, shifts, _runs(codes), codes, rows, moved)
+        out[span] = moved

@@ -10,6 +10,7 @@ from ..graph.placement import TASK_ROWS, vote_labels
 from ..graph.points import Points
 from ..graph.sketch import choose_sketch
 from ..matrix.row_arrays import Embedding, RowArray
+from ..partitions.storage import SharedArray
 from ..stats.moments import Groups
 from .soft_clusters import SoftClusters, first_centers
 
@@ -28,14 +29,13 @@ def aligned(points: Embedding, batches: Groups, reference: np.ndarray, sigma: fl
     """Correct batches by one round of Harmony towards the reference's fixed clusters (Symphony, Kang et al. 2021)."""
     centers = first_centers(reference, None, seed)
     budget.require(40 * batches.count * centers.size, f"Aligning {batches.count} batches")
-    whole = Groups(np.zeros(len(reference), np.int8), 1)
-    fixed = SoftClusters(centers, sigma, np.ones((1, len(centers)))).tally(reference, whole, reference)
+    whole, known, query = Groups(np.zeros(len(reference), np.int8), 1), SharedArray(reference), SharedArray.of(points)
+    fixed = SoftClusters(centers, sigma, np.ones((1, len(centers)))).tally(known, whole, known)
     clusters = SoftClusters(centers, sigma, np.ones((batches.count, len(centers))))
-    new, out = clusters.tally(points, batches, points), allocate(points.shape, np.float32)
+    new = clusters.tally(query, batches, query)
     assert fixed.sums is not None and new.sums is not None
     means, sizes = fixed.sums / np.maximum(fixed.sizes, 1e-30)[..., None], new.sizes[..., None]
-    clusters.shift(points, batches, points, (new.sums - sizes * means) / (sizes + RIDGE), out)
-    return out
+    return clusters.shift(query, batches, query, (new.sums - sizes * means) / (sizes + RIDGE)).result()
 
 
 def neighbors_in(

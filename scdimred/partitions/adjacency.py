@@ -122,6 +122,15 @@ class Adjacency:
         return self.to_cells(np.arange(self.n_nodes, dtype=np.int32))
 
 
+def is_permutation(numbers: np.ndarray) -> bool:
+    """Whether these are the numbers from 0, each once."""
+    if numbers.ndim != 1 or numbers.min() != 0 or numbers.max() != len(numbers) - 1:
+        return False
+    seen = np.zeros(len(numbers), bool)
+    seen[numbers] = True
+    return bool(seen.all())
+
+
 def look_up(table: np.ndarray, rows: np.ndarray) -> np.ndarray:
     """Return `table[rows]`. It works in chunks, since numpy would first widen all of `rows` to 64 bits."""
     found = np.empty((len(rows), *table.shape[1:]), table.dtype)

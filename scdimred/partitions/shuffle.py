@@ -1,4 +1,4 @@
-"""Regrouping rows out of core. Each task sorts its own rows by bucket, and then each bucket is collected from them all."""
+"""Regrouping rows out of core. Each task sorts its own rows by bucket, and each bucket is collected from them all."""
 
 import numpy as np
 
@@ -6,7 +6,7 @@ from .storage import Parts
 
 
 def by_bucket(buckets: np.ndarray, n_buckets: int) -> tuple[np.ndarray, np.ndarray]:
-    """Return the order that sorts rows by bucket, keeping ties in place, and the offset of each bucket in that order."""
+    """Return the order that sorts rows by bucket, keeping ties in place, and each bucket's offset in that order."""
     order = np.argsort(buckets.astype(np.min_scalar_type(n_buckets), copy=False), kind="stable")  # a radix sort
     return order, np.r_[0, np.cumsum(np.bincount(buckets, minlength=n_buckets))]
 

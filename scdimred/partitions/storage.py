@@ -53,12 +53,11 @@ class SharedArray:
         thread_map(lambda rows: copy.__setitem__(rows, read_rows(array, rows, dtype)), blocks)
         return cls(copy, on_cluster=True)
 
-    @classmethod
-    def empty(cls, shape: tuple[int, ...], dtype: DTypeLike, resident: bool = False) -> Self:
-        """Make an array for tasks to fill. A `resident` one is for `whole`, and goes to scratch only for a cluster."""
-        if for_cluster(shape[0]):
-            return cls(ScratchArray(shape, dtype), on_cluster=True)
-        return cls(np.empty(shape, dtype) if resident else allocate(shape, dtype))
+    def beside(self, shape: tuple[int, ...], dtype: DTypeLike, resident: bool = False) -> "SharedArray":
+        """Make an array for this one's tasks to fill. A `resident` one goes to scratch only for a cluster."""
+        if self.bound_to_process:
+            return SharedArray(np.empty(shape, dtype) if resident else allocate(shape, dtype))
+        return SharedArray(ScratchArray(shape, dtype), on_cluster=True)
 
     def __getitem__(self, rows: slice) -> np.ndarray:
         return self.array[rows]
@@ -109,8 +108,9 @@ class Parts(Sequence[tuple[np.ndarray, ...]]):
         header = json.dumps([(array.dtype.str, array.shape) for array in arrays]).encode().ljust(HEADER_BYTES)
         unfinished = self.folder / uuid4().hex  # a worker that was given up may still be writing this partition
         with unfinished.open("wb") as file:
-            for content in (header, *(bytes_of(np.ascontiguousarray(array)) for array in arrays)):
-                file.write(content)
+            file.write(header)
+            for array in arrays:
+                file.write(content := bytes_of(np.ascontiguousarray(array)))
                 file.write(bytes(-len(content) % ALIGNMENT))
         unfinished.replace(self.folder / str(number))
 

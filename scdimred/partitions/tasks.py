@@ -81,15 +81,15 @@ def task_reduce(
     *,
     label: str = "",
     task_bytes: float = 0,
-    partial_bytes: float = 0,
 ) -> Partial:
     """Merge the results of `function` on each item, along the fixed tree."""
+    if len(items) == 1:
+        return function(items[0])
 
     def task(number: int) -> Callable[[], tuple[Partial, None]]:
         return partial(_as_partial, function, items[number])
 
-    sizes = {"task_bytes": task_bytes, "partial_bytes": partial_bytes}
-    return tree_reduce(len(items), task, merge, _nothing, label=label, resumable=False, **sizes)  # type: ignore[arg-type]
+    return tree_reduce(len(items), task, merge, _nothing, label=label, task_bytes=task_bytes, resumable=False)
 
 
 def _as_rows(function: Callable[[Item], Result], item: Item) -> tuple[None, Result]:

@@ -16,7 +16,7 @@ from ...matrix.matrix import Matrix
 from ...matrix.row_arrays import Embedding
 from ...matrix.scan import load_sparse
 from ...matrix.source import array_source
-from ...partitions.adjacency import UNPARTITIONED, Adjacency
+from ...partitions.adjacency import UNPARTITIONED, Adjacency, is_permutation
 from ...partitions.reordering import AdjacencySource, in_memory, partitioned
 from ...stats.moments import Groups
 from ..annotations import batches_of
@@ -34,7 +34,7 @@ def graph_of(
     adjacency: Any = None,
     cells: np.ndarray | None = None,
 ) -> Graph:
-    """Return the graph of `uns[neighbors_key]`, of `obsp[obsp]` or of a matrix of weights, among all or some `cells`."""
+    """Return the graph of `uns[neighbors_key]`, `obsp[obsp]` or a matrix of weights, among all or some `cells`."""
     if sum(each is not None for each in (neighbors_key, obsp, adjacency)) > 1:
         raise InputError("Give only one of adjacency, neighbors_key and obsp.")
     if adjacency is None and obsp is None:
@@ -102,9 +102,7 @@ def _survey(graph: Adjacency) -> Edges:
 def _ranks(order: Any) -> np.ndarray:
     """Return each cell's place in the stored order, which has gaps if cells were dropped since."""
     ranks = read_rows(from_element(order), slice(None), np.int32).reshape(order.shape[0], -1)[:, 0]
-    seen = np.zeros(len(ranks), bool)
-    np.put(seen, ranks, True, mode="clip")
-    if seen.all() and ranks.min() == 0 and ranks.max() == len(ranks) - 1:
+    if is_permutation(ranks):
         return np.ascontiguousarray(ranks)
     places = np.empty(len(ranks), np.int32)
     places[np.argsort(ranks, kind="stable")] = np.arange(len(ranks), dtype=np.int32)

@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import sys
 from contextlib import suppress
 from hashlib import file_digest, sha256
 from math import prod
@@ -12,6 +13,7 @@ import numpy as np
 
 from ...engine.archive import Kind, bytes_of, expect, instance_of, replacing
 from ...engine.scratch import ScratchArray
+from ...partitions.storage import Parts
 
 LARGE = 2**20  # bytes, from which an array gets a file
 NAME = re.compile(r"[0-9a-f]{16}-\d+")  # the start of the hash, and the size in bytes
@@ -45,6 +47,7 @@ class ArrayFiles:
         return (
             Kind("array file", _is_large, lambda a: (self._save(a), a.shape, a.dtype), self._array),
             Kind("scratch", instance_of(ScratchArray), lambda a: (self._save(a.path), a.shape, a.dtype), self._scratch),
+            Kind("parts", instance_of(Parts), lambda parts: [list(map(self._save, parts.files()))], self._parts),
         )
 
     def _save(self, content: np.ndarray | Path) -> str:
@@ -77,3 +80,12 @@ class ArrayFiles:
         _link_or_copy(path, array.path)
         self._check(path, array.path)
         return array
+
+    def _parts(self, names: list[str]) -> Parts:
+        expect(all(map(NAME.fullmatch, names)), "a partition is not a file of arrays")
+        parts = Parts(len(names), n_bytes=0, n_rows=sys.maxsize)  # only large graphs are saved in this form
+        parts.spill()
+        for name, file in zip(names, parts.files(), strict=True):
+            _link_or_copy(self._folder / name, file)
+            self._check(self._folder / name, file)
+        return parts

@@ -6,16 +6,18 @@ from collections.abc import Collection
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from anndata import AnnData
 from dask.sizeof import sizeof
 
-from ...adapter.lazy.array import from_element
+from ...adapter.lazy.array import from_element, matrix_in
 from ...engine import archive
 from ...engine.checkpoints import Journal
 from ...engine.progress import log
 from ...engine.save_meter import Meter
 from ...engine.scratch import ScratchArray
+from ...partitions.reordering import AdjacencySource
 from .array_files import NAME, ArrayFiles
 from .state import OpenInput, State
 from .state_kinds import state_kinds
@@ -30,8 +32,15 @@ _FILE = re.compile(r"[0-9a-f]{32}\.(state|arrays)(\.partial)?")
 
 def _size(adata: AnnData) -> int:
     parts = [adata.obs, adata.var, *adata.obsm.values(), *adata.obsp.values(), *adata.varm.values()]
-    arrays = map(from_element, parts)
-    return sum(each.path.stat().st_size if isinstance(each, ScratchArray) else sizeof(each) for each in arrays)
+    return sum(map(_stored_size, parts))
+
+
+def _stored_size(element: Any) -> int:
+    if isinstance(array := from_element(element), ScratchArray):
+        return array.path.stat().st_size
+    if (matrix := matrix_in(element)) and isinstance(matrix.source, AdjacencySource):
+        return 8 * matrix.source.graph.n_edges
+    return sizeof(element)
 
 
 class Snapshots:

@@ -17,12 +17,16 @@ from ...adapter.lazy.array import as_element, from_element, lazy_array, matrix_i
 from ...adapter.lazy.names import frame_at, names_on_disk, source_rows
 from ...adapter.lazy.opened import adopt
 from ...engine.archive import Kind, expect, instance_of
+from ...graph.edges import survey_edges
 from ...io.formats.anndata_layout import ALIGNED
 from ...matrix.matrix import Matrix
 from ...matrix.recipe import are_positions, matrix_from, recipe_of
 from ...matrix.source import ArraySource, array_source
 from ...matrix.stats_cache import StatsCache
 from ...metrics.classification import ClassificationReport
+from ...partitions.adjacency import Adjacency, is_permutation, partition_bounds
+from ...partitions.reordering import AdjacencySource
+from ...partitions.storage import Parts
 from ...stats.totals import Numbers
 from ...tl.cross_validate import CrossValidation
 from .array_files import ArrayFiles
@@ -48,6 +52,19 @@ def _matrix(source: Any, recipe: dict[str, Any], finite: bool, stats: StatsCache
     matrix = matrix_from(recipe, source)
     expect(stats.fits(matrix.shape), "what is known of a matrix does not fit its shape")
     return replace(matrix, finite=finite, stats=stats)
+
+
+def _graph_parts(source: AdjacencySource) -> Sequence[Any]:
+    return source.graph.parts, source.graph.order, source.sort
+
+
+def _graph_source(parts: Parts, order: np.ndarray, sort: bool) -> AdjacencySource:
+    expect(isinstance(parts, Parts) and order.dtype == np.int32 and is_permutation(order), "a graph has no order")
+    types = {tuple(array.dtype.str for array in part) for part in parts}
+    expect(types == {("<i4", "<i4", "<f4")}, "a graph has other types")
+    graph = Adjacency(partition_bounds(len(order)), parts, np.array([len(part[1]) for part in parts]), order)
+    expect(len(parts) + 1 == len(graph.bounds) and survey_edges(graph).in_range, "a graph does not fit its cells")
+    return AdjacencySource(graph, sort)
 
 
 def _anndata_parts(adata: AnnData) -> Sequence[Any]:
@@ -86,6 +103,7 @@ def state_kinds(opened: OpenInput, arrays: ArrayFiles) -> tuple[Kind, ...]:
         *arrays.kinds(),
         Kind("input", lambda each: id(each) in numbers, lambda each: [numbers[id(each)]], opened.sources.__getitem__),
         Kind("array source", instance_of(ArraySource), lambda source: (source.name, source.array), array_source),
+        Kind("graph source", instance_of(AdjacencySource), _graph_parts, _graph_source),
         Kind("lazy scratch", lambda each: from_element(each) is not each, lambda a: [from_element(a)], as_element),
         Kind("lazy", lambda each: matrix_in(each) is not None, lambda array: [matrix_in(array)], lazy_array),
         Kind("matrix", instance_of(Matrix), _matrix_parts, _matrix),
