@@ -11,8 +11,11 @@ from anndata.utils import make_index_unique
 from ...engine.progress import log
 from ...errors import InputError
 
-SYMBOL_COLUMNS = ("gene_symbols", "gene_symbol", "feature_name", "gene_name", "gene_names", "symbol", "gene")
-ID_COLUMNS = ("gene_ids", "gene_id", "feature_id", "ensembl_id", "ensembl", "accession")
+SYMBOL_COLUMNS = (
+    *("gene_symbols", "gene_symbol", "feature_name", "gene_name", "gene_names", "symbol"),
+    *("feature_symbol", "hgnc_symbol", "mgi_symbol", "external_gene_name", "gene_short_name", "gene"),
+)
+ID_COLUMNS = ("gene_ids", "gene_id", "feature_id", "ensembl_id", "ensembl_gene_id", "ensembl", "accession")
 LEAST_SHARED = 0.02  # of the shorter of two lists of genes; species share a few symbols by chance
 ENSEMBL = r"ENS[A-Z]*\d{6,}"
 
