@@ -105,6 +105,14 @@ def read_counts(
     return adata
 
 
+def read_without_input(path: PathLike) -> AnnData:
+    """Open one file or store with only what it holds itself. A result's input is not looked for."""
+    datasets = read_samples(locate(path).unpacked().samples, FormatOptions())
+    if len(datasets) != 1:
+        raise InputError(f"{path} holds {len(datasets)} data sets. Name one file or store.")
+    return to_anndata(datasets[0])
+
+
 def _keep_main_modality(adata: AnnData) -> None:
     kept = (types := feature_types(adata.var)) == main_modality(types)
     if kept.any() and not kept.all():
