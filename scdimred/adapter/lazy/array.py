@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial, wraps
 from inspect import isfunction
+from numbers import Real
 from typing import Any
 from uuid import uuid4
 
@@ -25,7 +26,10 @@ from ...matrix.matrix import EVERYTHING, Matrix
 from ...matrix.row_arrays import RowArray
 from ...matrix.scan import load, load_dense, stays_sparse
 from ...matrix.source import PARTITION_ROWS, array_source
+from ...matrix.stats_cache import StatsCache
+from ...preprocessing.thresholds import Threshold
 from . import hooks
+from .loaded import NUMPY_REDUCTIONS, Loaded, reduced
 
 DENSE_CHUNK_VALUES = 2**24
 
@@ -44,8 +48,16 @@ class LazyArray(Array):
         """Return dense values. dask would wrap a sparse result as a single object, which breaks scanpy's plots."""
         if not sp.issparse(self._meta) or self.ndim != 2:
             return super().__array__(dtype, copy, **options)
-        budget.require(2 * self.nbytes, f"A dense copy of {self.shape[0]:,} cells and {self.shape[1]:,} genes")
-        return np.asarray(load_dense(matrix) if (matrix := matrix_in(self)) else _dense(self.compute()), dtype)
+        return np.asarray(self.toarray(), dtype)
+
+    def toarray(self) -> np.ndarray:
+        """Load the values as a dense array, if that fits the memory budget."""
+        n_cells, n_genes = self.shape if self.ndim == 2 else (self.size, 1)
+        budget.require(2 * self.nbytes, f"A dense copy of {n_cells:,} cells and {n_genes:,} genes")
+        return load_dense(matrix) if (matrix := matrix_in(self)) else _dense(self.compute())
+
+    def todense(self) -> Loaded:
+        return self.toarray().view(Loaded)
 
     def __getitem__(self, index: Any) -> Array:
         if sp.issparse(self._meta) and (axes := _with_axes_kept(index, self.shape)):
@@ -58,8 +70,10 @@ class LazyArray(Array):
         return self.copy() if subset is matrix else lazy_array(subset)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        """Keep this class through `anndata.concat`. dask itself refuses to mix different subclasses of Array."""
-        types = [Array if issubclass(each, Array) else each for each in types]
+        """Send `np.sum` and the like to our methods, and keep this class through `anndata.concat`."""
+        if function in NUMPY_REDUCTIONS and args and args[0] is self:
+            return getattr(self, NUMPY_REDUCTIONS[function])(*args[1:], **kwargs)
+        types = [Array if issubclass(each, Array) else each for each in types]  # dask mixes no subclasses
         return adopt_array(super().__array_function__(function, types, args, kwargs))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -95,10 +109,63 @@ def _adopting(method: Callable[..., Any]) -> Callable[..., Any]:
     return adopting
 
 
+def _reducing(name: str) -> Callable[..., Any]:
+    """Return the method that computes a reduction of a 2-D array at once, in one scan. dask's fail on sparse chunks."""
+    by_dask = getattr(LazyArray, name)
+
+    @wraps(by_dask)
+    def reducing(self: LazyArray, axis: Any = None, *args: Any, keepdims: bool = False, **options: Any) -> Any:
+        is_plain_call = axis in (None, 0, 1, -1, -2) and not args and all(each is None for each in options.values())
+        if not (is_plain_call and self.ndim == 2 and self.size > 0 and self.dtype.kind in "biuf"):
+            return by_dask(self, axis, *args, **options, **({"keepdims": True} if keepdims else {}))
+        if name in ("any", "all") and self.dtype != bool:
+            return reducing(self.astype(bool), axis, keepdims=keepdims)
+        matrix = matrix_in(self) or getattr(_layer_of(self), "compared", None)
+        matrix = matrix or replace(Matrix.of(array_source("the array", self)), finite=False)
+        return reduced(matrix, self.dtype, name, axis, keepdims)
+
+    return reducing
+
+
+def _comparing(name: str) -> Callable[..., Any]:
+    """Return a comparison that notes its result as a Matrix too, so that `(X > 0).sum(0)` loads no whole chunk."""
+    by_dask = getattr(LazyArray, name)
+
+    @wraps(by_dask)
+    def comparing(self: LazyArray, other: Any) -> Any:
+        result = by_dask(self, other)
+        if isinstance(other, Real) and (matrix := matrix_in(self)):
+            _layer_of(result).compared = replace(matrix.then(Threshold(name, float(other))), stats=StatsCache())
+        return result
+
+    return comparing
+
+
+def _loading_one_gene(name: str) -> Callable[..., Any]:
+    """Return a method that works on a single column in memory, so that anndata and pandas can use its result."""
+    by_dask = getattr(LazyArray, name)
+
+    @wraps(by_dask)
+    def loading(self: LazyArray, *args: Any, **kwargs: Any) -> Any:
+        if self.shape[1:] != (1,) or any(isinstance(each, Array) for each in args):
+            return by_dask(self, *args, **kwargs)
+        return getattr(self.todense(), name)(*args, **kwargs)
+
+    return loading
+
+
+_COMPARISONS = [f"__{name}__" for name in ("lt", "le", "eq", "ne", "ge", "gt")]
 _ARITHMETIC = [f"__{side}{name}__" for side in ("", "r") for name in ("add", "sub", "mul", "truediv", "pow", "matmul")]
+_OPERATORS = (*_COMPARISONS, *_ARITHMETIC, "__neg__", "__abs__", "__array_ufunc__")
 for _name, _method in vars(Array).items():
-    if isfunction(_method) and (_name[0] != "_" or _name in (*_ARITHMETIC, "__neg__", "__abs__", "__array_ufunc__")):
+    if isfunction(_method) and (_name[0] != "_" or _name in _OPERATORS):
         setattr(LazyArray, _name, _adopting(_method))
+for _name in set(NUMPY_REDUCTIONS.values()):
+    setattr(LazyArray, _name, _reducing(_name))
+for _name in _COMPARISONS:
+    setattr(LazyArray, _name, _comparing(_name))
+for _name in (*_COMPARISONS, "ravel", "flatten", "squeeze"):
+    setattr(LazyArray, _name, _loading_one_gene(_name))
 hooks.register_array(LazyArray)
 
 
