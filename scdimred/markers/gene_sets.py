@@ -31,11 +31,13 @@ def control_genes(
     return controls
 
 
-def cell_scores(matrix: Matrix, genes: np.ndarray, controls: np.ndarray) -> np.ndarray:
-    """Return each cell's mean over `genes`, less its mean over `controls`."""
-    weights = np.r_[np.full(len(genes), 1 / len(genes)), np.full(len(controls), -1 / len(controls))]
-    chosen = matrix.take(genes=np.r_[genes, controls])
-    return project(chosen, np.zeros(len(weights)), weights[:, None], np.float64)[:][:, 0]
+def cell_scores(matrix: Matrix, gene_sets: list[np.ndarray], controls: list[np.ndarray]) -> np.ndarray:
+    """Score cells × gene sets in one pass: each cell's mean over a set, less its mean over that set's controls."""
+    weights = np.zeros((matrix.shape[1], len(gene_sets)))
+    for column, genes, others in zip(weights.T, gene_sets, controls, strict=True):
+        column[genes], column[others] = 1 / len(genes), -1 / len(others)
+    used = weights.any(axis=1)
+    return project(matrix.take(genes=used), np.zeros(used.sum()), weights[used], np.float64)[:]
 
 
 def cluster_scores(matrix: Matrix, clusters: Groups, gene_sets: list[np.ndarray], log_base: float) -> np.ndarray:

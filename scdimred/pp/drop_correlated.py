@@ -7,6 +7,7 @@ import pandas as pd
 from anndata import AnnData
 
 from ..adapter.annotations import column_of
+from ..adapter.genes import with_symbols
 from ..adapter.steps.decorator import step
 from ..adapter.subsetting import apply_filter, filter_entries
 from ..adapter.values.matrices import matrix_of
@@ -42,7 +43,8 @@ def drop_correlated(
     stand_in, correlation = stand_ins(matrix_of(adata, layer), threshold, merit)
     kept, names = stand_in < 0, adata.var_names.to_numpy(object)
     dropped = pd.DataFrame({"gene": names[~kept], "kept": names[stand_in[~kept]]}, dtype=object)
-    record = {"dropped": dropped.assign(correlation=correlation[~kept]), "threshold": threshold}
+    dropped["correlation"] = correlation[~kept]
+    record = {"dropped": with_symbols(dropped, adata.var, "gene", "kept"), "threshold": threshold}
     record |= {"by": by or "variance", "screened": is_screened(adata.shape)}
     apply_filter(adata, [filter_entries("var", "correlation", kept, (-threshold, threshold))], genes=kept)
     adata.uns["drop_correlated"] = record

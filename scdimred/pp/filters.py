@@ -8,7 +8,7 @@ import numpy as np
 from anndata import AnnData
 
 from ..adapter.annotations import batches_of, column_of
-from ..adapter.genes import find_genes
+from ..adapter.genes import find_gene_set
 from ..adapter.steps.decorator import step
 from ..adapter.subsetting import apply_filter, filter_entries
 from ..adapter.values.depth import counts_for_cell_totals
@@ -151,13 +151,14 @@ def subset(
     --------
     >>> sd.pp.subset(adata, obs={"tissue": ["lung"], "pct_counts_mt": {"max": 20, "max_mads": 5}}, by="sample")
     """
+    genes = [] if genes is None else [genes] if isinstance(genes, str) else list(genes)
     if not (obs or var or genes):
         raise InputError("Give conditions in obs= or var=, or a list of genes=.")
     samples, sample_names = batches_of(adata, by) if by else (None, [""])
     masks = {"obs": np.ones(adata.n_obs, bool), "var": np.ones(adata.n_vars, bool)}
     entries = []
     if genes:
-        masks["var"] = np.isin(np.arange(adata.n_vars), find_genes(adata.var, genes))
+        masks["var"] = np.isin(np.arange(adata.n_vars), find_gene_set(adata.var, genes))
         entries.append(filter_entries("var", "genes", masks["var"], (-np.inf, np.inf)))
     for axis, conditions, what in (("obs", obs, "cell"), ("var", var, "gene")):
         for name, condition in (conditions or {}).items():

@@ -7,6 +7,7 @@ import pandas as pd
 from anndata import AnnData
 
 from ..adapter.annotations import gene_mask
+from ..adapter.genes import with_symbols
 from ..adapter.mitochondrial import mitochondrial_genes
 from ..adapter.steps.decorator import step
 from ..adapter.values.depth import counts_for_cell_totals
@@ -120,7 +121,7 @@ def calculate_qc_metrics(
     var[f"pct_dropout_by_{expr_type}"] = 100 * (1 - genes.detected / adata.n_obs)
     add_count(var, f"total_{expr_type}", genes.total)
     if not inplace:
-        return obs, var
+        return obs, with_symbols(var, genes_of.var)
     for name, mask in sets.items():
         var[name] = mask
     return None

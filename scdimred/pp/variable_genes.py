@@ -5,6 +5,7 @@ import pandas as pd
 from anndata import AnnData
 
 from ..adapter.annotations import batches_of
+from ..adapter.genes import with_symbols
 from ..adapter.steps.decorator import step
 from ..adapter.subsetting import keep
 from ..adapter.values.expression import counts_of
@@ -109,7 +110,7 @@ def highly_variable_genes(
     fitted = VariableGenes(flavor, n_top_genes, cutoffs, n_bins, span, base, theta, clip).fit(matrix, batches)
     table, chosen = fitted.table_, fitted.chosen_
     if not inplace:
-        return table.set_index(adata.var_names)[chosen if subset else slice(None)]
+        return with_symbols(table.set_index(adata.var_names), adata.var)[chosen if subset else slice(None)]
     adata.var = adata.var.drop(columns=_COLUMNS, errors="ignore").assign(**{c: table[c].to_numpy() for c in table})
     adata.uns["hvg"] = {"flavor": flavor}
     if subset:

@@ -11,7 +11,7 @@ from .leiden import leiden
 from .name_clusters import name_clusters
 from .rank_features import rank_features
 from .rank_genes_groups import rank_genes_groups
-from .score_genes import score_genes
+from .score_genes import score_genes, score_genes_cell_cycle
 from .select_features import select_features
 from .umap import umap
 
@@ -29,6 +29,7 @@ __all__ = [
     "rank_features",
     "rank_genes_groups",
     "score_genes",
+    "score_genes_cell_cycle",
     "select_features",
     "umap",
 ]

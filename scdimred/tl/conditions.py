@@ -10,6 +10,7 @@ import pandas as pd
 from anndata import AnnData
 
 from ..adapter.donor_samples import DonorSamples, donor_samples, named_groups
+from ..adapter.genes import with_symbols
 from ..adapter.steps.decorator import step
 from ..adapter.values.expression import counts_of, counts_under
 from ..adapter.values.held import require_counts
@@ -78,6 +79,7 @@ class _Results:
         log.info(f"The fold changes of {key} are over {params['condition']} = {reference!r}.")
         params = {name: value for name, value in params.items() if value is not None} | {"reference": reference}
         table = pd.concat(self.tables, ignore_index=True)
+        table = with_symbols(table, adata.var, "gene") if "gene" in table else table
         top = table[table["padj"] <= SIGNIFICANT].groupby(["group", "condition"]).head(TOP_GENES)
         adata.uns[key] = {"params": params, "summary": pd.DataFrame(self.summary), "top": top.reset_index(drop=True)}
         return table
@@ -153,7 +155,7 @@ def differential_expression(
     -------
     A row for each group, condition and gene with enough counts: `group`, `gene`, `log2fc` (of `condition` over
     `reference`), `pvalue`, `padj` (Benjamini-Hochberg, within the group and condition), `log2fc_se`, `statistic` (a t)
-    and `mean_count` (of the samples' sums).
+    and `mean_count` (of the samples' sums). If the genes are named by id, `symbol` follows `gene`.
     """
     check_numbers(1, whole=True, min_cells=min_cells)
     covariates = _listed(covariates)

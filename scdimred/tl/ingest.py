@@ -8,16 +8,18 @@ import pandas as pd
 from anndata import AnnData
 
 from ..adapter.annotations import batches_of, column_of
+from ..adapter.genes import aligned_genes
 from ..adapter.lazy.array import as_element
+from ..adapter.records.foreign_pca import with_model
 from ..adapter.records.pca import stored_projection
-from ..adapter.records.reference import aligned_genes, prepared_like
+from ..adapter.records.reference import prepared_like, search_space, values_to_map
 from ..adapter.steps.decorator import step
 from ..adapter.values.matrices import embedding_of
 from ..engine import budget
 from ..engine.progress import log
 from ..engine.settings import settings
 from ..errors import InputError
-from ..files.reading import read
+from ..files.reading import read_without_input
 from ..graph.placement import place_points
 from ..graph.points import Points
 from ..integration.novelty import misfit
@@ -26,7 +28,6 @@ from ..metrics.labels import encode_labels
 from ..stats.moments import Groups
 
 UNASSIGNED = "unassigned"
-SIGMA = 0.1
 REFERENCE_BYTES = 2**25  # a budget to open it in, which leaves its graphs and large embeddings on disk
 
 
@@ -34,12 +35,12 @@ def _listed(names: str | Sequence[str] | None) -> list[str]:
     return [names] if isinstance(names, str) else list(names or ())
 
 
-def _shared_genes(adata: AnnData, var: pd.DataFrame, min_shared: float) -> np.ndarray:
-    columns = aligned_genes(adata.var, var)
+def _shared_genes(own: pd.DataFrame, var: pd.DataFrame, min_shared: float) -> np.ndarray:
+    columns = aligned_genes(own, var)
     if (n_shared := int((columns >= 0).sum())) < max(min_shared * len(var), 1):
         raise InputError(
             f"The new cells have only {n_shared} of the {len(var)} genes of the reference's PCA. It names genes like "
-            f"{var.index[columns.argmin()]!r}, and they like {adata.var_names[0]!r}. Check the species and the "
+            f"{var.index[columns.argmin()]!r}, and they like {own.index[0]!r}. Check the species and the "
             f"naming, fit the reference on the genes that both have, or lower min_shared={min_shared}."
         )
     if n_shared < len(var):
@@ -88,7 +89,8 @@ def ingest(
     Parameters
     ----------
     reference
-        A result of `pp.pca` and later steps, or the path of its `result.zarr`. Its counts are not read.
+        A result of `pp.pca` and later steps, or of `get.reference`, or its path. Its counts are not read. The PCA may
+        also be scanpy's, if the reference still has the values that reproduce it.
     obs
         The reference's columns of labels to transfer.
     embedding_method
@@ -110,8 +112,9 @@ def ingest(
     """
     if not isinstance(reference, AnnData):
         with settings.override(memory=budget.RUNTIME + REFERENCE_BYTES):
-            reference = read(reference)
+            reference = read_without_input(reference)
         budget.give_back()
+    reference = with_model(reference)
     model, var, preparation = stored_projection(reference)
     methods = ["pca", "umap"][: 1 + ("X_umap" in reference.obsm)] if embedding_method is None else embedding_method
     methods = _listed(methods)
@@ -122,13 +125,12 @@ def ingest(
     labels = {key: encode_labels(column_of(reference.obs, key, "the reference's obs"), None) for key in _listed(obs)}
     adata = adata if inplace else adata.copy()
     batches = batches_of(adata, batch_key)[0] if batch_key else Groups(np.zeros(adata.n_obs, np.int8), 1)
-    columns = _shared_genes(adata, var, min_shared)
-    matrix = prepared_like(adata, reference, preparation)
+    values = values_to_map(adata, preparation)
+    columns = _shared_genes(values.var, var, min_shared)
+    matrix = prepared_like(adata, values, reference, preparation)
     genes, model = columns[columns >= 0], model.of_genes(columns >= 0)
 
-    harmony = reference.uns.get("harmony", {}).get("params", {})
-    corrected = harmony.get("basis") == "X_pca" and harmony["adjusted_basis"] in reference.obsm
-    space, sigma = (harmony["adjusted_basis"], harmony["sigma"]) if corrected else ("X_pca", SIGMA)
+    space, sigma = search_space(reference)
     rows = landmarks(embedding_of(reference, space), random_state)
 
     def at_landmarks(key: str) -> np.ndarray:
@@ -138,12 +140,13 @@ def ingest(
     moved = aligned(scores, batches, targets, sigma, random_state)
     embeddings = {space: moved, "X_pca": scores} if "pca" in methods else {}
     record = {"n_shared_genes": len(genes), "n_reference_genes": len(var), "space": space}
+    record["reference_error"] = reference.uns["pca"]["model"].get("error", 0.0)
     if labels or "umap" in methods:
         neighbors, record["recall"] = neighbors_in(targets, moved, min(k, len(rows)), random_state)
     if "umap" in methods:
         embeddings["X_umap"] = place_points(at_landmarks("X_umap"), neighbors)
     if labels:
-        pcs = at_landmarks("X_pca") if corrected else targets
+        pcs = at_landmarks("X_pca") if space != "X_pca" else targets
         found = misfit(matrix, genes, model, pcs, neighbors, batches, random_state)
         foreign = found.foreign if max_misfit is None else found.values > max_misfit
         if foreign.any():

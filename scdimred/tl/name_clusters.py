@@ -8,6 +8,7 @@ import pandas as pd
 from anndata import AnnData
 
 from ..adapter.annotations import column_of
+from ..adapter.genes import find_gene_set
 from ..adapter.steps.decorator import step
 from ..adapter.values.expression import expression_of
 from ..errors import InputError, suggest
@@ -15,7 +16,6 @@ from ..markers.gene_sets import cluster_scores
 from ..metrics.labels import encode_labels
 from ..stats.grouped import crossed
 from ..stats.moments import Groups
-from .score_genes import present_genes
 
 
 @step(needs=["obs/{groupby}"], makes=["obs/{key_added}", "uns/{key_added}"], describes="obs/{groupby}", clusters=True)
@@ -42,7 +42,7 @@ def name_clusters(
     names
         A name for some clusters, such as `{0: "T cell", 3: "T cell"}`. These win over `markers`.
     markers
-        The genes that mark each name, such as `{"B cell": ["MS4A1", "CD79A"]}`.
+        The genes that mark each name, by symbol or id, such as `{"B cell": ["MS4A1", "CD79A"]}`.
     min_score
         The score, from 0 to 1, that a cluster needs to take a name by markers.
     key_added
@@ -67,7 +67,7 @@ def name_clusters(
         matrix, var = found.matrix, found.var
         if (base := found.held.log_base) is None:
             raise InputError("Naming by markers needs logged values. Run pp.normalize_total and pp.log1p first.")
-        gene_sets = [present_genes(var, genes, f"markers[{name!r}]") for name, genes in markers.items()]
+        gene_sets = [find_gene_set(var, genes, f"markers[{name!r}]") for name, genes in markers.items()]
         used = groups.codes >= 0
         scores = cluster_scores(matrix.take(used), Groups(groups.codes[used], groups.count), gene_sets, base)
         result["scores"] = scores = pd.DataFrame(scores, clusters, pd.Index(map(str, markers), dtype=object))

@@ -1,30 +1,37 @@
-"""Scoring cells for a set of genes."""
+"""Scoring cells for a set of genes, and for the phases of the cell cycle."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from ..adapter.genes import find_genes, match_genes
+from ..adapter.genes import find_gene_set
 from ..adapter.steps.decorator import step
-from ..adapter.values.expression import expression_of
-from ..engine.progress import log
+from ..adapter.values.expression import Expression, expression_of
 from ..errors import InputError
 from ..markers.gene_sets import cell_scores, control_genes
 
 
-def present_genes(var: pd.DataFrame, names: Sequence[str], what: str) -> np.ndarray:
-    """Return the positions of the listed genes that the data has. Warn of missing ones, and raise if all are."""
-    names = [names] if isinstance(names, str) else list(names)
-    if not names:
-        raise InputError(f"{what} is empty. Name at least one gene.")
-    found = match_genes(var, names)
-    if (found < 0).all():
-        find_genes(var, names)
-    if absent := [str(name) for name, position in zip(names, found, strict=True) if position < 0]:
-        log.warning(f"{what}: {len(absent)} genes are not in the data, and are left out: {', '.join(absent[:20])}.")
-    return pd.unique(found[found >= 0])
+def _scores(
+    expression: Expression,
+    lists: Mapping[str, Sequence[str]],
+    gene_pool: Sequence[str] | None,
+    size: int,
+    n_bins: int,
+    draw_own: bool,
+    seed: int | None,
+) -> np.ndarray:
+    """Return the scores, cells × lists. Each list is under the name of its argument."""
+    matrix, var = expression.matrix, expression.var
+    gene_sets = [find_gene_set(var, genes, argument) for argument, genes in lists.items()]
+    if n_bins < 2 or size < 1:
+        raise InputError(f"n_bins={n_bins} must be 2 or more, and ctrl_size={size} 1 or more.")
+    pool = np.arange(len(var)) if gene_pool is None else find_gene_set(var, gene_pool, "gene_pool")
+    draw = partial(control_genes, matrix, size=size, n_bins=n_bins, draw_own=draw_own, seed=seed)
+    controls = [draw(genes, pd.unique(np.r_[pool, genes])) for genes in gene_sets]
+    return cell_scores(matrix, gene_sets, controls)
 
 
 @step(makes=["obs/{score_name}"])
@@ -65,17 +72,47 @@ def score_genes(
     use_raw, layer
         The matrix to read. By default the logged values, of raw or else of X; counts only if they are chosen here.
     """
-    if n_bins < 2 or ctrl_size < 1:
-        raise InputError(f"n_bins={n_bins} must be 2 or more, and ctrl_size={ctrl_size} 1 or more.")
     adata = adata.copy() if copy else adata
     expression = expression_of(adata, "score_genes", layer, use_raw)
-    matrix, var = expression.matrix, expression.var
-    genes = present_genes(var, gene_list, "gene_list")
-    pool = np.arange(len(var))
-    if gene_pool is not None:
-        pool = pd.unique(np.r_[present_genes(var, gene_pool, "gene_pool"), genes])
-    controls = control_genes(
-        matrix, genes, pool, size=ctrl_size, n_bins=n_bins, draw_own=ctrl_as_ref, seed=random_state
-    )
-    adata.obs[score_name] = cell_scores(matrix, genes, controls)
+    scores = _scores(expression, {"gene_list": gene_list}, gene_pool, ctrl_size, n_bins, ctrl_as_ref, random_state)
+    adata.obs[score_name] = scores[:, 0]
+    return adata if copy else None
+
+
+@step(makes=["obs/S_score", "obs/G2M_score", "obs/phase"])
+def score_genes_cell_cycle(
+    adata: AnnData,
+    *,
+    s_genes: Sequence[str],
+    g2m_genes: Sequence[str],
+    ctrl_as_ref: bool = True,
+    gene_pool: Sequence[str] | None = None,
+    n_bins: int = 25,
+    random_state: int | None = 0,
+    copy: bool = False,
+    use_raw: bool | None = None,
+    layer: str | None = None,
+) -> AnnData | None:
+    """Score each cell for the S and G2/M phases, and write `S_score`, `G2M_score` and `phase` to `obs`.
+
+    The phase is "G1" if both scores are negative, and otherwise "S" or "G2M", whichever scores higher.
+
+    Parameters
+    ----------
+    s_genes, g2m_genes
+        The genes of each phase, by symbol or id. Those that the data lacks are named and left out.
+    ctrl_as_ref, gene_pool, n_bins, random_state
+        How controls are drawn, as in `score_genes`. Each bin gives as many as the shorter list has names.
+    copy
+        Return a copy with the scores.
+    use_raw, layer
+        The matrix to read, as in `score_genes`.
+    """
+    adata, lists = adata.copy() if copy else adata, {"s_genes": s_genes, "g2m_genes": g2m_genes}
+    size = min(1 if isinstance(genes, str) else len(genes) for genes in lists.values())
+    expression = expression_of(adata, "score_genes_cell_cycle", layer, use_raw)
+    s, g2m = _scores(expression, lists, gene_pool, size, n_bins, ctrl_as_ref, random_state).T
+    phases = np.select([(s < 0) & (g2m < 0), g2m > s], [0, 1], 2)
+    adata.obs["S_score"], adata.obs["G2M_score"] = s, g2m
+    adata.obs["phase"] = pd.Categorical.from_codes(phases, ["G1", "G2M", "S"]).remove_unused_categories()
     return adata if copy else None

@@ -34,6 +34,7 @@ CALLS = {
     "drop_correlated": {"threshold": 0.7},
     "highly_variable_genes": {"n_top_genes": 40, "subset": True},
     "score_genes": {"gene_list": None, "n_bins": 3},
+    "score_genes_cell_cycle": {"n_bins": 3},
     "regress_out": {"keys": ["total_counts"]},
     "scale": {"max_value": 3},
     "ingest": {"obs": "cell_type", "min_shared": 0.1},
@@ -70,6 +71,7 @@ def before_each(request, tmp_path_factory):
         step(reference)
     for name, arguments in CALLS.items():
         more = {"score_genes": {"gene_list": list(adata.var_names[:2])}, "ingest": {"reference": reference}}
+        more["score_genes_cell_cycle"] = {"s_genes": adata.var_names[:3], "g2m_genes": adata.var_names[3:6]}
         found[name] = adata.copy(), arguments | more.get(name, {})
         STEPS[name](adata, **found[name][1])
         if name == "restore_counts":
@@ -123,7 +125,7 @@ def interrupted(call, moment, error):
 
 
 def test_every_step_is_tried():
-    assert set(CALLS) == set(STEPS) - {"aggregate"}
+    assert set(CALLS) == set(STEPS) - {"aggregate", "reference"}  # these change nothing
 
 
 @pytest.mark.parametrize("name", CALLS)

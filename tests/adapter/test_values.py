@@ -372,12 +372,12 @@ def test_a_reference_is_followed_as_it_was_at_its_pca(make):
     np.testing.assert_allclose(query.obsm["X_pca"], reference.obsm["X_pca"], atol=1e-3)
 
 
-def test_a_reference_that_scanpy_scaled_is_refused():
+def test_a_reference_that_scanpy_scaled_gives_its_cells_their_pcs_back():
     reference = log_normalize(ad.AnnData(counts()))
     sc.pp.scale(reference, max_value=3)
     sd.pp.pca(reference, 5)
-    with pytest.raises(sd.InputError, match=r"pp\.pca\(scale=True\)"):
-        sd.tl.ingest(ad.AnnData(counts()), reference)
+    sd.tl.ingest(query := ad.AnnData(counts()), reference)
+    np.testing.assert_allclose(query.obsm["X_pca"], reference.obsm["X_pca"], atol=1e-3)
 
 
 def test_each_array_of_fractional_counts_keeps_its_own_base():

@@ -8,13 +8,16 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
+import numpy as np
 import pandas as pd
 import zarr
 from anndata import AnnData, Raw
+from dask.array.core import Array
 
 from ...errors import InputError
 from ...io.storage.locations import is_url
 from ...io.write.atomic import check_not_input
+from ..genes import find_genes, match_genes
 from . import hooks
 from .array import adopt_array
 from .names import names_on_disk, text_on_disk
@@ -43,6 +46,20 @@ def _raw_to_adata(raw: Raw) -> AnnData:
     return adopt(Raw.to_adata(raw))
 
 
+def _loaded_mask(index: Any) -> Any:
+    return np.asarray(index) if isinstance(index, Array) else index
+
+
+def _with_genes_found(var: pd.DataFrame, index: Any) -> Any:
+    """Replace names that are not all in `var_names` by positions. Unknown names are left for anndata to refuse."""
+    names = [index] if isinstance(index, str) else index
+    if not pd.api.types.is_list_like(names, allow_sets=False) or getattr(names, "ndim", 1) != 1:
+        return index
+    if not all(isinstance(name, str) for name in names) or all(name in var.index for name in names):
+        return index
+    return index if (match_genes(var, names) < 0).any() else find_genes(var, names)
+
+
 def _location_of(store: Any) -> str | None:
     """Return the path or URL of anything that zarr accepts as a store, or None for a store in memory."""
     if isinstance(store, str | os.PathLike):
@@ -64,10 +81,15 @@ def _location_of(store: Any) -> str | None:
 class OpenedAnnData(AnnData):
     """An AnnData whose matrices or names are read from files. Its views and copies are of this class too."""
 
-    __getitem__ = _adopting(AnnData.__getitem__)
     copy = _adopting(AnnData.copy)
     transpose = _adopting(AnnData.transpose)
     T = property(transpose)
+
+    def __getitem__(self, index: Any) -> Any:
+        """As in anndata, but genes may be named by symbol or id, and a mask may be a lazy array."""
+        if isinstance(index, tuple) and len(index) == 2:
+            index = _loaded_mask(index[0]), _with_genes_found(self.var, _loaded_mask(index[1]))
+        return adopt(super().__getitem__(_loaded_mask(index)))
 
     def to_memory(self, *args: Any, **kwargs: Any) -> AnnData:
         loaded = super().to_memory(*args, **kwargs)

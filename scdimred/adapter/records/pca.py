@@ -12,11 +12,10 @@ from ...decomposition.projection import Projection
 from ...errors import InputError
 from ...preprocessing.scaling import Scaler
 from ...stats.gram import Scatter
-from ..genes import find_genes
+from ..genes import find_genes, numbered
 from ..values.held import held_in
 from ..values.matrices import element_of
 from ..values.preparation import Preparation, stored_normalization
-from .reference import numbered
 
 
 def store_pca(
@@ -56,9 +55,7 @@ def store_pca(
 
 def stored_projection(reference: AnnData) -> tuple[Projection, pd.DataFrame, Preparation]:
     """Return the reference's PCA, the rows of its `var` that took part, and how their values were prepared."""
-    pca = reference.uns.get("pca", {})
-    if "model" not in pca or "PCs" not in reference.varm or "X_pca" not in reference.obsm or "layer" in pca["params"]:
-        raise InputError("The reference needs the result of sd.pp.pca on its X. Run that on it, or use a result.zarr.")
+    pca = reference.uns["pca"]
     model, axes = pca["model"], np.asarray(reference.varm["PCs"])
     candidates = np.flatnonzero(axes.any(axis=1) | ~reference.var_names.duplicated(keep=False))
     found = numbered(reference.var_names[candidates]).get_indexer(numbered(pd.Index(model["genes"])))

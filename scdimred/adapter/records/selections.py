@@ -19,7 +19,7 @@ from ...selection.options import SelectionOptions
 from ...selection.result import PanelNotes
 from ...selection.selectors import GeneRanker, GeneSelector
 from ..annotations import gene_mask
-from ..genes import find_genes, gene_aliases, match_genes
+from ..genes import find_gene_set, gene_aliases, match_genes, with_symbols
 from ..labelled import Labelled
 from ..lazy.array import as_element
 from ..values.expression import unscaled
@@ -41,7 +41,7 @@ def named_genes(adata: AnnData, genes: Genes) -> np.ndarray:
         return np.flatnonzero(gene_mask(adata, genes))
     names = [genes] if isinstance(genes, str) else [str(name) for name in genes]
     patterns = [name for name, at in zip(names, match_genes(adata.var, names), strict=True) if at < 0 and "*" in name]
-    found = find_genes(adata.var, [name for name in names if name not in patterns]).tolist()
+    found = find_gene_set(adata.var, [name for name in names if name not in patterns]).tolist()
     for pattern in patterns:
         matches = re.compile(translate(pattern), re.IGNORECASE).match
         hits = [at for alias in gene_aliases(adata.var) for at, name in enumerate(alias.tolist()) if matches(str(name))]
@@ -151,7 +151,9 @@ def store_selection(
     if groups is not None:
         record["groups"] = groups if isinstance(groups, str | bool) else ""
     if selection.notes is not None:
-        record |= _stored_notes(selection.notes, names, selection.genes, None if found is None else record["classes"])
+        record |= _stored_notes(
+            selection.notes, adata.var, selection.genes, None if found is None else record["classes"]
+        )
     if isinstance(tested := fitted.held_out, Validation):
         record |= {
             "held_out_score": tested.score,
@@ -172,14 +174,16 @@ def _without_labels(adata: AnnData) -> dict[str, Any]:
     return {"labels": "", "labels_digest": "", "classes": np.array([], object), "n_cells": adata.n_obs, "n_left_out": 0}
 
 
-def _stored_notes(notes: PanelNotes, names: np.ndarray, genes: np.ndarray, classes: np.ndarray | None) -> Record:
+def _stored_notes(notes: PanelNotes, var: pd.DataFrame, genes: np.ndarray, classes: np.ndarray | None) -> Record:
     """Return a panel's tables. Without labels, the classes were clusters that the user never sees."""
+    names = var.index.to_numpy(object)
     columns = {"gene": names[genes]}
     if classes is not None:
         columns["high_in"] = np.array(["; ".join(classes[codes]) for codes in notes.high_in], object)
         columns["low_in"] = np.array(["; ".join(classes[codes]) for codes in notes.low_in], object)
     columns["spare"] = np.where(notes.spares < 0, "", names[notes.spares])
-    record = {"panel": pd.DataFrame(columns, dtype=object).assign(spare_correlation=notes.spare_correlations)}
+    panel = pd.DataFrame(columns, dtype=object).assign(spare_correlation=notes.spare_correlations)
+    record = {"panel": with_symbols(panel, var, "gene", "spare")}
     if classes is not None and notes.unseparated:
         first, second, accuracy = map(list, zip(*notes.unseparated, strict=True))
         pairs = pd.DataFrame({"first": classes[first], "second": classes[second]}, dtype=object)
@@ -203,7 +207,7 @@ def store_ranking(adata: AnnData, found: Labelled, fitted: GeneRanker, layer: st
         "genes": names[fitted.order],
         "n_genes": adata.n_vars,
         "n_eligible": int(np.count_nonzero(fitted.scores)),
-        "by_class": by_class.assign(score=best.scores.ravel()),
+        "by_class": with_symbols(by_class.assign(score=best.scores.ravel()), adata.var, "gene"),
         "params": {name: value for name, value in arguments.items() if value},
     }
     adata.uns["rank_features"] = {**adata.uns.get("rank_features", {}), method: record}

@@ -15,6 +15,8 @@ from .held import held_in, traces_of
 from .matrices import element_of
 from .notes import recorded_kinds
 
+UNRECORDED_SCALING = "a scaling that is not on record"
+
 
 class Normalization(NamedTuple):
     """The entries of `uns["normalize_total"]`."""
@@ -71,7 +73,7 @@ class Preparation:
                 target = float(f"{total:.5g}") if np.isfinite(total) else None  # another tool normalised them
         scaler, other = stored_scaler(adata, held.scaling, genes), None
         if held.kind == "scaled" and not scaler:
-            other = _regression(adata, element.name) or "a scaling that is not on record"
+            other = _regression(adata, element.name) or UNRECORDED_SCALING
         elif earlier.is_new_kind:
             other = earlier.kind
         return cls(target, earlier.base if earlier.kind == "log" else None, scaler, other)
