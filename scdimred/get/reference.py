@@ -5,12 +5,13 @@ from copy import deepcopy
 
 import numpy as np
 import pandas as pd
+import scipy.sparse as sp
 from anndata import AnnData
 
 from ..adapter.annotations import column_of
 from ..adapter.genes import naming_columns
 from ..adapter.records.foreign_pca import with_model
-from ..adapter.records.pca import stored_projection
+from ..adapter.records.pca import stored_loadings, stored_projection
 from ..adapter.records.reference import search_space
 from ..adapter.steps.decorator import step
 from ..adapter.values.matrices import embedding_of
@@ -53,6 +54,6 @@ def reference(adata: AnnData, obs: str | Sequence[str] | None = None, *, random_
         obs=labels,
         var=adata.var[naming_columns(adata.var)].copy(),
         obsm={key: Points(embedding_of(adata, key), "euclidean").take(rows) for key in embeddings},
-        varm={"PCs": np.array(adata.varm["PCs"])},
+        varm={"PCs": sp.csr_matrix(stored_loadings(adata))},  # most genes took no part
         uns=deepcopy(uns),
     )

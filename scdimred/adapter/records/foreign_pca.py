@@ -28,6 +28,7 @@ from ..values.held import held_in, traces_of
 from ..values.matrices import elements_in, embedding_of
 from ..values.notes import Element, sample_values
 from ..values.preparation import UNRECORDED_SCALING, Normalization, Preparation, stored_normalization, stored_scaler
+from .pca import stored_loadings
 
 EXACT, QUIET, ACCEPTED = 1e-5, 1e-3, 0.05  # errors of the PCs, relative to their spread
 EQUAL_TOTALS = 1e-3  # relative
@@ -145,7 +146,7 @@ def _normalization(adata: AnnData, values: _Values) -> tuple[float | None, Norma
 
 def _recovered(reference: AnnData) -> AnnData:
     """Return a shallow copy whose PCA is on record as ours are."""
-    loadings, width = np.nan_to_num(np.asarray(reference.varm["PCs"], np.float64)), reference.obsm["X_pca"].shape[1]
+    loadings, width = np.nan_to_num(stored_loadings(reference).astype(np.float64)), reference.obsm["X_pca"].shape[1]
     if width > loadings.shape[1] or not loadings.any():
         raise InputError("The reference's obsm['X_pca'] does not come from its varm['PCs']. Run sd.pp.pca on it.")
     loadings = loadings[:, :width]

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import scipy.sparse as sp
 from anndata import AnnData
 
 from ...decomposition.pca import PCA
@@ -53,10 +54,16 @@ def store_pca(
     adata.varm[key or "PCs"], adata.uns[key or "pca"] = loadings, record
 
 
+def stored_loadings(reference: AnnData) -> np.ndarray:
+    """Return `varm["PCs"]`, which `get.reference` stores as a sparse matrix."""
+    loadings = reference.varm["PCs"]
+    return loadings.toarray() if sp.issparse(loadings) else np.asarray(loadings)
+
+
 def stored_projection(reference: AnnData) -> tuple[Projection, pd.DataFrame, Preparation]:
     """Return the reference's PCA, the rows of its `var` that took part, and how their values were prepared."""
     pca = reference.uns["pca"]
-    model, axes = pca["model"], np.asarray(reference.varm["PCs"])
+    model, axes = pca["model"], stored_loadings(reference)
     candidates = np.flatnonzero(axes.any(axis=1) | ~reference.var_names.duplicated(keep=False))
     found = numbered(reference.var_names[candidates]).get_indexer(numbered(pd.Index(model["genes"])))
     if (found < 0).any():
