@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import scipy.sparse as sp
 from anndata import AnnData
 
 from ...decomposition.pca import PCA
@@ -12,11 +13,10 @@ from ...decomposition.projection import Projection
 from ...errors import InputError
 from ...preprocessing.scaling import Scaler
 from ...stats.gram import Scatter
-from ..genes import find_genes
+from ..genes import find_genes, numbered
 from ..values.held import held_in
 from ..values.matrices import element_of
 from ..values.preparation import Preparation, stored_normalization
-from .reference import numbered
 
 
 def store_pca(
@@ -54,12 +54,16 @@ def store_pca(
     adata.varm[key or "PCs"], adata.uns[key or "pca"] = loadings, record
 
 
+def stored_loadings(reference: AnnData) -> np.ndarray:
+    """Return `varm["PCs"]`, which `get.reference` stores as a sparse matrix."""
+    loadings = reference.varm["PCs"]
+    return loadings.toarray() if sp.issparse(loadings) else np.asarray(loadings)
+
+
 def stored_projection(reference: AnnData) -> tuple[Projection, pd.DataFrame, Preparation]:
     """Return the reference's PCA, the rows of its `var` that took part, and how their values were prepared."""
-    pca = reference.uns.get("pca", {})
-    if "model" not in pca or "PCs" not in reference.varm or "X_pca" not in reference.obsm or "layer" in pca["params"]:
-        raise InputError("The reference needs the result of sd.pp.pca on its X. Run that on it, or use a result.zarr.")
-    model, axes = pca["model"], np.asarray(reference.varm["PCs"])
+    pca = reference.uns["pca"]
+    model, axes = pca["model"], stored_loadings(reference)
     candidates = np.flatnonzero(axes.any(axis=1) | ~reference.var_names.duplicated(keep=False))
     found = numbered(reference.var_names[candidates]).get_indexer(numbered(pd.Index(model["genes"])))
     if (found < 0).any():
