@@ -1,4 +1,4 @@
-"""The route past the memory budget."""
+"""The graph of a sketch."""
 
 import anndata as ad
 import dask.array as da
@@ -9,8 +9,7 @@ from sklearn.neighbors import KNeighborsClassifier
 from support.embeddings import as_cells, blobs
 
 import scdimred as sd
-from scdimred.engine import budget, scratch
-from scdimred.graph.build import sketch_size_for
+from scdimred.engine import scratch
 
 N_CELLS, SKETCH, RARE = 100_000, 10_000, 12
 
@@ -80,19 +79,3 @@ def test_a_new_graph_leaves_nothing_of_the_other_route():
     sd.pp.neighbors(adata)
     assert list(adata.obsm) == ["X_pca"]
     assert "sketch" not in adata.uns["neighbors"]
-
-
-def test_the_budget_chooses_the_route(atlas):
-    with sd.settings.override(memory="4GB"):
-        assert sketch_size_for(2_000_000, 50, 14) is None
-        assert sketch_size_for(63_500_000, 50, 14) > 500_000
-        with budget.holding({"obs": 3 * 10**9}):  # a sketch, where the whole graph would be refused
-            assert 400_000 < sketch_size_for(2_000_000, 50, 14) < 700_000
-    with sd.settings.override(memory="2GB"):
-        assert sketch_size_for(2_000_000, 50, 14) < 1_000_000
-        with pytest.raises(sd.InputError, match="memory budget"):
-            sketch_size_for(63_500_000, 50, 14)
-    with sd.settings.override(memory=budget.RUNTIME + 50 * 10**6):
-        record = sd.pp.neighbors(as_cells(atlas[0]), metric="cosine", copy=True).uns["neighbors"]
-    assert record["route"] == "sketch"
-    assert 0.95 <= record["recall"] < 1

@@ -12,8 +12,8 @@ from support.embeddings import as_cells, blobs
 
 import scdimred as sd
 from scdimred.adapter.records.graph import graph_of
-from scdimred.graph.connectivities import connectivities
 from scdimred.graph.knn import EXACT_POINTS, Index, nearest_neighbors
+from scdimred.partitions.reordering import in_memory
 
 MANY = EXACT_POINTS + 3000
 
@@ -48,7 +48,7 @@ def test_recall_is_reached_and_honestly_reported(metric, separation):
     found, rows = nearest_neighbors(points, 14, metric=metric), np.arange(0, MANY, 25)
     recall = true_recall(points, found.indices, rows, metric)
     assert recall >= 0.95
-    assert found.recall == pytest.approx(recall, abs=0.012)
+    assert found.accuracy.recall == pytest.approx(recall, abs=0.012)
     assert (np.diff(np.sort(found.indices, axis=1), axis=1) > 0).all()
     for row in rows[:20]:
         expected = cdist(points[[row]], points[found.indices[row]], metric)[0]
@@ -85,7 +85,7 @@ def test_connectivities_equal_umaps_given_the_same_neighbours(k, unit):
     indices, distances, _ = nearest_neighbors(points, k)
     with_self = np.c_[np.arange(1000), indices], np.c_[np.zeros(1000, "f4"), distances]
     expected = fuzzy_simplicial_set(points, k + 1, None, None, {}, *with_self)[0]
-    graph = connectivities(indices, distances)
+    graph = sd.pp.neighbors(as_cells(points), k + 1, copy=True).obsp["connectivities"]
     assert abs(graph - expected).max() <= 1e-5
     assert (graph != graph.T).nnz == 0
     assert graph.has_canonical_format
@@ -99,8 +99,8 @@ def test_results_and_keys_are_scanpys():
     sc.pp.neighbors(theirs, 10, 12, key_added="near")
     assert abs(ours.obsp["near_distances"] - theirs.obsp["near_distances"]).max() <= 1e-5
     assert abs(ours.obsp["near_connectivities"] - theirs.obsp["near_connectivities"]).max() <= 2e-5
-    assert ours.uns["near"] == theirs.uns["near"] | {"recall": 1.0, "route": "whole"}
-    assert (graph_of(theirs, "near").connectivities != theirs.obsp["near_connectivities"]).nnz == 0
+    assert ours.uns["near"] == theirs.uns["near"] | {"recall": 1.0, "distance_ratio": 1.0, "route": "whole"}
+    assert (in_memory(graph_of(theirs, "near").connectivities, sort=True) != theirs.obsp["near_connectivities"]).nnz == 0
     sc.tl.leiden(ours, neighbors_key="near", flavor="igraph", n_iterations=2)
     assert ours.obs["leiden"].nunique() == 8
 
@@ -125,6 +125,7 @@ def test_same_bits_with_one_and_two_workers():
         ({"method": "gauss"}, "method='gauss'"),
         ({"knn": False}, "knn=False"),
         ({"use_rep": "X_scvi"}, "X_scvi"),
+        ({"recall": 95}, "recall=95"),
         ({"sketch_size": 10}, "sketch_size=10"),
         ({"random_state": None}, "random_state=None"),
     ],

@@ -12,6 +12,7 @@ import scdimred as sd
 from scdimred.graph.layout import curve_parameters
 from scdimred.graph.placement import place_points, vote_labels
 from scdimred.graph.spectral import spectral_start
+from scdimred.partitions.adjacency import Adjacency
 
 
 def purity(layout, labels, k=15):
@@ -58,7 +59,7 @@ def test_curve_is_umap_learns(spread, min_dist):
 def test_spectral_start_unrolls_a_curve():
     along = np.linspace(0, 4 * np.pi, 3000)
     graph = with_graph(np.c_[np.cos(along), np.sin(along), along / 5]).obsp["connectivities"]
-    assert abs(np.corrcoef(spectral_start(graph, 2)[:, 0], along)[0, 1]) > 0.97
+    assert abs(np.corrcoef(spectral_start(Adjacency.of(graph), 2)[:, 0], along)[0, 1]) > 0.97
 
 
 @pytest.mark.parametrize(("n_groups", "k"), [(5, 15), (60, 10)])
