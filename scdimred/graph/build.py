@@ -8,7 +8,7 @@ from ..engine import budget
 from ..engine.scratch import allocate, read_rows, require_scratch, stays_in_memory
 from ..engine.threads import spans, thread_map
 from ..matrix.row_arrays import Embedding, RowArray
-from ..partitions.adjacency import UNPARTITIONED, Adjacency, Rows, partition_bounds
+from ..partitions.adjacency import Adjacency, Rows, needs_partitions, partition_bounds
 from ..partitions.storage import for_cluster
 from .connectivities import connectivities, connectivities_bytes
 from .effort import Accuracy, target_for
@@ -71,7 +71,7 @@ def whole_graph(
     n_cells, n_dims = Points(embedding, metric).shape
     purpose, target = f"A graph of {n_cells:,} cells with {k + 1} neighbours", target_for(n_cells, recall)
     budget.require(graph_bytes(n_cells, n_dims, k), purpose)
-    if n_cells <= UNPARTITIONED:
+    if not needs_partitions(n_cells):
         found = nearest_neighbors(embedding, k, metric=metric, seed=seed, target=target)
         distances, accuracy = _as_graph(found), found.accuracy
     else:
@@ -84,7 +84,7 @@ def whole_graph(
 
 def graph_bytes(n_cells: int, n_dims: int, k: int) -> float:
     """Return the least memory in which the graph of all cells can be built."""
-    if n_cells <= UNPARTITIONED:
+    if not needs_partitions(n_cells):
         return _in_memory_bytes(n_cells, n_dims, k)
     linking = connectivities_bytes(int(partition_bounds(n_cells)[1]), k)
     return ORDER_BYTES * n_cells + max(search_task_bytes(n_cells, n_dims, k), linking)

@@ -99,7 +99,8 @@ class Regions:
 
     def tune(self, k: int, target: Accuracy, seed: int, task_bytes: float) -> Effort:
         """Find the effort that reaches the target on a sample of the cells."""
-        nodes = np.sort(np.random.default_rng([seed, 1]).choice(self.bounds[-1], SAMPLE_QUERIES, replace=False))
+        n_nodes, rng = int(self.bounds[-1]), np.random.default_rng([seed, 1])
+        nodes = np.sort(rng.choice(n_nodes, min(SAMPLE_QUERIES, n_nodes), replace=False))
         samples = [(region, self._queries(region, places)) for region, places in self._by_region(nodes)]
         everyone = Queries(*map(np.concatenate, zip(*(queries for _, queries in samples), strict=True)))
         exact = task_reduce(

@@ -25,6 +25,10 @@ def partition_bounds(n_nodes: int) -> np.ndarray:
     return np.r_[np.arange(0, n_nodes, size) if n_nodes > UNPARTITIONED else 0, n_nodes]
 
 
+def needs_partitions(n_nodes: int) -> bool:
+    return len(partition_bounds(n_nodes)) > 2
+
+
 def slices_of(bounds: np.ndarray) -> list[slice]:
     return [slice(*pair) for pair in pairwise(bounds.tolist())]
 

@@ -100,7 +100,9 @@ def test_results_and_keys_are_scanpys():
     assert abs(ours.obsp["near_distances"] - theirs.obsp["near_distances"]).max() <= 1e-5
     assert abs(ours.obsp["near_connectivities"] - theirs.obsp["near_connectivities"]).max() <= 2e-5
     assert ours.uns["near"] == theirs.uns["near"] | {"recall": 1.0, "distance_ratio": 1.0, "route": "whole"}
-    assert (in_memory(graph_of(theirs, "near").connectivities, sort=True) != theirs.obsp["near_connectivities"]).nnz == 0
+    assert (
+        in_memory(graph_of(theirs, "near").connectivities, sort=True) != theirs.obsp["near_connectivities"]
+    ).nnz == 0
     sc.tl.leiden(ours, neighbors_key="near", flavor="igraph", n_iterations=2)
     assert ours.obs["leiden"].nunique() == 8
 
@@ -150,7 +152,7 @@ def test_a_missing_or_damaged_graph_is_refused():
     with pytest.raises(sd.InputError, match=r"Run pp\.neighbors first"):
         graph_of(adata)
     sd.pp.neighbors(adata)
-    directed = graph_of(adata, obsp="distances").connectivities
+    directed = in_memory(graph_of(adata, obsp="distances").connectivities, sort=True)
     assert (directed != directed.T).nnz == 0
     adata.obsp["connectivities"].data[3] = np.nan
     with pytest.raises(sd.InputError, match="NaN"):

@@ -16,7 +16,7 @@ from ...matrix.matrix import Matrix
 from ...matrix.row_arrays import Embedding
 from ...matrix.scan import load_sparse
 from ...matrix.source import array_source
-from ...partitions.adjacency import UNPARTITIONED, Adjacency, is_permutation
+from ...partitions.adjacency import Adjacency, is_permutation, needs_partitions
 from ...partitions.reordering import AdjacencySource, in_memory, partitioned
 from ...stats.moments import Groups
 from ..annotations import batches_of
@@ -58,7 +58,7 @@ def graph_of(
 
 def _adjacency(weights: Any, order: Any = None) -> Adjacency:
     """Check any matrix of weights, and make it symmetric. With the `order` of its cells, a large one is partitioned."""
-    in_partitions = order is not None and weights.shape[0] > UNPARTITIONED
+    in_partitions = order is not None and needs_partitions(weights.shape[0])
     if hasattr(weights, "compute"):
         matrix = matrix_in(weights) or Matrix.of(array_source("the graph", weights))
         if ours := _made_here(matrix):
@@ -139,7 +139,7 @@ def graph_used(arguments: Arguments) -> list[Key]:
 
 def obsp_in_memory(n_cells: int, k: int) -> bool:
     """Whether the graph of these cells is stored as scipy matrices, and not as lazy ones."""
-    return n_cells <= UNPARTITIONED or budget.fits(BYTES_PER_NEIGHBOR * k * n_cells, IN_MEMORY_SHARE)
+    return not needs_partitions(n_cells) or budget.fits(BYTES_PER_NEIGHBOR * k * n_cells, IN_MEMORY_SHARE)
 
 
 def store_graph(
