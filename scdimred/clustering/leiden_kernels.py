@@ -219,32 +219,15 @@ def merge_rows(
 
 @kernel
 def with_stand_ins(neighbors: np.ndarray, first: int, n_own: int, communities: np.ndarray) -> np.ndarray:
-    """Number a partition's nodes from 0, and any other node by `n_own` plus its community."""
+    """Number a partition's nodes from 0, and any other node by `n_own` plus its community, if those are given."""
     local = np.empty_like(neighbors)
     for edge in range(len(neighbors)):
-        own, stand_in = np.uint32(neighbors[edge] - first), np.uint32(n_own + communities[neighbors[edge]])
+        own, stand_in = (
+            np.uint32(neighbors[edge] - first),
+            np.uint32(n_own + (communities[neighbors[edge]] if len(communities) else 0)),
+        )
         local[edge] = own if own < n_own else stand_in
     return local
-
-
-@kernel
-def inner_edges(
-    starts: np.ndarray, stops: np.ndarray, neighbors: np.ndarray, weights: np.ndarray, first: int, labels: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    """Return the edges among a partition's own nodes of one label, as CSR with nodes from 0, and each node's loop."""
-    loops = np.zeros(len(starts))
-    indptr, filled, last = np.zeros(len(starts) + 1, np.uint64), np.uint64(0), np.uint32(len(starts) - 1)
-    new_neighbors, new_weights = np.empty(len(neighbors) + 1, np.uint32), np.empty(len(neighbors) + 1, np.float32)
-    for node in range(len(starts)):
-        for edge in range(starts[node], stops[node]):
-            other = np.uint32(neighbors[edge] - first)
-            new_neighbors[filled], new_weights[filled] = other, weights[edge]
-            if other == node:
-                loops[node] += weights[edge]
-                continue
-            filled += np.uint64((other <= last) & (labels[min(other, last)] == labels[node]))
-        indptr[node + 1] = filled
-    return indptr, new_neighbors, new_weights, loops
 
 
 @kernel

@@ -76,7 +76,7 @@ def iterate(graph: Level, communities: np.ndarray, penalty: float, rng: np.rando
         if rough:
             communities = parts = refine(graph, np.zeros_like(communities), order, penalty, FAVOR)
         else:
-            move_nodes(graph, communities, np.bincount(communities, graph.strengths), order, penalty)
+            move_nodes(graph, communities, order, penalty)
             communities = without_gaps(communities)
             parts = refine(graph, communities, order, penalty, FAVOR if n_nodes > ROUGH_NODES else 1.0)
         n_parts = int(parts.max()) + 1
@@ -87,13 +87,10 @@ def iterate(graph: Level, communities: np.ndarray, penalty: float, rng: np.rando
         graph, communities, node_of = aggregate(graph, parts), inherited, parts[node_of]
 
 
-def move_nodes(graph: Level, communities: np.ndarray, totals: np.ndarray, order: np.ndarray, penalty: float) -> None:
-    """Move each node in `order` to the community with the best gain, then revisit those whose neighbours moved away.
-
-    `totals` are the communities' strengths. A node that leaves for a new one gets `len(communities)` plus its number.
-    """
+def move_nodes(graph: Level, communities: np.ndarray, order: np.ndarray, penalty: float) -> None:
+    """Move each node in `order` to the community with the best gain, then revisit those whose neighbours left."""
     n_nodes, degree = len(communities), max((graph.stops - graph.starts).mean(), 1)
-    totals = np.pad(totals, (0, 2 * n_nodes - len(totals)))
+    totals = np.bincount(communities, graph.strengths, 2 * n_nodes)  # each node has a vacant community of its own
     nodes, visits_left = order, max(VISITS_PER_NODE * n_nodes, MIN_VISITS)
     targets, leads, thread = np.empty(n_nodes, np.uint32), np.empty(n_nodes, np.float32), threading.local()
 
