@@ -38,17 +38,17 @@ def target_for(n_cells: int, recall: float | None = None) -> Accuracy:
     return Accuracy(recall or RECALL, inf)
 
 
-def least_effort(squares_at: Callable[[float], np.ndarray], exact: np.ndarray, target: Accuracy) -> Effort:
-    """Find the least reach that meets `target`, by bisection. Both arrays hold the sample's squared distances.
+def least_effort(distances_at: Callable[[float], np.ndarray], exact: np.ndarray, target: Accuracy) -> Effort:
+    """Find the least reach that meets `target`, by bisection. Both arrays hold the sample's distances.
 
     A tie counts as found. Exact duplicates are always found, so they do not count towards the target.
     """
-    best, hard, true_mean = Effort(exact.shape[1]), exact[:, -1] > 0, np.sqrt(exact).mean(dtype=float)
+    best, hard, true_mean = Effort(exact.shape[1]), exact[:, -1] > 0, exact.mean(dtype=float)
     too_short, reach = 0.0, FIRST_REACH
     while target.recall < 1 and LEAST_REACH < reach < LONGEST_REACH and best.reach > PRECISION * too_short:
-        squares = squares_at(reach)
-        recalls = np.mean(squares <= exact[:, -1:], axis=1)
-        excess = (np.sqrt(squares) - np.sqrt(exact)).mean(axis=1, dtype=float) / (true_mean or 1)
+        distances = distances_at(reach)
+        recalls = np.mean(distances <= exact[:, -1:], axis=1)
+        excess = (distances - exact).mean(axis=1, dtype=float) / (true_mean or 1)
         enough = not hard.any() or 1 - _upper_bound(1 - recalls[hard]) >= target.recall
         if enough and 1 + _upper_bound(excess) <= target.distance_ratio:
             best = Effort(best.k, reach, Accuracy(float(recalls.mean()), float(1 + excess.mean())))

@@ -101,11 +101,12 @@ class Index:
         found.indices[rows], found.distances[rows] = search.found, self._distances(search.squares)
 
     def _tune(self, sample: Queries, k: int, target: Accuracy) -> Effort:
-        def squares_at(reach: float) -> np.ndarray:
+        def distances_at(reach: float) -> np.ndarray:
             parts = map(sample.part, spans(len(sample.own), SAMPLE_QUERIES // 4))
-            return np.concatenate(thread_map(lambda part: Search(part, k).start(self._lists, reach).squares, parts))
+            squares = thread_map(lambda part: Search(part, k).start(self._lists, reach).squares, parts)
+            return self._distances(np.concatenate(squares))
 
-        return least_effort(squares_at, squares_at(inf), target)
+        return least_effort(distances_at, distances_at(inf), target)
 
 
 def _check_count(k: int, available: int) -> None:

@@ -5,6 +5,7 @@ each the lists within its reach. Regions and lists do not grow with the data, so
 Numbering the cells list after list gives the order of the graph's nodes.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from math import inf
@@ -46,7 +47,8 @@ def neighbor_graph(
     n_cells, n_dims = embedding.shape
     bounds, task_bytes = partition_bounds(n_cells), search_task_bytes(n_cells, n_dims, k)
     regions, order = Regions.of(Points(SharedArray.of(embedding), metric), seed, task_bytes)
-    effort, blocks = regions.tune(k, target, seed, task_bytes), slices_of(bounds)
+    to_distances = Points(embedding, metric).distances
+    effort, blocks = regions.tune(k, target, to_distances, seed, task_bytes), slices_of(bounds)
     parts = Parts(len(blocks), (8 * k + 4) * n_cells, n_cells)
 
     def keep(number: int, found: tuple[np.ndarray, np.ndarray]) -> None:
@@ -54,7 +56,7 @@ def neighbor_graph(
         shape = blocks[number].stop - blocks[number].start, k
         if not (indices.shape == squares.shape == shape and 0 <= indices.min() <= indices.max() < n_cells):
             raise ValueError("These are not the neighbours of this partition.")  # they may come from a checkpoint
-        distances = Points(embedding, metric).distances(squares.reshape(-1))
+        distances = to_distances(squares.reshape(-1))
         parts[number] = Rows(np.arange(0, indices.size + 1, k, dtype=np.int32), indices.reshape(-1), distances)
 
     search = partial(regions.neighbors_of, effort)
@@ -97,7 +99,9 @@ class Regions:
         self.lists[region] = lists
         return cells
 
-    def tune(self, k: int, target: Accuracy, seed: int, task_bytes: float) -> Effort:
+    def tune(
+        self, k: int, target: Accuracy, to_distances: Callable[[np.ndarray], np.ndarray], seed: int, task_bytes: float
+    ) -> Effort:
         """Find the effort that reaches the target on a sample of the cells."""
         n_nodes, rng = int(self.bounds[-1]), np.random.default_rng([seed, 1])
         nodes = np.sort(rng.choice(n_nodes, min(SAMPLE_QUERIES, n_nodes), replace=False))
@@ -107,10 +111,11 @@ class Regions:
             partial(self._exactly, everyone, k), range(len(self.lists)), _nearest, task_bytes=task_bytes
         )
 
-        def squares_at(reach: float) -> np.ndarray:
-            return np.concatenate(thread_map(lambda each: self._search(*each, k, reach).squares, samples))
+        def distances_at(reach: float) -> np.ndarray:
+            squares = thread_map(lambda each: self._search(*each, k, reach).squares, samples, task_bytes=task_bytes)
+            return to_distances(np.concatenate(squares))
 
-        return least_effort(squares_at, exact, target)
+        return least_effort(distances_at, to_distances(exact), target)
 
     def _exactly(self, queries: Queries, k: int, region: int) -> np.ndarray:
         search = Search(queries, k)
