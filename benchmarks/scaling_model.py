@@ -1,148 +1,132 @@
-"""Measure the serial share and the bytes per task of "file to 50 PCs", and print the scaling that they imply.
+"""Measure the default run on worker processes, and print the scaling that its driver's share and its traffic imply.
 
-The table is a model, not a measurement. It cuts each pass as the product does, and takes the slower of the
+The second table is a model, not a measurement. It cuts each pass as the product does, and takes the slower of the
 workers and the driver. It assumes storage that keeps up, links as fast as TLS on loopback, and no time in a queue.
 """
 
 import argparse
-import heapq
+import logging
 import os
-import pickle
 import tempfile
 import time
-from collections import Counter
+from collections.abc import Callable
 from functools import partial
+from math import ceil
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
-from cases._recipes import scdimred_pcs
+import pandas as pd
+import psutil
 
 import scdimred as sd
-from scdimred.engine import budget, reduce
-from scdimred.engine.cluster.broadcast import Broadcast
+from scdimred.engine.cluster import subtrees
 from scdimred.engine.cluster.client import active_client
-from scdimred.engine.cluster.subtrees import MOST_LEAVES, cut_into_subtrees, fetch_level
 from scdimred.engine.merge_tree import MergeTree
-from scdimred.engine.scratch import IN_MEMORY_SHARE
-from scdimred.matrix import scan
+from scdimred.engine.reduce import tree_reduce
+from scdimred.graph import layout
 from scdimred.matrix.source import PARTITION_ROWS
+from scdimred.partitions.adjacency import partition_bounds
 from scdimred.pipeline.config.compute import Compute
+from scdimred.pipeline.config.defaults import default_steps
 
-WORKERS = (1, 16, 32, 64, 128, 256)
-
-
-def measure_run(source: Any) -> tuple[float, list[tuple[str, Counter[str]]]]:
-    """On one thread: the seconds outside the passes, and the seconds and bytes of each pass."""
-    passes = []
-
-    def timed_reduce(n_tasks: int, task: Any, merge: Any, deliver: Any, *, label: str, **options: Any) -> Any:
-        if label == "Loading":  # a sample of fixed size, which counts as serial
-            return reduce.tree_reduce(n_tasks, task, merge, deliver, label=label, **options)
-        found, entered = Counter[str](tasks=n_tasks), time.perf_counter()
-
-        def clocked(name: str, function: Any, *arguments: Any) -> Any:
-            start, result = time.perf_counter(), function(*arguments)
-            found[name] += time.perf_counter() - start
-            return result
-
-        def run(number: int) -> Any:
-            own = clocked("driver", task, number)
-            found["sent"] += len(clocked("driver", broadcast.dumps, own))
-            total, rows = clocked("work", own)
-            found["partial"] = found["partial"] or len(pickle.dumps(total, 5))
-            found["rows"] += sum(array.nbytes for array in rows)
-            return total, rows
-
-        broadcast = Broadcast(task(0), task(n_tasks - 1))
-        merging, delivering = partial(clocked, "merge", merge), partial(clocked, "driver", deliver)
-        result = reduce.tree_reduce(
-            n_tasks, lambda number: partial(run, number), merging, delivering, label="", **options
-        )
-        found.update(common=len(broadcast.pickled), declared=options["partial_bytes"])
-        found["wall"] = time.perf_counter() - entered
-        passes.append((label, found))
-        return result
-
-    scan.tree_reduce, start = timed_reduce, time.perf_counter()
-    try:
-        with sd.settings.override(workers=1):
-            scdimred_pcs(source)
-    finally:
-        scan.tree_reduce = reduce.tree_reduce
-    return time.perf_counter() - start - sum(found["wall"] for _, found in passes), passes
+WORKERS = (16, 32, 64, 128, 256)
 
 
-def measure_link() -> tuple[float, float]:
-    """The seconds that a subtree costs the driver, and the bytes a second that reach it."""
-    with tempfile.TemporaryDirectory() as folder, Compute(cluster="local", workers=1).apply(Path(folder)):
-        active_client().wait_for_workers(1)
-        start = time.process_time()
-        reduce.tree_reduce(
-            200 * MOST_LEAVES, lambda _: partial(tuple, (0, ())), max, lambda *_: None, label="", task_bytes=0
-        )
-        per_subtree = (time.process_time() - start) / 200
-        (payload := active_client().submit(os.urandom, 2**27)).result()
-        start = time.perf_counter()
-        return per_subtree, len(payload.result()) / (time.perf_counter() - start)
+def meters() -> pd.Series:
+    """CPU seconds of the driver and of the workers, and the bytes sent among them and written by them, so far."""
+    workers = psutil.Process().children(recursive=True)
+    sent = psutil.net_io_counters(pernic=True)["lo"].bytes_sent
+    written = sum(each.io_counters().write_chars for each in [psutil.Process(), *workers])
+    work = sum(sum(each.cpu_times()[:2]) for each in workers)
+    return pd.Series({"driver": time.process_time(), "workers": work, "sent": sent, "written": written})
 
 
-def model_pass(
-    found: Counter[str], growth: float, n_tasks: int, workers: int, per_subtree: float, rate: float
-) -> float:
-    """`growth` is the modelled cells over the measured ones."""
-    work, merge = found["work"] * growth / n_tasks, found["merge"] / max(found["tasks"] - 1, 1)
-    if workers == 1:  # a thread
-        return n_tasks * (work + merge) + found["driver"] * growth
-    tree, top = MergeTree(n_tasks, max), fetch_level(n_tasks, found["declared"])
-    free, fetched, n_submitted = [found["common"] / rate] * workers, set(), 0
-    passing_on = found["partial"] / rate + merge
-    for level, index in cut_into_subtrees(tree, lambda: workers):
-        merged_on_workers = level < top
-        seconds = len(tree.leaves((level, index))) * (work + merge) + merged_on_workers * passing_on
-        heapq.heapreplace(free, free[0] + seconds)  # dask gives it to the first free thread
-        fetched.add((top, index >> top - level) if merged_on_workers else (level, index))
-        n_submitted += 1 + merged_on_workers
-    last_merges = passing_on * (1 + top)
-    rows = found["rows"] if budget.fits(growth * found["rows"], IN_MEMORY_SHARE) else 0  # or else workers write them
-    per_cell = growth * (found["driver"] + (found["sent"] + rows) / rate)
-    return max(max(free) + last_merges, n_submitted * per_subtree + len(fetched) * passing_on + per_cell)
+def measure(data: Path, n_cells: int) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Run the default steps. Return the meters of each step, and of each pass that went to the workers."""
+    steps, passes, reduce_on_cluster = {}, [], subtrees.reduce_on_cluster
+
+    def metered(client: Any, tree: MergeTree[Any], task: Callable[[int], Any], *arguments: Any) -> None:
+        is_epoch = getattr(task(0).args[0], "func", None) is layout._move
+        before = None if is_epoch else meters()  # measuring would cost as much as an epoch; they get the step's rest
+        reduce_on_cluster(client, tree, task, *arguments)
+        passes.append({"step": step.name, "leaves": tree.n_leaves, **({} if is_epoch else meters() - before)})
+
+    adata = sd.read(data)[:n_cells].copy()
+    with patch.object(subtrees, "reduce_on_cluster", metered):
+        for step in default_steps(None):
+            before = meters()
+            if (adapted := step.adapt(adata) if step.adapt else {}) is not None:
+                step.call(adata, adapted | step.arguments)
+            steps[step.name] = steps.get(step.name, 0) + meters() - before
+    return pd.DataFrame(steps).T, pd.DataFrame(passes)
+
+
+def measure_link() -> tuple[float, float, float]:
+    """The seconds that a subtree costs the driver, those of a pass without work, and the bytes a second it receives."""
+
+    def idle(n_leaves: int) -> None:
+        tree_reduce(n_leaves, lambda _: partial(tuple, (0, ())), max, lambda *_: None, label="", task_bytes=0)
+
+    start = time.process_time()
+    idle(200 * subtrees.MOST_LEAVES)
+    per_subtree, start = (time.process_time() - start) / 200, time.perf_counter()
+    for _ in range(20):
+        idle(2)
+    latency = (time.perf_counter() - start) / 20
+    (payload := active_client().submit(os.urandom, 2**27)).result()
+    start = time.perf_counter()
+    return per_subtree, latency, len(payload.result()) / (time.perf_counter() - start)
+
+
+def n_subtrees(n_leaves: int, workers: int) -> int:
+    return len(list(subtrees.cut_into_subtrees(MergeTree(n_leaves, max), lambda: workers)))
+
+
+def serial_seconds(steps: pd.DataFrame, passes: pd.DataFrame, per_subtree: float) -> pd.Series:
+    """The driver's time in each step, outside the passes."""
+    inside = passes["driver"].fillna(per_subtree * (passes["leaves"] + 1)).groupby(passes["step"]).sum()
+    return steps["driver"].sub(inside, fill_value=0).clip(lower=0)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="the larger the better: the serial part is fitted on it and its half")
+    parser.add_argument("data", type=Path, help="of distinct cells: the driver's part is fitted on it and its half")
     parser.add_argument("--cells", type=float, default=63.5e6, help="the size to model")
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--memory", default="16GB", help="the driver's budget")
-    options = parser.parse_args()
-    sd.settings.memory = options.memory
+    parser.add_argument("--search-growth", type=float, default=1.0, help="a cell's search at that size, over this one")
+    options, n_cells = parser.parse_args(), sd.read(parser.parse_args().data).n_obs
+    logging.getLogger("scdimred").setLevel(logging.ERROR)
+    with tempfile.TemporaryDirectory() as folder, Compute(cluster="local", workers=2, memory="8GB").apply(Path(folder)):
+        active_client().wait_for_workers(2)
+        _, half, (steps, passes) = (measure(options.data, size) for size in (70_000, n_cells // 2, n_cells))
+        per_subtree, latency, rate = measure_link()
 
-    n_cells = sd.read(options.data).n_obs
-    half = [measure_run(sd.read(options.data)[: n_cells // 2])[0] for _ in range(options.repeats + 1)]
-    whole = [measure_run(sd.read(options.data)) for _ in range(options.repeats)]
-    (serial, passes), (per_subtree, rate) = min(whole, key=lambda run: run[0]), measure_link()
-    growth, n_tasks = options.cells / n_cells, int(np.ceil(options.cells / PARTITION_ROWS))
-    modelled_serial = serial + max(2 * (serial - min(half)), 0) * (growth - 1)
-    parallel = sum(found["work"] + found["merge"] for _, found in passes)
-    on_driver = serial + sum(found["driver"] for _, found in passes)
+    table = steps.assign(sent=steps["sent"] / n_cells, written=steps["written"] / n_cells)
+    table.loc["all"] = table.sum()
+    print(f"{n_cells:,} cells: CPU seconds, and bytes a cell.\n{table.round(1).to_string()}")
+    print(f"The driver does {table['driver']['all'] / table.loc['all', ['driver', 'workers']].sum():.1%} of the work.")
+    print(f"A subtree costs it {1e3 * per_subtree:.1f} ms, a pass {1e3 * latency:.0f} ms; it gets {rate / 1e6:.0f} MB/s.")
 
-    print(f"Measured on {n_cells:,} cells. Serial share: {on_driver / (on_driver + parallel):.1%} ({on_driver:.2f} s).")
-    print(f"A subtree costs the driver {1e3 * per_subtree:.1f} ms, and it receives {rate / 1e6:.0f} MB/s.\n")
-    print("| Pass | s a task | kB sent once a worker | kB sent a task | kB of rows a task | kB of partial a subtree |")
-    print("| --- " * 6 + "|")
-    for label, found in passes:
-        sizes = found["common"], found["sent"] / found["tasks"], found["rows"] / found["tasks"], found["partial"]
-        print(f"| {label} | {found['work'] / found['tasks']:.3f} |", *(f"{size / 1e3:,.0f} |" for size in sizes))
-    print(f"\nModel for {options.cells:,.0f} cells, with {modelled_serial:.0f} s outside the passes:\n")
-    print("| Workers | Modelled seconds | Speed-up | Efficiency |\n" + "| --- " * 4 + "|")
-    seconds = {
-        workers: modelled_serial
-        + sum(model_pass(each, growth, n_tasks, workers, per_subtree, rate) for _, each in passes)
-        for workers in WORKERS
-    }
-    for workers, each in seconds.items():
-        print(f"| {workers} | {each:.0f} | {seconds[1] / each:.1f} | {seconds[1] / each / workers:.0%} |")
+    growth, serial = options.cells / n_cells, serial_seconds(steps, passes, per_subtree)
+    serial += 2 * (serial - serial_seconds(*half, per_subtree)).clip(lower=0) * (growth - 1)
+    epochs, measured = passes["workers"].isna(), passes.groupby("step")["workers"].sum()
+    passes.loc[epochs, ["workers", "sent"]] = (steps["workers"]["umap"] - measured["umap"]) / epochs.sum(), 0
+    work = passes["workers"] * growth * np.where(passes["step"] == "neighbors", options.search_growth, 1)
+    of_matrix = passes["leaves"] >= n_cells / PARTITION_ROWS / 2
+    leaves = np.where(of_matrix, ceil(options.cells / PARTITION_ROWS), len(partition_bounds(int(options.cells))) - 1)
+    leaves = np.minimum(leaves, np.ceil(passes["leaves"] * growth)).astype(int)
+    modelled = {1: work.groupby(passes["step"]).sum().add(serial, fill_value=0)}
+    for workers in WORKERS:
+        tasks = np.where(epochs, workers, leaves)
+        submitted = np.array([n_subtrees(count, workers) for count in tasks.tolist()])
+        # What a pass sends grows with the cells, or with its subtrees: this takes the larger.
+        sent = passes["sent"] * np.maximum(growth, submitted / [n_subtrees(each, 2) for each in passes["leaves"]])
+        slower = np.maximum(work * np.ceil(tasks / workers) / tasks, submitted * per_subtree + sent / rate)
+        modelled[workers] = (slower + latency).groupby(passes["step"]).sum().add(serial, fill_value=0)
+    table = pd.DataFrame(modelled).reindex(steps.index)
+    table.loc["all"] = table.sum()
+    print(f"\nModelled seconds for {options.cells:,.0f} cells, by workers:\n{table.round(0).to_string()}")
 
 
 if __name__ == "__main__":

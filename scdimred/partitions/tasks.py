@@ -33,7 +33,7 @@ def cluster_threads() -> int:
     known = _sees_scratch.setdefault(client, {})
     if settings.scratch not in known:
         probe = scratch_folder(0, owner := np.empty(0))
-        known[settings.scratch] = all(client.run(probe.exists).values())
+        known[settings.scratch] = all(client.run(probe.exists, on_error="ignore").values())
         del owner
         if not known[settings.scratch]:
             log.info(
