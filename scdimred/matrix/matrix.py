@@ -175,6 +175,8 @@ class Matrix:
             new_index[self.genes] = np.arange(len(self.genes))
         repeats = not np.diff(rows).all()
         for first, block in self.source.blocks(rows, self.dtype):
+            if self.source.checksum:
+                self.source.checksum.add(first, block)
             here = slice(done, done := int(np.searchsorted(rows, first + block.n_rows)))
             if self.genes is not None or repeats or here.stop - here.start != block.n_rows:
                 block = take(block, rows[here] - first, new_index, buffers)

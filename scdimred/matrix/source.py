@@ -13,6 +13,7 @@ from numpy.typing import DTypeLike
 from ..engine.scratch import ScratchArray
 from ..errors import InputError
 from .block import Block, Buffers, has_repeats, sparsify, survey_indices
+from .checksum import RunningChecksum
 
 BLOCK_ENTRIES = 2**19  # large enough to hide Python's overhead, small enough to stay in cache
 BLOCK_ROWS = 4096
@@ -39,6 +40,7 @@ class Source(ABC):
     reader_bytes: int = 48 * BLOCK_ENTRIES  # what one running `blocks` call and its consumer hold
     bound_to_process: bool = False  # its values live in this process, so its passes stay on local threads
     inputs: tuple[str, ...] = ()  # the files and stores of the `sd.read` that opened it, which no output may replace
+    checksum: RunningChecksum | None = None  # if set, every Matrix adds the rows that it reads
 
     @abstractmethod
     def blocks(self, rows: np.ndarray, dtype: np.dtype) -> Iterator[tuple[int, Block]]:
