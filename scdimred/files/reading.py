@@ -170,7 +170,7 @@ def _read(
         inputs = [*located.inputs(), *map(str, table_paths(obs))]
         arguments = {key: each for key, each in given.items() if each is not None}
         record_origin(adata, Origin(located.source, arguments, inputs))
-        remember_sources(adata)
+        remember_sources(adata, dataset.cells)
     if options.feature_types not in (None, "all"):  # the readers of h5ad, zarr and loom keep every feature
         keep(adata, genes=of_types(adata.var, options.feature_types))
     return adata

@@ -1,7 +1,7 @@
 """Writing and reading `result.zarr`. It stores all results, but only the source and transforms of lazy matrices."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,16 +11,18 @@ import numpy as np
 from anndata import AnnData
 
 from .. import preprocessing  # noqa: F401 (registers every transform that a result can name)
-from ..adapter.lazy.provenance import Reading, lazy_matrices, places_of, provenance_of
+from ..adapter.lazy.input_record import InputRecord, Reading, has_same_files
+from ..adapter.lazy.provenance import lazy_matrices, provenance_of
 from ..engine.progress import log
 from ..errors import InputError
 from ..io.dataset import Dataset
 from ..io.formats.table_fields import UnclearColumnsError
-from ..io.input_digests import content_digest, stamp
+from ..io.moved_inputs import moved_with
 from ..io.storage.locations import is_url, store_location
 from ..io.storage.zarr_format import mark_of, read_json
 from ..matrix.matrix import Matrix
 from ..matrix.recipe import matrix_from, recipe_of
+from ..matrix.source import Source
 from .writing import PathLike, elements_of, write_output
 
 RECORD = "scdimred_result"  # in uns: `recipe`, a JSON text; the `arrays` that it refers to; and raw's annotations
@@ -57,21 +59,21 @@ def write_result(adata: AnnData, path: PathLike, overwrite: bool = False) -> Non
     if Path(path).suffix.lower() == ".h5ad":
         raise InputError(f"A result is a zarr store, not {path}. For h5ad, use sd.write, which saves X too.")
     attached = [element for element, matrix in lazy_matrices(adata) if provenance_of(matrix)]
-    elements, readings = elements_of(adata, unwritten=attached), list[Reading]()
+    elements, readings = elements_of(adata, unwritten=attached), dict[Reading, dict[str, Source]]()
     record: dict[str, Any] = {"arrays": {}}
     matrices = {}
     for element, matrix in lazy_matrices(adata):
         if (known := provenance_of(matrix)) is None:
             continue
-        if known.reading not in readings:
-            readings.append(known.reading)
-        origin = {"input": readings.index(known.reading), "element": known.element}
+        readings.setdefault(known.reading, {})[known.element] = matrix.source
+        origin = {"input": list(readings).index(known.reading), "element": known.element}
         matrices[element] = origin | _converted(recipe_of(matrix), _plain, record["arrays"])
         if element == "raw":
             record["raw"] = {key: each for key, each in elements.pop("raw").items() if key != "X"}
         else:
             (elements if element == "X" else elements["layers"]).pop(element.removeprefix("layer "))
-    record["recipe"] = json.dumps({"inputs": [each.record for each in readings], "matrices": matrices})
+    inputs = [reading.record(sources) for reading, sources in readings.items()]
+    record["recipe"] = json.dumps({"inputs": inputs, "matrices": matrices})
     elements["uns"][RECORD] = record
     write_output(adata, elements, path, overwrite, KIND)
 
@@ -85,40 +87,70 @@ def is_result(dataset: Dataset) -> bool:
     return (mark_of(read_json(store_location(dataset.name), "zarr.json")) or {}).get("kind") == KIND
 
 
-def _check_same(source: Any, record: dict[str, Any]) -> None:
-    places = places_of(source)
-    if list(map(stamp, places)) != record["stamps"] and list(map(content_digest, places)) != record["digests"]:
-        raise InputError(f"the content of {source} is not what the result was computed from")
-
-
 def _read_again(read: Callable[..., AnnData], shapes: dict[str, list[int]]) -> dict[str, Matrix]:
-    """Read the matrices of an unchanged input again, and check that they have the recorded `shapes`."""
+    """Read the matrices of an input again. Return those that have the recorded `shapes`."""
+
+    def fitting(adata: AnnData) -> dict[str, Matrix]:
+        return {name: each for name, each in lazy_matrices(adata) if list(each.source.shape) == shapes.get(name)}
+
     try:
-        readings = [read()]
+        return fitting(read())
     except UnclearColumnsError as question:  # the first release did not ask; the shape tells what it chose
-        readings = [read(annotations=question.args[1]), read(annotations=[])]
-    for matrices in (dict(lazy_matrices(each)) for each in readings):
-        if all(name in matrices and matrices[name].source.shape == tuple(shape) for name, shape in shapes.items()):
-            return matrices
-    raise InputError("the run read other cells or genes from it than are read now, so run it again")
+        return fitting(read(annotations=question.args[1])) or fitting(read(annotations=[]))
+
+
+def _matrices_at(
+    source: Any, record: InputRecord, shapes: dict[str, list[int]], read: Callable[..., AnnData]
+) -> dict[str, Matrix]:
+    """Return the matrices of `source` that are as recorded. Raise an error if the first, which is X, is not."""
+    other_content = InputError(f"the content of {source} is not what the result was computed from")
+    same_files, fingerprints = has_same_files(source, record), record.get("matrices")
+    if not same_files and not fingerprints:
+        raise other_content
+    matrices = _read_again(partial(read, source, **record["arguments"]), shapes)
+    for name in shapes:
+        if name in matrices and not same_files and fingerprints:
+            known = provenance_of(matrices[name])
+            if not (known and known.reading.matches(known.element, matrices[name].source, fingerprints[name])):
+                del matrices[name]
+        if name not in matrices and name == next(iter(shapes)):
+            other_cells = InputError("the run read other cells or genes from it than are read now, so run it again")
+            raise other_cells if same_files else other_content
+    return matrices
+
+
+def _places_to_look(result: str, source: Any) -> Iterator[Any]:
+    """Yield the recorded source of an input, and then what it would be if it had moved together with the result."""
+    yield source
+    places = [source] if isinstance(source, str) else list(source.values() if isinstance(source, dict) else source)
+    for moved in moved_with(result, places):
+        if isinstance(source, dict):
+            yield {sample: moved[place] for sample, place in source.items()}
+        else:
+            yield moved[source] if isinstance(source, str) else [moved[place] for place in source]
 
 
 def _opened(
-    name: str, record: dict[str, Any], shapes: dict[str, list[int]], read: Callable[..., AnnData], given: Any
+    name: str, record: InputRecord, shapes: dict[str, list[int]], read: Callable[..., AnnData], given: Any
 ) -> dict[str, Matrix]:
     """Open the matrices of one input. If it is gone or changed, warn and return none, or raise if it was `given`."""
-    source = record["source"] if given is None else given
-    try:
-        _check_same(source, record)
-        return _read_again(partial(read, source, **record["arguments"]), shapes)
-    except (InputError, OSError) as error:
-        if given is not None:
-            raise InputError(f"input= cannot be attached to {name}: {error}. Name an unchanged copy.") from error
-        log.warning(
-            f"{name} opens without the matrices of its input: {str(error).rstrip('.')}. To attach them, name an "
-            "unchanged copy with sd.read(result, input=...)."
-        )
-        return {}
+    problems = []
+    for source in _places_to_look(name, record["source"]) if given is None else [given]:
+        try:
+            matrices = _matrices_at(source, record, shapes, read)
+        except (InputError, OSError) as error:
+            if given is not None:
+                raise InputError(f"input= cannot be attached to {name}: {error}. Name an unchanged copy.") from error
+            problems.append(str(error).rstrip("."))
+            continue
+        if lost := [element for element in shapes if element not in matrices]:
+            log.warning(f"{name} opens without {' and '.join(lost)} of {source}, which has changed or is gone.")
+        return matrices
+    log.warning(
+        f"{name} opens without the matrices of its input: {'; '.join(problems)}. To attach them, name an unchanged "
+        "copy with sd.read(result, input=...)."
+    )
+    return {}
 
 
 def reattach(dataset: Dataset, read: Callable[..., AnnData], input: Any = None) -> Dataset:
@@ -135,7 +167,7 @@ def reattach(dataset: Dataset, read: Callable[..., AnnData], input: Any = None) 
         shapes = {each["element"]: each["of"] for each in recipe["matrices"].values() if each["input"] == number}
         inputs.append(_opened(dataset.name, reading, shapes, read, None if number else input))
     for element, each in recipe["matrices"].items():
-        if opened := inputs[each["input"]]:
+        if each["element"] in (opened := inputs[each["input"]]):
             try:
                 source = opened[each["element"]].source
                 matrices[element] = matrix_from(_converted(each, _restored, record["arrays"]), source)

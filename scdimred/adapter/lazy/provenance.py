@@ -2,8 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
-from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -11,46 +9,17 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from ...engine.progress import log
 from ...io.combine.concat import JoinedSource
-from ...io.discover.samples import files_of, locate
+from ...io.dataset import Names
 from ...io.formats.anndata_layout import ALIGNED
-from ...io.input_digests import content_digest, stamp
-from ...io.storage.input_file import InputFile
-from ...io.storage.locations import is_url
+from ...matrix.checksum import RunningChecksum
 from ...matrix.matrix import Matrix
-from ...matrix.source import DaskSource, Source
+from ...matrix.source import DaskSource, Source, working_dtype
 from .array import matrices_behind, matrix_in
 from .cell_index import NamesDtype
+from .input_record import Reading
 from .names import names_on_disk
-from .origin import Origin, origin_of
-
-
-def places_of(source: Any) -> list[str]:
-    """Return the files and stores that the matrices of `source` are read from, in order."""
-    return [str(each) for sample in locate(source).samples for each in files_of(sample)]
-
-
-class Reading:
-    """One call of `sd.read`, with the state that its local files had at the time."""
-
-    def __init__(self, origin: Origin) -> None:
-        self.origin = origin
-        self._files = {place: InputFile(Path(place)) for place in origin.inputs if not is_url(place)}
-
-    @cached_property
-    def record(self) -> dict[str, Any]:
-        """The call and the fingerprints of its inputs, as JSON. They are None if an input has changed since."""
-        record = {"source": self.origin.source, "arguments": self.origin.arguments, "stamps": None, "digests": None}
-        try:
-            places = places_of(self.origin.source)
-            found = {"stamps": list(map(stamp, places)), "digests": list(map(content_digest, places))}
-            for place in self._files.keys() & set(places):
-                self._files[place].check_unchanged()
-        except (ValueError, OSError) as error:
-            log.warning(f"The result is saved, but can never be joined to its input again: {error}")
-            return record
-        return record | found
+from .origin import origin_of
 
 
 @dataclass(frozen=True)
@@ -107,10 +76,10 @@ def _readers(adata: AnnData) -> list[Source | NamesDtype]:
     return [*names, *(source for array in _arrays(adata) for source in _sources(array))]
 
 
-def remember_sources(adata: AnnData) -> None:
+def remember_sources(adata: AnnData, cells: Names) -> None:
     """Record which call of `sd.read`, and which files, the sources of a newly opened AnnData come from."""
     if origin := origin_of(adata):
-        reading, inputs = Reading(origin), tuple(origin.inputs)
+        reading, inputs = Reading(origin, adata, cells), tuple(origin.inputs)
         for element, matrix in lazy_matrices(adata):
             var = (adata.raw if element == "raw" else adata).var.copy()
             _known.setdefault(matrix.source, Provenance(reading, element, var, matrix.gene_numbers()))
@@ -121,6 +90,12 @@ def remember_sources(adata: AnnData) -> None:
 
 def provenance_of(matrix: Matrix) -> Provenance | None:
     return _known.get(matrix.source)
+
+
+def fingerprint_while_reading(adata: AnnData) -> None:
+    """Let the coming passes over X gather its checksum, so that writing a result need not read X again."""
+    if matrix := matrix_in(adata.X):
+        matrix.source.checksum = RunningChecksum(matrix.source.shape[0], working_dtype(matrix.source.dtype))
 
 
 def inputs_of(adata: AnnData) -> list[str]:

@@ -5,6 +5,7 @@ import time
 from itertools import count
 from typing import Any
 
+from ...adapter.lazy.provenance import fingerprint_while_reading
 from ...adapter.steps.declaration import Key, entries_in
 from ...adapter.steps.outdating import OUTDATED, OWN_NAMES, retire_outdated
 from ...engine.progress import progress_log
@@ -131,6 +132,7 @@ class Executor:
         self._input_key, self._opened = "", OpenInput()
         self._collect()
         state = open_input(config)
+        fingerprint_while_reading(state.adata)
         self._n_cells = state.adata.n_obs
         check_input(config, state.adata)
         if self._saves_results:

@@ -1,0 +1,111 @@
+"""Digests of the columns, arrays and records of an AnnData, which tell whether they have changed since it was read."""
+
+import weakref
+from collections.abc import Mapping
+from typing import Any
+from uuid import uuid4
+
+import numpy as np
+import pandas as pd
+import scipy.sparse as sp
+from anndata import AnnData, Raw
+
+from ...io.input_digests import hash_of
+from ...io.matrix_digests import names_digest
+from ...io.storage.zarr_format import checksum
+from .cell_index import NamesArray
+
+LARGE = 2**27  # bytes, from which an array of a result is read-only, so that a save need not look at its values
+
+_remembered: dict[int, str] = {}  # the digests of objects that cannot change, by their id
+
+
+def _remember(value: object, digest: str) -> str:
+    _remembered[id(value)] = digest
+    weakref.finalize(value, _remembered.pop, id(value), None)
+    return digest
+
+
+def index_digest(index: pd.Index) -> str:
+    """Return the `names_digest` of an index, reading its names if they are on disk."""
+    if id(index) in _remembered:
+        return _remembered[id(index)]
+    is_text = isinstance(index.array, NamesArray) or index.inferred_type == "string"
+    return _remember(index, names_digest(_Names(index if is_text else index.map(repr))))
+
+
+class _Names:
+    def __init__(self, index: pd.Index) -> None:
+        self._names = index.array
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        piece = self._names[rows]
+        return piece.read() if isinstance(piece, NamesArray) else np.asarray(piece, object)
+
+
+def _array_digest(values: np.ndarray, protect: bool) -> str:
+    if values.flags.writeable:
+        _remembered.pop(id(values), None)
+    elif id(values) in _remembered:
+        return _remembered[id(values)]
+    if values.dtype.names:
+        return digest_of({name: values[name] for name in values.dtype.names})
+    if values.dtype.kind in "OT":
+        flat = values.reshape(-1)
+        is_text = pd.api.types.infer_dtype(flat, skipna=False) == "string"
+        return hash_of([values.shape, names_digest(flat if is_text else np.frompyfunc(repr, 1, 1)(flat))])
+    content = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
+    digest = hash_of([values.shape, values.dtype.str, checksum(content).hex()])
+    if protect and values.nbytes >= LARGE:
+        values.flags.writeable = False
+        _remember(values, digest)
+    return digest
+
+
+def _parts_of(value: Any) -> list[Any] | None:
+    """Return the parts of a compound value, or None if it is of no known kind."""
+    if isinstance(value, pd.Series):
+        return [value.array]
+    if isinstance(value, pd.DataFrame):
+        return [value.index, value.columns, *(column for _, column in value.items())]
+    if isinstance(value, pd.Categorical):
+        return [value.codes, value.categories, value.ordered]
+    if isinstance(value, pd.arrays.IntegerArray | pd.arrays.BooleanArray | pd.arrays.FloatingArray):
+        return [value.isna(), value.to_numpy(value.dtype.numpy_dtype, na_value=value.dtype.type(0))]
+    if isinstance(value, NamesArray):  # the reader stands for the text, which stays on disk
+        return [id(value.dtype.read), value.rows]
+    if isinstance(value, pd.api.extensions.ExtensionArray):
+        return [np.asarray(value)]
+    if isinstance(value, Raw):
+        return [value.X, value.var, value.varm]
+    if isinstance(value, AnnData):
+        parts = ("X", "layers", "raw", "obs", "var", "obsm", "varm", "obsp", "varp", "uns")
+        return [getattr(value, part) for part in parts]
+    return list(value) if isinstance(value, list | tuple) else None
+
+
+def digest_of(value: Any, protect: bool = False) -> str:
+    """Return a digest that changes when the value does. Nothing is read from disk.
+
+    With `protect`, large arrays are made read-only, and are not looked at again while they stay so.
+    """
+    if isinstance(value, np.ndarray):
+        return _array_digest(value, protect)
+    if isinstance(value, pd.Index):
+        return digest_of(value.array) if isinstance(value.array, NamesArray) else index_digest(value)
+    if hasattr(value, "__dask_graph__"):
+        return str(value.name)
+    if sp.issparse(value):
+        value = value if value.format in ("csr", "csc") else value.tocsr()
+        protect = protect and value.has_canonical_format  # scipy sorts any other in place, even to read it
+        arrays = [digest_of(each, protect) for each in (value.data, value.indices, value.indptr)]
+        return hash_of([value.format, str(value.shape), arrays])
+    if isinstance(value, Mapping):
+        return hash_of(sorted((repr(name), digest_of(each, protect)) for name, each in value.items()))
+    if value is None or isinstance(value, str | bytes | int | float | complex | range | np.generic):
+        return hash_of(repr(value))
+    parts = _parts_of(value)
+    return uuid4().hex if parts is None else hash_of([digest_of(part) for part in parts])
