@@ -8,6 +8,7 @@ import json
 import re
 from collections.abc import AsyncIterator, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,8 @@ from zarr.abc.store import ByteRequest, OffsetByteRequest, RangeByteRequest, Sto
 
 from ...errors import InputError
 from . import zarr_format
-from .locations import REQUESTS_IN_FLIGHT, ROOT_FILES, Location, UrlLocation
+from .locations import REQUESTS_IN_FLIGHT, ROOT_FILES, FolderLocation, Location, UrlLocation
+from .revisions import revision_in, saved_since
 from .zarr_format import damaged
 
 METADATA_FILES = ("zarr.json", ".zarray", ".zattrs", ".zgroup", ".zmetadata")
@@ -36,6 +38,8 @@ class CheckedStore(Store):
         self._last: tuple[str, bytes] = "", b""  # zarr asks for a shard piece by piece
         self._chunks_per_shard: dict[str, int] = {}  # of each array of ours
         root = zarr_format.read_json(location, "zarr.json")
+        self._revision = revision_in(location) if isinstance(location, FolderLocation) else None
+        self._saved_since: set[str] = set()  # the entries of a result that `sd.save` has replaced since it was opened
         if root and zarr_format.mark_of(root):
             self._check_nodes(zarr_format.listed_nodes(location, root))
 
@@ -44,14 +48,21 @@ class CheckedStore(Store):
             each = pool.map if self._remote else map
             for problem in each(lambda path: zarr_format.node_problem(self.location, path, nodes[path]), nodes):
                 if problem:
-                    raise damaged(self.location, problem)
+                    saved_meanwhile = self.location.stamp("zarr.json") != self._stamps["zarr.json"]
+                    raise self.location.changed("zarr.json") if saved_meanwhile else damaged(self.location, problem)
         for path, node in nodes.items():
             if zarr_format.mark_of(node) and node["node_type"] == "array":
                 self._chunks_per_shard[path] = zarr_format.chunks_per_shard(node)
 
-    def check_unchanged(self) -> None:
-        if any(self.location.stamp(key) != stamp for key, stamp in self._stamps.items()):
-            raise InputError(f"{self} was changed or removed after it was opened. Read it again.")
+    def check_unchanged(self, key: str = "") -> None:
+        """Refuse a store that has changed. Of a result that was saved to, refuse only a `key` in a saved entry."""
+        if (stamps := {each: self.location.stamp(each) for each in ROOT_FILES}) != self._stamps:
+            present = self._revision and revision_in(FolderLocation(Path(self.location.name)))
+            if (saved := saved_since(self._revision, present)) is None:
+                raise InputError(f"{self} was changed or removed after it was opened. Read it again.")
+            self._saved_since, self._stamps = saved, stamps
+        if any(key.startswith(f"{entry}/") for entry in self._saved_since):
+            raise self.location.changed(key)
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_last": ("", b"")}
@@ -66,6 +77,8 @@ class CheckedStore(Store):
         if (last := self._last)[0] == key:
             return last[1]
         content = self.location.read(key)
+        if self._revision:
+            self.check_unchanged(key)
         if key.rpartition("/")[2] in METADATA_FILES:
             if content is not None:
                 parsed = zarr_format.parse_json(self.location, key, content)
