@@ -30,7 +30,10 @@ def _entry(name, function):
 
 def page():
     parts = ["# API reference\n\nMade from the docstrings by `python docs/build_api.py`.\n", "## sd\n"]
-    parts += [_entry(f"sd.{name}", getattr(sd, name)) for name in ("read", "write", "convert", "export", "run")]
+    parts += [
+        _entry(f"sd.{name}", getattr(sd, name))
+        for name in ("read", "write", "convert", "export", "run", "save", "merge_subclusters")
+    ]
     settings = (f"- `{name}`: {getattr(type(sd.settings), name).__doc__}" for name in ("workers", "memory", "scratch"))
     parts += ["### sd.settings\n", *settings, "\n`with sd.settings.override(workers=1):` changes them for a while.\n"]
     for space in ("pp", "tl", "get", "metrics", "pl"):

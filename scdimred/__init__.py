@@ -9,9 +9,11 @@ from .io.storage.blosc_threads import import_zarr_keeping_blosc_setting
 
 if TYPE_CHECKING:
     from . import estimators, get, metrics, pl, pp, tl
+    from .adapter.subclusters import merge_subclusters
     from .files.conversion import convert
     from .files.exporting import export
     from .files.reading import read
+    from .files.saving import save
     from .files.writing import write
     from .pipeline import run
 
@@ -22,11 +24,13 @@ __all__ = [
     "estimators",
     "export",
     "get",
+    "merge_subclusters",
     "metrics",
     "pl",
     "pp",
     "read",
     "run",
+    "save",
     "settings",
     "tl",
     "write",
@@ -38,6 +42,8 @@ _HOMES = {
     "convert": "files.conversion",
     "export": "files.exporting",
     "run": "pipeline",
+    "save": "files.saving",
+    "merge_subclusters": "adapter.subclusters",
 }
 
 import_zarr_keeping_blosc_setting()

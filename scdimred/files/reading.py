@@ -28,6 +28,7 @@ from ..io.write.atomic import PathLike
 from .assembling import to_anndata, to_dataset, to_sample
 from .counts_layer import declare, element_in, element_name, find_counts_layer, with_layer
 from .results import is_result, reattach
+from .saving import remember_stored, result_at
 
 Layer = str | Mapping[str, str | None] | None
 
@@ -79,9 +80,13 @@ def read(
     -------
     An AnnData whose X, layers and raw are dask arrays over the files.
     """
-    return _read(
-        source, False, layer, obs, values, join, input, FormatOptions(orientation, annotations, feature_types, genome)
-    )
+    options = FormatOptions(orientation, annotations, feature_types, genome)
+    is_as_stored = all(each is None for each in (layer, obs, values, feature_types))
+    stored = result_at(source) if is_as_stored else None  # first, or a save meanwhile could be taken for read
+    adata = _read(source, False, layer, obs, values, join, input, options)
+    if stored:
+        remember_stored(adata, *stored)
+    return adata
 
 
 def read_counts(

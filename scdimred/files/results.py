@@ -19,6 +19,7 @@ from ..io.dataset import Dataset
 from ..io.formats.table_fields import UnclearColumnsError
 from ..io.moved_inputs import moved_with
 from ..io.storage.locations import is_url, store_location
+from ..io.storage.revisions import RESULT_KIND
 from ..io.storage.zarr_format import mark_of, read_json
 from ..matrix.matrix import Matrix
 from ..matrix.recipe import matrix_from, recipe_of
@@ -26,7 +27,6 @@ from ..matrix.source import Source
 from .writing import PathLike, elements_of, write_output
 
 RECORD = "scdimred_result"  # in uns: `recipe`, a JSON text; the `arrays` that it refers to; and raw's annotations
-KIND = "result"
 
 Arrays = dict[str, np.ndarray]
 
@@ -75,7 +75,7 @@ def write_result(adata: AnnData, path: PathLike, overwrite: bool = False) -> Non
     inputs = [reading.record(sources) for reading, sources in readings.items()]
     record["recipe"] = json.dumps({"inputs": inputs, "matrices": matrices})
     elements["uns"][RECORD] = record
-    write_output(adata, elements, path, overwrite, KIND)
+    write_output(adata, elements, path, overwrite, RESULT_KIND)
 
 
 def is_result(dataset: Dataset) -> bool:
@@ -84,7 +84,7 @@ def is_result(dataset: Dataset) -> bool:
         is_url(dataset.name) or dataset.name.lower().endswith(".zip") or Path(dataset.name).is_dir()
     ):
         return False
-    return (mark_of(read_json(store_location(dataset.name), "zarr.json")) or {}).get("kind") == KIND
+    return (mark_of(read_json(store_location(dataset.name), "zarr.json")) or {}).get("kind") == RESULT_KIND
 
 
 def _read_again(read: Callable[..., AnnData], shapes: dict[str, list[int]]) -> dict[str, Matrix]:

@@ -27,6 +27,7 @@ def run(config: str | os.PathLike[str] | Mapping[str, Any]) -> "AnnData | pd.Dat
     >>> adata = sd.run({"input": "atlas.h5ad", "output": "results", "labels": "cell_type"})
     """
     from ..files.reading import read
+    from ..files.saving import remember_stored, result_at
     from .config.model import load_config
     from .runs.output_folder import RESULT
     from .runs.runner import run_single
@@ -36,4 +37,8 @@ def run(config: str | os.PathLike[str] | Mapping[str, Any]) -> "AnnData | pd.Dat
     if loaded.sweep:
         return run_sweep(loaded)
     _, result = run_single(loaded)
-    return read(loaded.output / RESULT) if result is None else result
+    if result is None:
+        return read(loaded.output / RESULT)
+    if stored := result_at(loaded.output / RESULT):
+        remember_stored(result, *stored)
+    return result

@@ -17,10 +17,11 @@ from .config.requirements import check_order
 from .resolutions import sharing_leiden
 from .resume.fingerprints import Stamps, digest
 from .runs.execution import Executor
+from .runs.output_folder import RUNS
 from .runs.runner import Run, complete, executing, prepare
 from .runs.scores import SCORES
 
-RUNS, TABLE = "runs", "scores.csv"
+TABLE = "scores.csv"
 MAX_NAME_LENGTH = 120
 
 

@@ -56,7 +56,7 @@ def _array_digest(values: np.ndarray, protect: bool) -> str:
     if values.dtype.kind in "OT":
         flat = values.reshape(-1)
         is_text = pd.api.types.infer_dtype(flat, skipna=False) == "string"
-        return hash_of([values.shape, names_digest(flat if is_text else np.frompyfunc(repr, 1, 1)(flat))])
+        return hash_of([values.shape, names_digest(flat if is_text else np.array(list(map(repr, flat)), object))])
     content = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
     digest = hash_of([values.shape, values.dtype.str, checksum(content).hex()])
     if protect and values.nbytes >= LARGE:

@@ -4,12 +4,24 @@ import json
 import os
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from anndata import AnnData
 
 from ...io.discover.samples import locate
 from ...io.storage.locations import is_url
+from ...io.storage.revisions import Revision
+
+
+class StoredState(TypedDict):
+    """The result that an AnnData came from, and digests of the AnnData as it was when last read or saved."""
+
+    path: str
+    revision: Revision
+    cells: str
+    genes: str
+    matrices: dict[str, str]
+    entries: dict[str, str]  # by keys such as "obs/leiden"
 
 
 @dataclass(frozen=True)
@@ -19,6 +31,7 @@ class Origin:
     source: str | list[str] | dict[str, str]  # absolute paths; a glob is stored as the list that it matched
     arguments: dict[str, Any]  # only those that were given and that affect X, so not `obs`
     inputs: list[str]  # every file or store that was read, including a table of labels
+    stored: StoredState | None = None  # for `sd.save`; it lies in `uns` so that each copy has its own
 
 
 def origin_of(adata: AnnData) -> Origin | None:

@@ -1,10 +1,7 @@
 """Large arrays of snapshots, each in a file that is named by its hash, so that snapshots share what is unchanged."""
 
-import os
 import re
-import shutil
 import sys
-from contextlib import suppress
 from hashlib import file_digest, sha256
 from math import prod
 from pathlib import Path
@@ -13,6 +10,7 @@ import numpy as np
 
 from ...engine.archive import Kind, bytes_of, expect, instance_of, replacing
 from ...engine.scratch import ScratchArray
+from ...io.write.atomic import link_or_copy
 from ...partitions.storage import Parts
 
 LARGE = 2**20  # bytes, from which an array gets a file
@@ -24,13 +22,6 @@ def _name_of(content: np.ndarray | Path) -> str:
         return f"{sha256(bytes_of(content)).hexdigest()[:16]}-{content.nbytes}"
     with content.open("rb") as file:
         return f"{file_digest(file, 'sha256').hexdigest()[:16]}-{content.stat().st_size}"
-
-
-def _link_or_copy(source: Path, target: Path) -> None:
-    target.unlink(missing_ok=True)
-    with suppress(OSError):
-        return os.link(source, target)
-    shutil.copyfile(source, target)
 
 
 def _is_large(value: object) -> bool:
@@ -55,7 +46,7 @@ class ArrayFiles:
         if not (self._folder / name).exists():
             with replacing(self._folder / name) as partial:
                 if isinstance(content, Path):
-                    _link_or_copy(content, partial)
+                    link_or_copy(content, partial)
                 else:
                     partial.write_bytes(content.data)
         return name
@@ -77,7 +68,7 @@ class ArrayFiles:
 
     def _scratch(self, name: str, shape: tuple[int, ...], dtype: np.dtype) -> ScratchArray:
         path, array = self._path(name, shape, dtype), ScratchArray(shape, dtype)
-        _link_or_copy(path, array.path)
+        link_or_copy(path, array.path)
         self._check(path, array.path)
         return array
 
@@ -86,6 +77,6 @@ class ArrayFiles:
         parts = Parts(len(names), n_bytes=0, n_rows=sys.maxsize)  # only large graphs are saved in this form
         parts.spill()
         for name, file in zip(names, parts.files(), strict=True):
-            _link_or_copy(self._folder / name, file)
+            link_or_copy(self._folder / name, file)
             self._check(self._folder / name, file)
         return parts

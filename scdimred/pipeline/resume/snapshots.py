@@ -2,11 +2,11 @@
 
 import re
 import shutil
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from anndata import AnnData
 from dask.sizeof import sizeof
@@ -14,9 +14,10 @@ from dask.sizeof import sizeof
 from ...adapter.lazy.array import from_element, matrix_in
 from ...engine import archive
 from ...engine.checkpoints import Journal
-from ...engine.progress import log
+from ...engine.progress import log, progress_log
 from ...engine.save_meter import Meter
 from ...engine.scratch import ScratchArray
+from ...io.write.atomic import is_disk_full
 from ...partitions.reordering import AdjacencySource
 from .array_files import NAME, ArrayFiles
 from .state import OpenInput, State
@@ -28,6 +29,8 @@ from .task_digests import digest_of_tasks
 WORK_RATIO, HIGH_WORK_RATIO = 5.0, 50.0
 MIN_WORK_SECONDS = 0.25
 _FILE = re.compile(r"[0-9a-f]{32}\.(state|arrays)(\.partial)?")
+
+Written = TypeVar("Written")
 
 
 def _size(adata: AnnData) -> int:
@@ -98,6 +101,20 @@ class Snapshots:
             return nullcontext()
         digest = partial(digest_of_tasks, opened.sources)
         return Journal(self._passes / key, self.meter, digest, key in self.branch_points).active()
+
+    def giving_way(self, place: Path, write: Callable[[], Written]) -> Written:
+        """Call `write`. If `place` is on a disk that checkpoints have filled, delete them all and call it again."""
+        try:
+            return write()
+        except Exception as error:
+            existing = next(each for each in (place, *place.absolute().parents) if each.exists())
+            shares_disk = existing.stat().st_dev == self._folder.stat().st_dev
+            if not (is_disk_full(error) and shares_disk and any(map(Path.is_file, self._folder.rglob("*")))):
+                raise
+        progress_log.warning(f"The disk of {place} is full, so the checkpoints are deleted and no more are saved.")
+        self._enabled, self.branch_points = False, ()
+        self.keep_only(())
+        return write()
 
     def forget_passes(self, keys: Collection[str]) -> None:
         for key in set(keys).difference(self.branch_points):

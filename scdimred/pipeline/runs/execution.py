@@ -2,6 +2,7 @@
 
 import gc
 import time
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -101,8 +102,8 @@ class Executor:
         since = time.monotonic()
         for number, step in list(enumerate(config.steps))[saved:]:
             if step.name == "write":
-                with self.writes.writing(step.arguments["path"], keys[number + 1], config.overwrite) as overwrite:
-                    take_step(Step("write", {"overwrite": overwrite} | step.arguments), state)
+                write = partial(self._write, step, state, keys[number + 1], config.overwrite)
+                self.snapshots.giving_way(step.arguments["path"], write)
             else:
                 with self.snapshots.journal(keys[number], self._opened):
                     take_step(step, state)
@@ -112,6 +113,10 @@ class Executor:
                 self.snapshots.forget_passes(keys[saved : number + 1])
                 saved, since = number + 1, time.monotonic()
         return state
+
+    def _write(self, step: Step, state: State, key: str, overwrite: bool) -> None:
+        with self.writes.writing(step.arguments["path"], key, overwrite) as may_replace:
+            take_step(Step("write", {"overwrite": may_replace} | step.arguments), state)
 
     def _resume(self, config: Config, keys: list[str]) -> tuple[int, State]:
         """Return the number of steps that a checkpoint covers, which may be 0, and the state after them."""

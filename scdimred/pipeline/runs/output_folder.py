@@ -7,7 +7,7 @@ import shutil
 import tempfile
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from hashlib import file_digest
+from hashlib import file_digest, sha256
 from itertools import count
 from pathlib import Path
 from typing import TypeVar, cast
@@ -16,14 +16,19 @@ from ...engine.archive import replacing
 from ...engine.progress import progress_log
 from ...engine.settings import settings
 from ...errors import InputError
-from ...io.write.atomic import check_output, locked
+from ...files.report_notice import NOTICE, REPORT, RESULT
+from ...files.saving import result_at
+from ...io.moved_inputs import moved_with
+from ...io.verification import verify
+from ...io.write.atomic import check_output, locked, may_be_in_use, node_suffix, work_folder
 from ...report.run_metrics import Metrics
 from ..resume.fingerprints import digest
 
 CONTROL = ".scdimred"  # marks the folder as ours, and holds its lock and checkpoints
 METRICS = "metrics.json"
-RESULT = "result.zarr"
+RUNS = "runs"  # holds the folder of each run of a sweep
 EARLIER = "earlier"
+FIRST_REVISION = "/first revision"  # a key in the record of hashes, which no file can be named
 
 Record = TypeVar("Record")
 
@@ -32,6 +37,8 @@ def _is_ours(path: Path) -> bool:
     """Whether the folder is empty or holds a run of this user. Another user could have altered its checkpoints."""
     if (path / CONTROL).is_dir():
         return (path / CONTROL).stat().st_uid == os.getuid()
+    if any(read_metrics(each) for each in (path, *(path / RUNS).glob("*"))):  # the control folder was deleted
+        return path.stat().st_uid == os.getuid()
     return path.is_dir() and all(each.name.startswith(".") for each in path.iterdir())
 
 
@@ -78,10 +85,20 @@ def _content_hash(path: Path) -> str | None:
         if path.is_dir():  # on a Mac, merely looking at a folder creates .DS_Store
             files = sorted(each for each in path.rglob("*") if each.is_file() and each.name != ".DS_Store")
             return digest([(each.relative_to(path), _content_hash(each)) for each in files])
+        if path.name == REPORT:
+            return sha256(path.read_bytes().replace(NOTICE, b"")).hexdigest()
         if path.is_file():
             with path.open("rb") as file:
                 return file_digest(file, "sha256").hexdigest()
     return None
+
+
+def _has_saves_only(result: Path, first: str) -> bool:
+    """Whether a result was saved to, descends from the revision `first`, and passes its checksums."""
+    with suppress(InputError):
+        if (stored := result_at(result)) and stored[1]["first"] == first and stored[1]["saved"]:
+            return not verify(result).n_unchecked
+    return False
 
 
 class RunFolder:
@@ -120,16 +137,19 @@ class RunFolder:
     def own_scratch(self) -> Iterator[None]:
         """Put the run's scratch files in one folder, which the next run removes if this one is killed."""
         prefix = f"scdimred-run-{digest(self.control.resolve())[:12]}-"  # an edited record cannot name another's
-        if (left := Path(self.read_record("scratch", ""))).name.startswith(prefix):
-            shutil.rmtree(left, ignore_errors=True)
+        for record in self.control.glob("scratch*.json"):
+            if (left := Path(self.read_record(record.stem, ""))).name.startswith(prefix) and not may_be_in_use(left):
+                shutil.rmtree(left, ignore_errors=True)
+                record.unlink(missing_ok=True)
         try:
             settings.scratch.mkdir(parents=True, exist_ok=True)
-            scratch = Path(tempfile.mkdtemp(prefix=prefix, dir=settings.scratch))
+            scratch = Path(tempfile.mkdtemp(node_suffix(), prefix, settings.scratch))
         except OSError as error:
             raise InputError(
                 f"The scratch folder {settings.scratch} cannot be written: {error.strerror}. Set compute.scratch."
             ) from error
-        self.write_record("scratch", str(scratch))
+        with suppress(OSError):  # on a full disk, go on until the checkpoints can give way
+            self.write_record(f"scratch{node_suffix()}", str(scratch))
         try:
             with settings.on_this_thread(scratch=scratch):
                 yield
@@ -138,12 +158,14 @@ class RunFolder:
                 scratch.rmdir()
             except OSError:  # the result that is handed back still uses it
                 atexit.register(shutil.rmtree, scratch, ignore_errors=True)
-            (self.control / "scratch.json").unlink(missing_ok=True)
+            (self.control / f"scratch{node_suffix()}.json").unlink(missing_ok=True)
 
     def refuse_other_data(self, folder: Path, inputs: Collection[str]) -> None:
         if not self._overwrite and (metrics := read_metrics(folder)):
             earlier = list(metrics["provenance"]["inputs"])
-            if not set(map(os.path.realpath, earlier)) & set(map(os.path.realpath, inputs)):
+            gone = [place for place in earlier if not Path(place).exists()]
+            moved = [place for each in moved_with(folder / RESULT, gone) for place in each.values()]
+            if not set(map(os.path.realpath, earlier + moved)) & set(map(os.path.realpath, inputs)):
                 raise InputError(
                     f"{folder} holds the finished result of other data ({', '.join(earlier[:1])}). "
                     "Choose another output, or replace it with --overwrite."
@@ -154,35 +176,37 @@ class RunFolder:
         return f"products-{digest(folder.relative_to(self.path))}"
 
     def is_intact(self, folder: Path) -> bool:
-        """Whether `folder` holds a finished run, with every file just as it was written."""
+        """Whether `folder` holds a finished run, with every file as it was written, apart from what `sd.save` did."""
         written = self.read_record(self._hashes_record(folder), dict[str, str]())
+        if (first := written.pop(FIRST_REVISION, None)) and _has_saves_only(folder / RESULT, first):
+            written.pop(RESULT, None)
         return METRICS in written and all(_content_hash(folder / name) == each for name, each in written.items())
 
     @contextmanager
     def publishing(self, folder: Path) -> Iterator[Path]:
         """Yield a staging folder. Its files then replace those of the last run in `folder`, with metrics.json last."""
-        shutil.rmtree(staging := self.control / "staging", ignore_errors=True)
-        staging.mkdir()
-        try:
+        with work_folder(self.control / "staging") as staging:
             yield staging
             names = sorted((each.name for each in staging.iterdir()), key=lambda name: name == METRICS)
+            hashes = {name: _content_hash(staging / name) for name in names}
+            if stored := result_at(staging / RESULT):
+                hashes[FIRST_REVISION] = stored[1]["first"]
             written = self.read_record(self._hashes_record(folder), dict[str, str]())
             folder.mkdir(parents=True, exist_ok=True)
-            for name in dict.fromkeys([*file_names_in(folder), *names]):
-                if os.path.lexists(folder / name):
-                    self._set_aside(folder / name, written.get(name))
-            if names:
-                self.write_record(self._hashes_record(folder), {name: _content_hash(staging / name) for name in names})
-            for name in names:
-                (staging / name).rename(folder / name)
-        finally:
-            shutil.rmtree(staging, ignore_errors=True)
+            with locked(folder / RESULT, wait=True):  # a save that is under way ends first
+                for name in dict.fromkeys([*file_names_in(folder), *names]):
+                    if os.path.lexists(folder / name):
+                        self._set_aside(folder / name, written.get(name), staging)
+                if names:
+                    self.write_record(self._hashes_record(folder), hashes)
+                for name in names:
+                    (staging / name).rename(folder / name)
 
-    def _set_aside(self, path: Path, as_written: str | None) -> None:
+    def _set_aside(self, path: Path, as_written: str | None, staging: Path) -> None:
         """Move an old file to `earlier/`. With `overwrite`, delete it if it still has the hash `as_written`."""
         unchanged = as_written is not None and _content_hash(path) == as_written
         if self._overwrite and unchanged:
-            path.rename(self.control / "staging" / f".discarded {path.name}")  # deleted once the new is in place
+            path.rename(staging / f".discarded {path.name}")  # deleted once the new is in place
             return
         if self._earlier is None:
             numbered = (self.path / EARLIER / str(number) for number in count(1))

@@ -66,7 +66,7 @@ def executing(config: Config, runs: Collection[Run], branch_points: Collection[s
         with config.compute.apply(folder.control), folder.own_scratch():
             yield Executor(folder, snapshots, saves_results=any(run.with_result for run in runs))
         snapshots.keep_only({key for run in runs for key in run.keys})
-        folder.write_record("budget", budget)
+        snapshots.giving_way(folder.path, lambda: folder.write_record("budget", budget))
 
 
 def complete(run: Run, executor: Executor) -> tuple[Metrics, AnnData | None]:
@@ -83,8 +83,12 @@ def complete(run: Run, executor: Executor) -> tuple[Metrics, AnnData | None]:
     state = executor.execute(config, run.keys)
     metrics = metrics_of(config, state)
     metrics["provenance"] = provenance(config, state, run.inputs, run.fingerprint, executor.snapshots.meter.spent)
-    with folder.publishing(run.folder) as staging:
-        return write_outputs(state, metrics, staging, run.with_result), state.adata
+
+    def publish() -> Metrics:
+        with folder.publishing(run.folder) as staging:
+            return write_outputs(state, metrics, staging, run.with_result)
+
+    return executor.snapshots.giving_way(run.folder, publish), state.adata
 
 
 def run_single(config: Config) -> tuple[Metrics, AnnData | None]:
