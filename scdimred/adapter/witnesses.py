@@ -33,6 +33,8 @@ def find_witnesses(ids: pd.Index, record: Witnesses) -> np.ndarray:
     same_length = len(ids) == record["length"]
     if same_length and (ids[positions].astype(str) == names.astype(str)).all():
         return positions
+    if same_length and isinstance(ids, pd.RangeIndex):  # written and read again, which numbers the rows anew
+        return positions
     if (ids.dtype.kind == "i") == (names.dtype.kind == "i"):
         present = np.flatnonzero(ids.isin(names))  # unlike get_indexer, this builds no hash table of all the cells
         present = present[~ids[present].duplicated(keep=False)]
