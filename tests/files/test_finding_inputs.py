@@ -19,6 +19,7 @@ from scdimred.files.results import write_result
 from scdimred.io import matrix_digests
 from scdimred.matrix.source import array_source
 
+pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata")
 COUNTS = dense(typed_cells(60, 40).X)
 WRITERS = {
     "plain.h5ad": ad.AnnData.write_h5ad,

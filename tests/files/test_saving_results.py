@@ -17,6 +17,8 @@ from support import counts, dense, logged
 import scdimred as sd
 from scdimred.adapter.lazy import entry_digests
 from scdimred.adapter.lazy.names import names_on_disk
+from scdimred.adapter.steps.declaration import Key
+from scdimred.adapter.steps.outdating import record_subject
 from scdimred.files import assembling, saving
 from scdimred.files.results import write_result
 from scdimred.io.formats import anndata_layout
@@ -132,6 +134,20 @@ def test_a_large_array_is_read_only_and_is_not_looked_at(path, monkeypatch):
     result.obsm["X_pca"][0, 0] = 77
     sd.save(result)
     assert plain(path).obsm["X_pca"][0, 0] == 77
+
+
+def test_markers_stay_until_their_groups_change(path, monkeypatch):
+    """The run kept only some cells, so their rows in the result are not those that the markers recorded."""
+    leave_on_disk(monkeypatch)
+    adata = sd.read(path)[np.arange(300) % 7 > 0].copy()
+    adata.uns["markers"] = {"params": {"groupby": "leiden"}}
+    record_subject(adata, Key("obs", "leiden"), [Key("uns", "markers")])
+    write_result(adata, path := path.with_name("filtered.zarr"))
+    result = sd.read(path)
+    sd.save(_with(result, leiden=result.obs["leiden"].cat.rename_categories(["T", "B", "NK"])))
+    assert "markers" in plain(path).uns
+    sd.save(_with(result, leiden=result.obs["leiden"].to_numpy()[::-1]))
+    assert "markers" not in plain(path).uns and "markers" in plain(path).uns["outdated"]
 
 
 def test_names_that_were_loaded_are_still_the_same_cells(path, monkeypatch):

@@ -13,7 +13,7 @@ from anndata import AnnData, Raw
 from ...io.input_digests import hash_of
 from ...io.matrix_digests import names_digest
 from ...io.storage.zarr_format import checksum
-from .cell_index import NamesArray
+from .cell_index import NamesArray, NamesDtype
 
 LARGE = 2**27  # bytes, from which an array of a result is read-only, so that a save need not look at its values
 
@@ -30,20 +30,8 @@ def index_digest(index: pd.Index) -> str:
     """Return the `names_digest` of an index, reading its names if they are on disk."""
     if id(index) in _remembered:
         return _remembered[id(index)]
-    is_text = isinstance(index.array, NamesArray) or index.inferred_type == "string"
-    return _remember(index, names_digest(_Names(index if is_text else index.map(repr))))
-
-
-class _Names:
-    def __init__(self, index: pd.Index) -> None:
-        self._names = index.array
-
-    def __len__(self) -> int:
-        return len(self._names)
-
-    def __getitem__(self, rows: slice) -> np.ndarray:
-        piece = self._names[rows]
-        return piece.read() if isinstance(piece, NamesArray) else np.asarray(piece, object)
+    is_text = isinstance(index.dtype, NamesDtype) or (index.inferred_type == "string" and not index.hasnans)
+    return _remember(index, names_digest(index if is_text else index.map(repr)))
 
 
 def _array_digest(values: np.ndarray, protect: bool) -> str:
@@ -95,7 +83,8 @@ def digest_of(value: Any, protect: bool = False) -> str:
     if isinstance(value, np.ndarray):
         return _array_digest(value, protect)
     if isinstance(value, pd.Index):
-        return digest_of(value.array) if isinstance(value.array, NamesArray) else index_digest(value)
+        is_quick = isinstance(value.dtype, NamesDtype) or value.dtype.kind in "biuf"
+        return digest_of(value.array) if is_quick else index_digest(value)
     if hasattr(value, "__dask_graph__"):
         return str(value.name)
     if sp.issparse(value):

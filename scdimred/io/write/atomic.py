@@ -11,6 +11,7 @@ import socket
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from hashlib import sha256
 from pathlib import Path
@@ -21,6 +22,7 @@ from ..storage.locations import is_url
 
 PathLike = str | os.PathLike[str]
 
+SYNCS_IN_FLIGHT = 16
 ABANDONED_AFTER = 24 * 3600  # seconds without a write, after which another machine's temporary folder is removed
 
 
@@ -107,15 +109,19 @@ def locked(target: Path, wait: bool = False) -> Iterator[bool]:
             return
 
 
+def _sync_one(path: Path) -> None:
+    if path.is_file() and path.stat().st_nlink > 1:  # shared with the old output, so a crash is no new risk to it
+        return
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
 def _sync(path: Path) -> None:
-    for each in (*(path.rglob("*") if path.is_dir() else ()), path):
-        if each.is_file() and each.stat().st_nlink > 1:  # shared with the old output, so a crash is no new risk to it
-            continue
-        descriptor = os.open(each, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+    with ThreadPoolExecutor(SYNCS_IN_FLIGHT) as pool:  # each mostly waits for the disk
+        list(pool.map(_sync_one, [*(path.rglob("*") if path.is_dir() else ()), path]))
 
 
 def _exchange(first: Path, second: Path) -> bool:
