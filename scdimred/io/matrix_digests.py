@@ -40,9 +40,9 @@ def _sum_of_checksums(part: Matrix) -> int:
 
 
 def values_digest(source: Source) -> str:
-    """Return a checksum of all values. Only the rows that the source's running checksum lacks are read."""
+    """Return a checksum of all values. What the source's running checksum has gathered is not read again."""
     matrix, total = replace(Matrix.of(source), finite=False), 0
-    if running := source.checksum:
+    if (running := source.checksum) and running.unread.mean() < 0.5:  # a longer list of rows is not worth its memory
         matrix, total = matrix.take(np.flatnonzero(running.unread)), running.total
     if matrix.shape[0]:
         total += scan(matrix, _sum_of_checksums, label=LABEL)

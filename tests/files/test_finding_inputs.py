@@ -160,7 +160,7 @@ def test_the_checksum_of_values_never_changes_and_sees_every_bit():
 def test_a_checksum_gathered_in_part_is_completed(tmp_path):
     sd.write(ad.AnnData(sp.csr_matrix(counts())), tmp_path / "in.h5ad")
     fingerprint_while_reading(adata := sd.read(tmp_path / "in.h5ad"))
-    for rows in (slice(50, 90), slice(70, 200)):
+    for rows in (slice(50, 90), slice(70, 250)):
         dense(adata.X[rows])
     write_result(adata, tmp_path / "result.zarr")
     (tmp_path / "in.h5ad").touch()
