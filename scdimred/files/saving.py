@@ -102,7 +102,7 @@ def _check_axes(adata: AnnData, state: StoredState) -> None:
 
 def _revision_to_build_on(state: StoredState, changes: dict[str, str]) -> Revision:
     """Return the result's present revision. Refuse if these changes would undo what others have saved there."""
-    path, present = result_at(state["path"]) or (Path(state["path"]), None)
+    present = revision_in(FolderLocation(path := Path(state["path"])))
     if present is None or (theirs := saved_since(state["revision"], present)) is None:
         raise InputError(
             f"{path} was replaced, moved or edited by other means after it was read, so nothing was saved. Read it "
@@ -121,10 +121,10 @@ def _revision_to_build_on(state: StoredState, changes: dict[str, str]) -> Revisi
 def _to_write(adata: AnnData, changes: dict[str, str]) -> dict[str, Any]:
     """Return the changed entries in the form that the writer takes."""
     elements, entries, found = elements_of(adata, unwritten=_matrices(adata)), _entries(adata), {}
-    for key in changes.keys() & entries.keys():
+    for key in filter(changes.__contains__, entries):
         part, _, name = key.partition("/")
         found[key] = entries[key] if part in ("obs", "var") else elements[part].get(name, {})
-    return {key: found[key] for key in entries if key in found}
+    return found
 
 
 def _reopen_lazy_entries(adata: AnnData, written: list[str], path: Path) -> dict[str, str]:
@@ -167,7 +167,7 @@ def save(result: AnnData) -> None:
             "sd.save takes what sd.run returned, or a result.zarr in a folder that sd.read opened with no other "
             f"argument than input=. This is neither. {_WRITE_ANEW}"
         )
-    path = Path(state["path"])
+    recover(path := Path(state["path"]))
     _revision_to_build_on(state, {})
     _check_axes(result, state)
     if changed := sorted({name for name, _ in _matrix_names(result).items() ^ state["matrices"].items()}):
