@@ -52,6 +52,7 @@ class Frame:
     index: pd.Index | Streamed
     index_name: Hashable = None
     streamed: Mapping[str, Streamed] = field(default_factory=dict)  # more columns
+    streamed_repeats_index: bool = False  # the streamed column with the name of the index is known to equal it
 
 
 def write_rows(
@@ -160,7 +161,7 @@ def _write_frame(sink: Sink, key: str, frame: Frame, **attributes: Any) -> None:
     if (listed := pd.Index(names)).has_duplicates:
         raise InputError(f"{key} uses the name {listed[listed.duplicated()][0]!r} twice. Rename one of those columns.")
     index_name = frame.index_name if isinstance(frame.index_name, str) else _INDEX
-    shared = _repeats_index(frame.columns, index_name)
+    shared = frame.streamed_repeats_index or _repeats_index(frame.columns, index_name)
     if shared or index_name not in names:
         keys = keys_for(list(dict.fromkeys([*names, index_name])), nested=True)
         index_key = keys[index_name]
