@@ -26,7 +26,7 @@ from ..io.write.revised_store import DELETED, write_revised
 from ..io.write.zarr_sink import is_our_store
 from ..matrix.matrix import Matrix
 from .report_notice import mark_report
-from .writing import elements_of
+from .writing import annotations_of
 
 _WRITE_ANEW = "sd.write saves any AnnData under a new name."
 
@@ -46,14 +46,11 @@ def _entries(adata: AnnData) -> dict[str, Any]:
     return {f"{part}/{name}": value for part, members in parts.items() for name, value in members.items()}
 
 
-def _matrices(adata: AnnData) -> dict[str, Any]:
-    layers = {f"layer {name}": each for name, each in adata.layers.items() if name is not None}
-    return {"X": adata.X, **layers, "raw": adata.raw and adata.raw.X}
-
-
 def _matrix_names(adata: AnnData) -> dict[str, str]:
     """Return the dask name of each matrix, which any step that changes the matrix replaces."""
-    return {name: getattr(each, "name", "in memory") for name, each in _matrices(adata).items() if each is not None}
+    layers = {f"layer {name}": each for name, each in adata.layers.items() if name is not None}
+    matrices = {"X": adata.X, **layers, "raw": adata.raw and adata.raw.X}
+    return {name: getattr(each, "name", "in memory") for name, each in matrices.items() if each is not None}
 
 
 def result_at(source: object) -> tuple[Path, Revision] | None:
@@ -120,7 +117,7 @@ def _revision_to_build_on(state: StoredState, changes: dict[str, str]) -> Revisi
 
 def _to_write(adata: AnnData, changes: dict[str, str]) -> dict[str, Any]:
     """Return the changed entries in the form that the writer takes."""
-    elements, entries, found = elements_of(adata, unwritten=_matrices(adata)), _entries(adata), {}
+    elements, entries, found = annotations_of(adata), _entries(adata), {}
     for key in filter(changes.__contains__, entries):
         part, _, name = key.partition("/")
         found[key] = entries[key] if part in ("obs", "var") else elements[part].get(name, {})

@@ -150,6 +150,21 @@ def test_markers_stay_until_their_groups_change(path, monkeypatch):
     assert "markers" not in plain(path).uns and "markers" in plain(path).uns["outdated"]
 
 
+def test_odd_names_and_a_column_that_repeats_the_index_survive_saves(path):
+    adata = sd.read(path)
+    adata.obs["barcode"], adata.obs.index.name = adata.obs_names, "barcode"
+    adata.obs["_index"], adata.uns["Mono/Mac"], adata.uns["inner"] = 1, 2, ad.AnnData(counts(3))
+    write_result(adata, path := path.with_name("odd.zarr"))
+    result = sd.read(path)
+    result.uns["Mono_Mac"], result.uns["inner"].obs["x"] = 3, 4
+    sd.save(_with(result, new=1))
+    assert plain(path).obs_names.name == "barcode"
+    sd.save(_with(result, barcode="other"))
+    back = sd.read(path)
+    assert back.obs_names[7] == "cell 7" and back.obs[["barcode", "_index"]].iloc[7].tolist() == ["other", 1]
+    assert (back.uns["Mono/Mac"], back.uns["Mono_Mac"], back.uns["inner"].obs["x"].iloc[0]) == (2, 3, 4)
+
+
 def test_names_that_were_loaded_are_still_the_same_cells(path, monkeypatch):
     leave_on_disk(monkeypatch)
     result = sd.read(path)

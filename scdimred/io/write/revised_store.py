@@ -61,8 +61,10 @@ def write_revised(
             members[name] = Streamed(partial(write_element, value=written[f"{part}/{name}"]))
         members = {name: members[name] for name in [*_names_in(part, order), *members] if name in members}
         if part in frames:
-            index_name, index_key, _ = frames[part]
-            write_element(sink, part, Frame(pd.DataFrame(), _linked(old / part / str(index_key)), index_name, members))
+            index_name, index_key, keys = frames[part]
+            shared = keys.get(str(index_name)) == index_key and f"{part}/{index_name}" not in {*written, *deleted}
+            index = _linked(old / part / str(index_key))
+            write_element(sink, part, Frame(pd.DataFrame(), index, index_name, members, shared))
         else:
             write_element(sink, part, members)
     sink.finish(encoding("anndata") | {SAVES: revision}, RESULT_KIND)
