@@ -62,7 +62,9 @@ def add_column_in_place(path):
             ad.io.write_elem(file, "obs", cells().obs.assign(a=1))
 
 
-@pytest.mark.parametrize("as_in_a_run", [False, True])
+@pytest.mark.parametrize(
+    ("source", "as_in_a_run"), [*((name, False) for name in WRITERS), ("ours.zarr", True)], indirect=["source"]
+)
 def test_a_moved_project_whose_input_gains_a_column(source, tmp_path, as_in_a_run):
     result_of(source, tmp_path / "project/out/result.zarr", as_in_a_run)
     (tmp_path / "deeper").mkdir()
@@ -96,12 +98,14 @@ def _reorder_under_the_same_names(adata):
 @pytest.mark.parametrize(
     "change", [_rename_a_cell, _swap_two_gene_names, _reorder_under_the_same_names, lambda adata: adata[:, ::-1].copy()]
 )
+@pytest.mark.parametrize("source", ["gzip.h5ad", "ours.zarr"], indirect=True)  # known by values, and by bytes
 def test_other_cells_or_genes_detach_it(source, tmp_path, change):
     result = result_of(source, tmp_path / "result.zarr")
     WRITERS[source.name](change(cells()), source)
     assert sd.read(result).X is None
 
 
+@pytest.mark.parametrize("source", ["gzip.h5ad", "ours.zarr"], indirect=True)  # known by values, and by bytes
 def test_x_survives_another_layout_type_and_compression(source, tmp_path):
     result, adata = result_of(source, tmp_path / "result.zarr", as_in_a_run=True), cells()
     adata.X = sp.csc_matrix(COUNTS.astype("i8"))

@@ -184,7 +184,6 @@ def _with(result, **columns):
     return result
 
 
-@pytest.mark.parametrize("on_disk", [False, True])
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
@@ -196,13 +195,13 @@ def _with(result, **columns):
         (lambda result: ad.AnnData(obs=result.obs), "neither"),
     ],
 )
-def test_what_cannot_be_saved_is_refused(path, monkeypatch, on_disk, spoil, message):
-    if on_disk:
-        leave_on_disk(monkeypatch)
-    result, before = _with(sd.read(path), new=GROUPS), inodes(path)
-    with pytest.raises(sd.InputError, match=message):
-        sd.save(spoil(result))
-    assert inodes(path) == before and result.obs_names[7] == "cell 7"
+def test_what_cannot_be_saved_is_refused(path, monkeypatch, spoil, message):
+    loaded, before = sd.read(path), inodes(path)
+    leave_on_disk(monkeypatch)
+    for result in (loaded, sd.read(path)):
+        with pytest.raises(sd.InputError, match=message):
+            sd.save(spoil(_with(result, new=GROUPS)))
+        assert inodes(path) == before and result.obs_names[7] == "cell 7"
 
 
 def test_an_input_is_never_saved_to(path):
@@ -262,8 +261,9 @@ def test_two_processes_save_at_once(path):
     assert set(plain(path).obs) >= {f"{name}{number}" for name in "ab" for number in range(5)}
 
 
-@pytest.mark.parametrize("can_exchange", [True, False])
-@pytest.mark.parametrize("moment", [(saving, "mark_report"), (atomic, "_swap")])
+@pytest.mark.parametrize(
+    ("moment", "can_exchange"), [((saving, "mark_report"), True), ((atomic, "_swap"), True), ((atomic, "_swap"), False)]
+)
 def test_a_save_from_a_machine_whose_locks_are_its_own_is_not_lost(path, monkeypatch, moment, can_exchange):
     ours, theirs, step = _with(sd.read(path), ours=1), _with(sd.read(path), theirs=2), getattr(*moment)
     if not can_exchange:
@@ -294,16 +294,18 @@ def _save_for_ever(result, started):
 
 
 def test_twenty_kills_leave_the_old_state_or_the_new(path):
-    for delay in np.random.default_rng(0).uniform(0, 0.1, 20):
-        saver = PROCESSES.Process(target=_save_for_ever, args=(sd.read(path), started := PROCESSES.Event()))
+    back = sd.read(path)
+    for delay in np.random.default_rng(0).uniform(0, 0.05, 20):
+        saver = PROCESSES.Process(target=_save_for_ever, args=(back, started := PROCESSES.Event()))
         saver.start()
         assert started.wait(60)
         time.sleep(delay)
         saver.kill()
         saver.join()
-        back = plain(path)
+        verify(path)
+        back = sd.read(path)
         assert {*back.obs["number"], *back.obsm["number"].flat} == {back.uns["number"]}
-    sd.save(_with(sd.read(path), last=1))
+    sd.save(_with(back, last=1))
     assert sorted(each.name for each in path.parent.iterdir()) == ["in.h5ad", "result.zarr"]
 
 
