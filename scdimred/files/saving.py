@@ -71,7 +71,7 @@ def remember_stored(adata: AnnData, path: Path, revision: Revision) -> None:
         cells=digest_of(adata.obs_names),
         genes=digest_of(adata.var_names),
         matrices=_matrix_names(adata),
-        entries={key: digest_of(value, protect=True) for key, value in _entries(adata).items()},
+        entries={key: digest_of(value) for key, value in _entries(adata).items()},
     )
     record_origin(adata, replace(origin_of(adata) or Origin(str(path), {}, []), stored=state))
 

@@ -292,11 +292,11 @@ def search_nearby(
     lists: tuple[np.ndarray, ...],
     chosen: np.ndarray,
     query_panels: np.ndarray,
-    reach: float,
+    reaches: np.ndarray,
 ) -> None:
     """Improve the neighbours of the `chosen` queries from the lists within their reach, other than their homes.
 
-    A list is within reach if its centre is nearer, in squared distance, than the home centre plus `reach` times the
+    A list is within reach if its centre is nearer, in squared distance, than the home centre plus its reach times its
     worst neighbour so far. What a query finds does not depend on the other queries.
     """
     centers, work = lists[0], _work_space(queries.shape[1])
@@ -307,7 +307,7 @@ def search_nearby(
     for place in range(n_chosen):
         prefetch(queries, chosen[min(place + ROWS, n_chosen - 1)] * queries.shape[1])
         query, (own_panel, lane) = np.uint64(chosen[place]), divmod(np.uint64(place), np.uint64(WIDTH))
-        limits[place], skipped[place] = to_home[query] + reach * squares[query, last], homes[query]
+        limits[place], skipped[place] = to_home[query] + reaches[query] * squares[query, last], homes[query]
         for dim in range(queries.shape[1]):
             query_panels[own_panel, dim, lane] = queries[query, dim]
 
@@ -331,4 +331,4 @@ def search_nearby(
                 _scan_list(queries, own, squares, found, last, lists, first + row, members, counts[row], work)
             for member in range(counts[row]):
                 query = members[member]
-                limits[places[row, member]] = to_home[query] + reach * squares[query, last]
+                limits[places[row, member]] = to_home[query] + reaches[query] * squares[query, last]

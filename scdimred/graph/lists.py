@@ -15,6 +15,9 @@ from .points import Points
 
 TRAINING_POINTS_PER_LIST = 40
 TRAINING_PASSES = 5
+SAMPLE_PANELS = 32
+MISFIT = 1.5  # times the usual squared distance from a centre; beyond it, a query's reach is stretched
+MOST_STRETCH = 2.5  # more would make a few outliers cost as much as all other cells
 BATCH = 4096  # queries that scan each list together, and fit in the CPU cache
 
 
@@ -58,6 +61,11 @@ class Lists(NamedTuple):
         """Return the slots that hold a point."""
         return np.flatnonzero(self.rows >= 0)
 
+    def usual_square(self) -> float:
+        """Return the median squared distance of a point from its centre, from a sample."""
+        squares = self.panels[:: ceil(len(self.panels) / SAMPLE_PANELS), -2]
+        return float(np.median(squares[squares < np.inf]))
+
     def as_queries(self, slots: np.ndarray) -> "Queries":
         """Return the points in these sorted slots."""
         panels, lanes = np.divmod(slots, WIDTH)
@@ -84,19 +92,26 @@ class Search:
         squares, found = (empty_panels(n_queries, ceil(k / WIDTH)).reshape(n_queries, -1) for _ in range(2))
         self._state = np.zeros(n_queries, np.float32), squares, found.view(np.int32), k - 1
         self._panels = empty_panels(ceil(min(n_queries, BATCH) / WIDTH), queries.points.shape[1])
+        self.reaches = np.full(n_queries, np.inf, np.float32)
         self._away = queries._replace(homes=np.full(n_queries, -1, np.int32))
         self.squares, self.found = squares[:, :k], found.view(np.int32)[:, :k]
 
     def start(self, lists: Lists, reach: float) -> Self:
-        """Search the lists that hold the queries' homes."""
+        """Search the lists that hold the queries' homes.
+
+        A query that lies unusually far from its home gets a longer reach. Cells of a rare type are such, since they
+        have no centre of their own, and their neighbours are spread over many lists.
+        """
         search_homes(*self.queries, *self._state, tuple(lists))
-        self._scan(self.queries, lists, np.arange(len(self.found)), reach)
+        misfit = self._state[0] / np.float32(MISFIT * lists.usual_square() + 1e-30)
+        self.reaches = np.float32(reach) * np.clip(misfit, 1, sqrt(MOST_STRETCH)) ** 2
+        self._scan(self.queries, lists, np.arange(len(self.found)))
         return self
 
-    def visit(self, lists: Lists, chosen: np.ndarray, reach: float) -> None:
-        """Search other lists for the `chosen` queries."""
-        self._scan(self._away, lists, chosen, reach)
+    def visit(self, lists: Lists, chosen: np.ndarray) -> None:
+        """Search other lists for the `chosen` queries. Without a `start`, this searches all of them."""
+        self._scan(self._away, lists, chosen)
 
-    def _scan(self, queries: Queries, lists: Lists, chosen: np.ndarray, reach: float) -> None:
+    def _scan(self, queries: Queries, lists: Lists, chosen: np.ndarray) -> None:
         for batch in spans(len(chosen), ceil(len(chosen) / ceil(len(chosen) / BATCH))):
-            search_nearby(*queries, *self._state, tuple(lists), chosen[batch], self._panels, reach)
+            search_nearby(*queries, *self._state, tuple(lists), chosen[batch], self._panels, self.reaches)

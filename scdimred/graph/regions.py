@@ -8,7 +8,6 @@ Numbering the cells list after list gives the order of the graph's nodes.
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from math import inf
 from typing import Self
 
 import numpy as np
@@ -28,7 +27,6 @@ from .points import Points
 LIST_POINTS = 256
 TRAINING_POINTS_PER_REGION = 256
 LARGEST_REGION = 2.0  # times a partition; k-means cannot split a mass of duplicates, so those are dealt out by row
-REGION_REACH = 1.0
 SEARCH_QUERIES = 2**15
 CENTERS_AT_ONCE = 32
 
@@ -119,7 +117,7 @@ class Regions:
 
     def _exactly(self, queries: Queries, k: int, region: int) -> np.ndarray:
         search = Search(queries, k)
-        search.visit(Lists(*self.lists[region]), np.arange(len(queries.own)), inf)
+        search.visit(Lists(*self.lists[region]), np.arange(len(queries.own)))
         return search.squares.copy()
 
     def neighbors_of(self, effort: Effort, nodes: slice) -> tuple[np.ndarray, np.ndarray]:
@@ -148,13 +146,13 @@ class Regions:
         steps, offsets = self.centers - self.centers[home], queries.points - self.centers[home]
         lengths = np.einsum("ij,ij->i", steps, steps)
         others = np.argsort(lengths, kind="stable")
-        others, limits = others[others != home], np.float32(REGION_REACH * reach) * search.squares[:, -1]
+        others, limits = others[others != home], search.reaches * search.squares[:, -1]
         for group in (others[some] for some in spans(len(others), CENTERS_AT_ONCE)):
             farther = lengths[group, None] - (2 * steps[group]) @ offsets.T  # than the home centre, squared
             for region, gaps in zip(group.tolist(), farther, strict=True):
                 if len(chosen := np.flatnonzero(gaps < limits)):
-                    search.visit(Lists(*self.lists[region]), chosen, reach)
-                    limits[chosen] = np.float32(REGION_REACH * reach) * search.squares[chosen, -1]
+                    search.visit(Lists(*self.lists[region]), chosen)
+                    limits[chosen] = search.reaches[chosen] * search.squares[chosen, -1]
         return search
 
 

@@ -15,7 +15,6 @@ import scipy.sparse as sp
 from support import counts, dense, logged
 
 import scdimred as sd
-from scdimred.adapter.lazy import entry_digests
 from scdimred.adapter.lazy.names import names_on_disk
 from scdimred.adapter.steps.declaration import Key
 from scdimred.adapter.steps.outdating import record_subject
@@ -119,21 +118,6 @@ def test_a_lazy_entry_that_was_replaced_is_never_read_as_the_old_one(path, monke
     before = inodes(path)
     sd.save(result)
     assert inodes(path) == before
-
-
-def test_a_large_array_is_read_only_and_is_not_looked_at(path, monkeypatch):
-    monkeypatch.setattr(entry_digests, "LARGE", 20_000)
-    result, sizes, checksum = sd.read(path), [], entry_digests.checksum
-    monkeypatch.setattr(entry_digests, "checksum", lambda content: sizes.append(len(content)) or checksum(content))
-    result.obs["new"] = GROUPS
-    sd.save(result)
-    assert 0 < max(sizes) < 20_000 <= result.obsm["X_pca"].nbytes
-    with pytest.raises(ValueError, match="read-only"):
-        result.obsm["X_pca"][0, 0] = 77
-    result.obsm["X_pca"].flags.writeable = True
-    result.obsm["X_pca"][0, 0] = 77
-    sd.save(result)
-    assert plain(path).obsm["X_pca"][0, 0] == 77
 
 
 def test_markers_stay_until_their_groups_change(path, monkeypatch):

@@ -15,8 +15,6 @@ from ...io.matrix_digests import names_digest
 from ...io.storage.zarr_format import checksum
 from .cell_index import NamesArray, NamesDtype
 
-LARGE = 2**27  # bytes, from which an array of a result is read-only, so that a save need not look at its values
-
 _remembered: dict[int, str] = {}  # the digests of objects that cannot change, by their id
 
 
@@ -34,11 +32,7 @@ def index_digest(index: pd.Index) -> str:
     return _remember(index, names_digest(index if is_text else index.map(repr)))
 
 
-def _array_digest(values: np.ndarray, protect: bool) -> str:
-    if values.flags.writeable:
-        _remembered.pop(id(values), None)
-    elif id(values) in _remembered:
-        return _remembered[id(values)]
+def _array_digest(values: np.ndarray) -> str:
     if values.dtype.names:
         return digest_of({name: values[name] for name in values.dtype.names})
     if values.dtype.kind in "OT":
@@ -46,11 +40,7 @@ def _array_digest(values: np.ndarray, protect: bool) -> str:
         is_text = pd.api.types.infer_dtype(flat, skipna=False) == "string"
         return hash_of([values.shape, names_digest(flat if is_text else np.array(list(map(repr, flat)), object))])
     content = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
-    digest = hash_of([values.shape, values.dtype.str, checksum(content).hex()])
-    if protect and values.nbytes >= LARGE:
-        values.flags.writeable = False
-        _remember(values, digest)
-    return digest
+    return hash_of([values.shape, values.dtype.str, checksum(content).hex()])
 
 
 def _parts_of(value: Any) -> list[Any] | None:
@@ -75,13 +65,10 @@ def _parts_of(value: Any) -> list[Any] | None:
     return list(value) if isinstance(value, list | tuple) else None
 
 
-def digest_of(value: Any, protect: bool = False) -> str:
-    """Return a digest that changes when the value does. Nothing is read from disk.
-
-    With `protect`, large arrays are made read-only, and are not looked at again while they stay so.
-    """
+def digest_of(value: Any) -> str:
+    """Return a digest that changes when the value does. Nothing is read from disk."""
     if isinstance(value, np.ndarray):
-        return _array_digest(value, protect)
+        return _array_digest(value)
     if isinstance(value, pd.Index):
         is_quick = isinstance(value.dtype, NamesDtype) or value.dtype.kind in "biuf"
         return digest_of(value.array) if is_quick else index_digest(value)
@@ -89,11 +76,10 @@ def digest_of(value: Any, protect: bool = False) -> str:
         return str(value.name)
     if sp.issparse(value):
         value = value if value.format in ("csr", "csc") else value.tocsr()
-        protect = protect and value.has_canonical_format  # scipy sorts any other in place, even to read it
-        arrays = [digest_of(each, protect) for each in (value.data, value.indices, value.indptr)]
+        arrays = [digest_of(each) for each in (value.data, value.indices, value.indptr)]
         return hash_of([value.format, str(value.shape), arrays])
     if isinstance(value, Mapping):
-        return hash_of(sorted((repr(name), digest_of(each, protect)) for name, each in value.items()))
+        return hash_of(sorted((repr(name), digest_of(each)) for name, each in value.items()))
     if value is None or isinstance(value, str | bytes | int | float | complex | range | np.generic):
         return hash_of(repr(value))
     parts = _parts_of(value)
