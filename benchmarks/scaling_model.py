@@ -107,7 +107,7 @@ def main() -> None:
     print(f"{n_cells:,} cells: CPU seconds, and bytes a cell.\n{table.round(1).to_string()}")
     print(f"The driver does {table['driver']['all'] / table.loc['all', ['driver', 'workers']].sum():.1%} of the work.")
     print(
-        f"A subtree costs it {1e3 * per_subtree:.1f} ms, a pass {1e3 * latency:.0f} ms; it gets {rate / 1e6:.0f} MB/s."
+        f"A subtree: {1e3 * per_subtree:.1f} ms, a pass {1e3 * latency:.0f} ms. Link: {rate / 1e6:.0f} MB/s."
     )
 
     growth, serial = options.cells / n_cells, serial_seconds(steps, passes, per_subtree)

@@ -101,7 +101,7 @@ def _local_levels(
 
 
 def _with_stand_ins(part: Partition, communities: SharedArray | None, totals: np.ndarray) -> tuple[Level, np.ndarray]:
-    """Return a partition's nodes, then a node without edges for the rest of each community. Also return their labels."""
+    """Return a partition's nodes, then a node without edges for the rest of each community, and their labels."""
     own, no_edges = Level.of(part.edges), np.zeros(len(totals), np.uint64)
     everyone = np.empty(0, np.uint32) if communities is None else communities.whole()
     labels = np.zeros(len(own.starts), np.uint32) if communities is None else everyone[part.nodes]

@@ -354,3 +354,10 @@ def test_subclusters_with_names_of_their_own(path):
         sd.merge_subclusters(result, part, "numbered", prefix=False)
     with pytest.raises(sd.InputError, match="200 cells of the subset are not in the whole, such as 'cell 0'"):
         sd.merge_subclusters(part, result)
+
+
+def test_an_edit_inside_an_array_is_saved(path):
+    result = sd.read(path)
+    result.obsm["X_pca"][0, 0] = 77
+    sd.save(result)
+    assert plain(path).obsm["X_pca"][0, 0] == 77
