@@ -8,7 +8,9 @@ import numpy as np
 from scipy.special import ndtr, stdtr
 
 from ..matrix.matrix import Matrix
+from ..stats.bands import gene_bands, partials_held
 from ..stats.binned_ranks import binned_rank_sums
+from ..stats.group_table import GroupTable
 from ..stats.grouped import grouped_moments
 from ..stats.moments import Groups
 from ..stats.ranks import ALL_CELLS, exact_rank_sums
@@ -19,86 +21,101 @@ PSEUDOCOUNT = 1e-9
 
 
 class Contrast(NamedTuple):
-    """One group's results by gene. `means` and `shares` (of cells expressing) are its own, then the others'."""
+    """One group's results by gene."""
 
     scores: np.ndarray
     pvals: np.ndarray
-    means: np.ndarray
-    shares: np.ndarray
     auc_error: float = 0.0  # no gene's U / (n₁n₂) is further than this from the exact one
 
 
-Test = Callable[[int], Contrast]
-
-
 @dataclass(frozen=True)
-class _Sides:
-    """A quantity that adds over groups, for one group and for the cells it is compared with."""
+class Sides:
+    """The sums of each group and of the cells that it is compared with. The first two are Σx and the detections."""
 
-    by_group: np.ndarray
+    table: GroupTable
+    sizes: np.ndarray
     reference: int
-    overall: np.ndarray
 
-    @classmethod
-    def of(cls, by_group: np.ndarray, reference: int) -> "_Sides":
-        return cls(by_group, reference, by_group.sum(axis=0))
+    def n_cells(self, group: int) -> np.ndarray:
+        """Return the sizes of the group and of the others, as a column."""
+        others = self.sizes.sum() - self.sizes[group] if self.reference == ALL_CELLS else self.sizes[self.reference]
+        return np.array([[self.sizes[group]], [others]], np.float64)
 
-    def __getitem__(self, group: int) -> np.ndarray:
-        own = self.by_group[group]
-        return np.array([own, self.overall - own if self.reference == ALL_CELLS else self.by_group[self.reference]])
+    def sums(self, group: int, which: slice) -> np.ndarray:
+        """Return some of the sums, each as the group's and the others' × genes."""
+        own = self.table[group][which]
+        others = self.table.overall[which] - own if self.reference == ALL_CELLS else self.table[self.reference][which]
+        return np.stack([own, others], axis=1)
+
+    def means(self, group: int) -> np.ndarray:
+        totals, detected = self.sums(group, slice(2))
+        return totals * (detected > 0) / self.n_cells(group)
+
+    def shares(self, group: int) -> np.ndarray:
+        """Return the share of cells that express each gene."""
+        return self.sums(group, slice(1, 2))[0] / self.n_cells(group)
 
 
-def _per_cell(totals: _Sides, detected: _Sides, sizes: _Sides, group: int) -> tuple[np.ndarray, np.ndarray]:
-    n, counts = sizes[group][:, None], detected[group]
-    return np.where(counts > 0, totals[group], 0) / n, counts / n
+class Test(NamedTuple):
+    contrast: Callable[[int], Contrast]
+    sides: Sides
 
 
 def wilcoxon(matrix: Matrix, groups: Groups, reference: int, *, tie_correct: bool, exact: bool) -> Test:
-    """The rank-sum test, by the normal approximation without a continuity correction."""
-    sums = (exact_rank_sums if exact else binned_rank_sums)(matrix, groups, reference)
-    totals, detected, sizes = (_Sides.of(each, reference) for each in (sums.total, sums.detected, groups.sizes()))
+    """Return the rank-sum test, by the normal approximation without a continuity correction."""
+    sides, unresolved = Sides(GroupTable(4, groups.count, matrix.shape[1]), groups.sizes(), reference), 0
+    for band in (exact_rank_sums if exact else binned_rank_sums)(matrix, groups, reference):
+        sides.table.append(band.table)
+        unresolved = max(unresolved, band.unresolved)
+        del band  # before the next one is made
 
     def contrast(group: int) -> Contrast:
-        own, others = sizes[group].astype(np.float64)
+        (own, others), (lead, ties) = sides.n_cells(group).ravel(), sides.table[group][2:]
         n = own + others
-        spread = n + 1 - (sums.ties[group] / (n * (n - 1)) if tie_correct else np.zeros(matrix.shape[1]))
+        spread = n + 1 - (ties / (n * (n - 1)) if tie_correct else np.zeros(len(ties)))
         varies = spread > 1  # one odd value among equal ones gives 3
-        scores = np.where(varies, sums.lead[group], 0) / np.sqrt(own * others * np.maximum(spread, 1) / 3)
-        error = sums.unresolved.max() / (2 * (max(own, others) if reference == ALL_CELLS else others))
-        return Contrast(scores, 2 * ndtr(-np.abs(scores)), *_per_cell(totals, detected, sizes, group), float(error))
+        scores = np.where(varies, lead, 0) / np.sqrt(own * others * np.maximum(spread, 1) / 3)
+        error = unresolved / (2 * (max(own, others) if reference == ALL_CELLS else others))
+        return Contrast(scores, 2 * ndtr(-np.abs(scores)), float(error))
 
-    return contrast
+    return Test(contrast, sides)
+
+
+def _moment_sums(matrix: Matrix, groups: Groups) -> np.ndarray:
+    """Return Σx, the detections, Σd and Σd² of each group, where d is x less the gene's mean over all groups."""
+    found = grouped_moments(matrix, groups, detected=True)
+    assert found.detected is not None
+    center = found.mean[0] + ((found.mean - found.mean[0]) * found.n).sum(axis=0) / found.n.sum()
+    gaps = found.mean - center
+    return np.array([found.mean * found.n, found.detected, gaps * found.n, found.scatter + gaps**2 * found.n])
 
 
 def welch(matrix: Matrix, groups: Groups, reference: int, *, overestimate: bool) -> Test:
-    """Welch's t-test. To `overestimate` the variance, the others count as no more cells than the group has."""
-    found = grouped_moments(matrix, groups, detected=True)
-    assert found.detected is not None
-    totals, detected, sizes = (_Sides.of(x, reference) for x in (found.mean * found.n, found.detected, found.n[:, 0]))
-    center = found.mean[0] + ((found.mean - found.mean[0]) * found.n).sum(axis=0) / sizes.overall
-    shifts = _Sides.of((found.mean - center) * found.n, reference)
-    squares = _Sides.of(found.scatter + (found.mean - center) ** 2 * found.n, reference)
+    """Return Welch's t-test. To `overestimate` the variance, the others count as no more cells than the group has."""
+    sides = Sides(GroupTable(4, groups.count, matrix.shape[1]), groups.sizes(), reference)
+    for band in gene_bands(np.full(matrix.shape[1], 32 * (partials_held(matrix) + 1) * groups.count)):
+        sides.table.append(_moment_sums(matrix.take(genes=band), groups))
 
     def contrast(group: int) -> Contrast:
-        n = sizes[group][:, None].astype(np.float64)
-        offsets = shifts[group] / n
-        scatter = squares[group] - n * offsets**2
-        variances = np.where(scatter > 1e-13 * squares.overall, scatter, 0) / (n - 1)
+        n, (shifts, squares) = sides.n_cells(group), sides.sums(group, slice(2, 4))
+        offsets = shifts / n
+        scatter = squares - n * offsets**2
+        variances = np.where(scatter > 1e-13 * sides.table.overall[3], scatter, 0) / (n - 1)
         n = n[[0, 0]] if overestimate else n
         errors = variances / n
         with np.errstate(divide="ignore", invalid="ignore"):
             scores = (offsets[0] - offsets[1]) / np.sqrt(errors.sum(axis=0))
             freedom = np.nan_to_num(errors.sum(axis=0) ** 2 / (errors**2 / (n - 1)).sum(axis=0), nan=1)
         scores[np.isnan(scores)] = 0
-        return Contrast(scores, 2 * stdtr(freedom, -np.abs(scores)), *_per_cell(totals, detected, sizes, group))
+        return Contrast(scores, 2 * stdtr(freedom, -np.abs(scores)))
 
-    return contrast
+    return Test(contrast, sides)
 
 
 def logistic(matrix: Matrix, groups: Groups, reference: int) -> Test:
-    """A gene's score is its weight for the group in one model of all groups. There is no p-value."""
-    weights, described = logistic_weights(matrix, groups), welch(matrix, groups, reference, overestimate=False)
-    return lambda group: described(group)._replace(scores=weights[:, group], pvals=np.full(len(weights), np.nan))
+    """Return each gene's weight for the group, in one model of all groups, as its score. There is no p-value."""
+    weights, sides = logistic_weights(matrix, groups), welch(matrix, groups, reference, overestimate=False).sides
+    return Test(lambda group: Contrast(weights[:, group], np.full(len(weights), np.nan)), sides)
 
 
 def benjamini_hochberg(pvals: np.ndarray) -> np.ndarray:
@@ -121,5 +138,9 @@ def log2_fold_change(means: np.ndarray, log_base: float | None, plus_one: bool =
 
 
 def best_first(scores: np.ndarray, by_size: bool) -> np.ndarray:
-    """Genes from the highest score down, and in their own order where scores are equal."""
-    return np.argsort(-np.abs(scores) if by_size else -scores, kind="stable")
+    """Return the genes from the highest score down, and in their own order where scores are equal."""
+    keys = -np.abs(scores) if by_size else -scores
+    order = np.argsort(keys)  # this sort and the next are vectorised, which a stable one is not
+    keys = keys[order]
+    places = np.cumsum(np.append(False, keys[1:] > keys[:-1]))
+    return np.sort(places << 32 | order) & (2**32 - 1)

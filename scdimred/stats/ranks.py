@@ -1,5 +1,6 @@
 """Exact rank sums of groups of cells, by sorting each gene's values that are not zero."""
 
+from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -20,13 +21,14 @@ SORT_ENTRIES = 2**17  # sorted at once, in cache
 
 
 class RankSums(NamedTuple):
-    """Groups × genes, each group against a reference group or against all other cells."""
+    """The sums of a band of genes, for each group against a reference group or against all other cells.
 
-    lead: np.ndarray  # Σ sign(x − y) over the pairs of one of its cells and one of theirs: 2U − n₁n₂
-    ties: np.ndarray  # Σ (t³ − t) over the sets of t equal values among both
-    total: np.ndarray
-    detected: np.ndarray
-    unresolved: np.ndarray  # by gene: the most cells that one value is taken to tie with, but may not
+    `table` is 4 × groups × genes. It holds Σx; the detections; the lead, Σ sign(x − y) over the pairs of one of the
+    group's cells and one of the others, which is 2U − n₁n₂; and Σ (t³ − t) over the sets of t equal values among both.
+    """
+
+    table: np.ndarray
+    unresolved: int  # the most cells that one value is taken to tie with, but may not
 
 
 def tie_term(size: np.ndarray) -> np.ndarray:
@@ -66,7 +68,7 @@ def _walk(
     n_base = sizes.sum() if reference < 0 else sizes[reference]
     run_sizes = np.zeros(len(sizes))
     for gene in range(len(starts) - 1):
-        lead, ties, total, detected = out[0, gene], out[1, gene], out[2, gene], out[3, gene]
+        total, detected, lead, ties = out[0, gene], out[1, gene], out[2, gene], out[3, gene]
         first, last = starts[gene], starts[gene + 1]
         negative, positive = 0, 0
         for entry in range(first, last):
@@ -112,20 +114,22 @@ def _rank_span(pieces: list[sp.csc_matrix], sizes: np.ndarray, reference: int, o
     out[:, :, span] = sums.transpose(0, 2, 1)
 
 
-def exact_rank_sums(matrix: Matrix, groups: Groups, reference: int = ALL_CELLS) -> RankSums:
-    """Return the rank sums, in one pass for each band of genes that fits the budget. Every cell must have a group."""
-    sizes, (n, n_genes) = groups.sizes(), matrix.shape
+def _band_sums(matrix: Matrix, groups: Groups, reference: int, entries: np.ndarray) -> RankSums:
+    sizes, fits = groups.sizes(), partial(_are_pieces, (groups.count, matrix.shape[1]))
+    pieces = scan(matrix, partial(_by_gene, groups.count), per_cell=[groups.codes], label="Ranking", fits=fits)
+    table, spans = np.empty((4, groups.count, matrix.shape[1])), cut_by_weight(entries + groups.count, SORT_ENTRIES)
+    rank = partial(_rank_span, pieces, sizes, reference, table)
+    thread_map(rank, spans, task_bytes=64 * (SORT_ENTRIES + entries.max()))
+    if matrix.offset is not None:
+        table[0] += np.outer(sizes, matrix.offset)
+    return RankSums(table, 0)
+
+
+def exact_rank_sums(matrix: Matrix, groups: Groups, reference: int = ALL_CELLS) -> Iterator[RankSums]:
+    """Yield the rank sums, in one pass for each band of genes that fits the budget. Every cell must have a group."""
+    n, n_genes = matrix.shape
     entries = np.full(n_genes, n) if matrix.has_dense_blocks else gene_totals(matrix.before()).detected
     budget.require(64 * entries.max(), "Exact ranks")
-    out = np.empty((4, groups.count, matrix.shape[1]))
-    for band in gene_bands(entries * 3 * (4 + matrix.dtype.itemsize)):
-        some = matrix.take(genes=band)
-        fits = partial(_are_pieces, (groups.count, some.shape[1]))
-        pieces = scan(some, partial(_by_gene, groups.count), per_cell=[groups.codes], label="Ranking", fits=fits)
-        spans = cut_by_weight(entries[band] + groups.count, SORT_ENTRIES)
-        rank = partial(_rank_span, pieces, sizes, reference, out[:, :, band])
-        thread_map(rank, spans, task_bytes=64 * (SORT_ENTRIES + entries.max()))
-        del pieces, rank
-    if matrix.offset is not None:
-        out[2] += np.outer(sizes, matrix.offset)
-    return RankSums(out[0], out[1], out[2], out[3], np.zeros(matrix.shape[1]))
+    index_bytes = 4 * len(matrix.partitions())
+    for band in gene_bands(entries * 3 * (4 + matrix.dtype.itemsize) + 32 * groups.count + index_bytes):
+        yield _band_sums(matrix.take(genes=band), groups, reference, entries[band])

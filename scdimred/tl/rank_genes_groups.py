@@ -24,7 +24,9 @@ from ..stats.ranks import ALL_CELLS
 METHODS = ("t-test", "t-test_overestim_var", "wilcoxon", "logreg")
 CORRECTIONS = {"benjamini-hochberg": cell_tests.benjamini_hochberg, "bonferroni": cell_tests.bonferroni}
 COLUMNS = {"names": "O", "scores": "f4", "pvals": "f8", "pvals_adj": "f8", "logfoldchanges": "f4"}
-BYTES_PER_RESULT = 96  # per group and gene: the sums, the five columns and the shares
+COLUMN_BYTES, SHARE_BYTES = 32, 16  # for each group and gene: the five columns; `pts` and `pts_rest`
+WORK_BYTES = 200  # for each gene, while one group is tested
+RESULT_SHARE = 0.25  # of the budget, up to which tables list every gene
 
 
 def _position(names: list[str], name: object, groupby: str) -> int:
@@ -45,6 +47,23 @@ def _comparisons(
     others = sizes.sum() - sizes if base == ALL_CELLS else np.full(len(sizes), sizes[base])
     testable = (sizes >= 2) & (others >= 2)
     return [g for g in wanted if testable[g]], [g for g in wanted if not testable[g]], base
+
+
+def all_genes_fit(n_groups: int, n_genes: int) -> bool:
+    """Return whether a result that lists every gene for every group leaves most of the budget free."""
+    return budget.fits((COLUMN_BYTES + SHARE_BYTES) * n_groups * n_genes, RESULT_SHARE)
+
+
+def _share_tables(sides: cell_tests.Sides, labels: list[str], genes: pd.Index, listed: np.ndarray) -> dict[str, Any]:
+    """Return `pts` and `pts_rest` of the `listed` genes."""
+    shares = np.empty((2, len(labels), listed.sum()))
+
+    def fill(group: int) -> None:
+        shares[:, group] = sides.shares(group) if listed.all() else sides.shares(group)[:, listed]
+
+    thread_map(fill, range(len(labels)), task_bytes=WORK_BYTES * len(genes))
+    tables = (pd.DataFrame(table.T, index=genes[listed], columns=labels, copy=False) for table in shares)
+    return dict(zip(("pts", "pts_rest"), tables, strict=True))
 
 
 @step(
@@ -93,7 +112,8 @@ def rank_genes_groups(
     reference
         The group to compare with, or "rest" for all other cells that have a group.
     n_genes
-        Keep this many genes a group. Default: all.
+        Keep this many genes a group. Default: all. If the shares of all genes would not fit the budget, `pts`,
+        `pts_rest` and `ambient_share` then hold only the genes that some group keeps.
     rankby_abs
         Order the genes by the size of their score, whatever its sign.
     pts
@@ -129,7 +149,11 @@ def rank_genes_groups(
         raise InputError(
             f"There are {len(var)} genes to test, and {sizes.sum()} cells with a value in obs[{groupby!r}]."
         )
-    budget.require(BYTES_PER_RESULT * len(tested) * len(var), f"Testing {len(var)} genes in {len(tested)} groups")
+    length = min(int(n_genes or len(var)), len(var))
+    n_listed = len(var) if all_genes_fit(len(tested), len(var)) else min(length * len(tested), len(var))
+    result_bytes = len(tested) * (COLUMN_BYTES * length + SHARE_BYTES * n_listed * pts)
+    purpose = f"Keeping {length} marker genes (see n_genes=) for each of {len(tested)} groups"
+    budget.require(result_bytes / 0.6 + WORK_BYTES * len(var), purpose)  # the rest is for the sums
     if skipped:
         log.warning(f"Not tested, as a side has under 2 cells: {groupby} {', '.join(names[g] for g in skipped)}.")
     if n_left_out := adata.n_obs - int(sizes.sum()):
@@ -146,44 +170,42 @@ def rank_genes_groups(
     numbers[slice(len(names)) if base == ALL_CELLS else base] = len(tested)
     numbers[tested] = np.arange(len(tested))
     codes = numbers[codes]
-    ambient = ambient_shares(adata, codes, [names[group] for group in tested]) if tested else None
-    matrix, sides = matrix.take(codes >= 0), Groups(codes[codes >= 0], int(codes.max()) + 1)
+    matrix, compared = matrix.take(codes >= 0), Groups(codes[codes >= 0], int(codes.max()) + 1)
     base = base if base == ALL_CELLS else len(tested)
     exact = matrix.shape[0] <= cell_tests.EXACT_CELLS if exact is None else exact
 
     genes, labels = var.index.to_numpy(object), [names[group] for group in tested]
-    length = min(int(n_genes or len(genes)), len(genes))
-    result: dict[str, Any] = {key: np.recarray(length, [(g, kind) for g in labels]) for key, kind in COLUMNS.items()}
-    shares, errors = np.empty((2, len(labels), len(genes))), [0.0]
+    result: dict[str, Any] = {}  # a table without columns cannot be stored
+    errors, listed = [0.0], np.full(len(genes), n_listed == len(genes))
 
     def report(group: int) -> float:
-        found = test(group)
+        found = test.contrast(group)
         order = cell_tests.best_first(found.scores, rankby_abs)[:length]
         adjusted = CORRECTIONS[corr_method](found.pvals)
-        change = cell_tests.log2_fold_change(found.means, held.log_base, plus_one=held.logarithm != "log")
+        change = cell_tests.log2_fold_change(test.sides.means(group), held.log_base, held.logarithm != "log")
         for key, values in zip(COLUMNS, (genes, found.scores, found.pvals, adjusted, change), strict=True):
             result[key][labels[group]] = values[order]
-        shares[:, group] = found.shares
+        listed[order] = True
         return found.auc_error
 
     if tested:
         if method == "wilcoxon":
-            test = cell_tests.wilcoxon(matrix, sides, base, tie_correct=tie_correct, exact=exact)
+            test = cell_tests.wilcoxon(matrix, compared, base, tie_correct=tie_correct, exact=exact)
         elif method == "logreg":
-            test = cell_tests.logistic(matrix, sides, base)
+            test = cell_tests.logistic(matrix, compared, base)
         else:
-            test = cell_tests.welch(matrix, sides, base, overestimate=method != "t-test")
-        errors = thread_map(report, range(len(tested)))
+            test = cell_tests.welch(matrix, compared, base, overestimate=method != "t-test")
+        result = {key: np.recarray(length, [(label, kind) for label in labels]) for key, kind in COLUMNS.items()}
+        errors = thread_map(report, range(len(tested)), task_bytes=WORK_BYTES * len(genes))
         if pts and detections is not expression.matrix:
-            on_counts = cell_tests.welch(detections.take(codes >= 0, mask), sides, base, overestimate=False)
-            shares = np.stack([on_counts(group).shares for group in range(len(tested))], axis=1)
-    else:
-        result = {}  # a table without columns cannot be stored
-    for key, table in zip(("pts", "pts_rest"), shares, strict=True):
-        if pts and tested:
-            result[key] = pd.DataFrame(table.T, index=var.index, columns=labels, copy=False)
-    if ambient is not None:
-        result["ambient_share"] = ambient
+            del test
+            test = cell_tests.welch(detections.take(codes >= 0, mask), compared, base, overestimate=False)
+        if pts:
+            result |= _share_tables(test.sides, labels, var.index, listed)
+        del test
+        wanted = np.ones(adata.n_vars, bool) if listed.all() else adata.var_names.isin(genes[listed])
+        if (ambient := ambient_shares(adata, codes, labels, wanted)) is not None:
+            result["ambient_share"] = ambient
     params = {"groupby": groupby, "reference": str(reference), "method": method, "use_raw": from_raw}
     params |= {"layer": expression.layer, "corr_method": corr_method}
     if method == "wilcoxon":

@@ -162,7 +162,7 @@ def test_statistics_and_subsets_equal_numpy(chain):
         parts = [x[GROUPS.codes == group] for group in range(3)]
         close(moments(matrix, GROUPS).variance(), [each.var(axis=0, ddof=1) for each in parts])
         close(scatters(matrix, GROUPS)[0][1].scatter / (len(parts[1]) - 1), np.cov(parts[1].T))
-        for sums in (grouped_sums(matrix, GROUPS), exact_rank_sums(matrix, GROUPS).total):
+        for sums in (grouped_sums(matrix, GROUPS), next(exact_rank_sums(matrix, GROUPS)).table[0]):
             close(sums, [each.sum(axis=0) for each in parts], atol=1e-4)
 
 

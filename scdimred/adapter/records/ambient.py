@@ -12,11 +12,11 @@ from ..values.expression import find_counts
 LIKELY_AMBIENT = 0.5  # the share from which a marker is flagged
 
 
-def ambient_shares(adata: AnnData, codes: np.ndarray, names: list[str]) -> pd.DataFrame | None:
+def ambient_shares(adata: AnnData, codes: np.ndarray, names: list[str], genes: np.ndarray) -> pd.DataFrame | None:
     """Return the shares as genes × groups, from one pass; None without a record of ambient RNA, or without counts.
 
-    `codes` gives each cell's place in `names`; cells with any other code are left out. Each cell is taken to hold as
-    much ambient RNA as an empty droplet of its sample.
+    `codes` gives each cell's place in `names`; cells with any other code are left out. `genes` is a mask. Each cell is
+    taken to hold as much ambient RNA as an empty droplet of its sample.
     """
     if "call_cells" not in adata.uns or "ambient" not in adata.varm:
         return None
@@ -27,7 +27,7 @@ def ambient_shares(adata: AnnData, codes: np.ndarray, names: list[str]) -> pd.Da
     grouped = (codes >= 0) & (codes < len(names))
     columns = pd.Index(unfiltered["sample"]).get_indexer(sample_names)[samples.codes]  # −1 for a filtered sample
     n_cells = cross_table(Groups(columns, len(unfiltered)), Groups(np.where(grouped, codes, -1), len(names)))
-    expected = np.asarray(adata.varm["ambient"]) @ (unfiltered["ambient_counts"].to_numpy()[:, None] * n_cells)
-    observed = grouped_sums(counts.matrix.take(grouped), Groups(codes[grouped], len(names))).T
+    expected = np.asarray(adata.varm["ambient"])[genes] @ (unfiltered["ambient_counts"].to_numpy()[:, None] * n_cells)
+    observed = grouped_sums(counts.matrix.take(grouped, genes), Groups(codes[grouped], len(names))).T
     shares = np.minimum(expected / np.maximum(observed, 1), 1)
-    return pd.DataFrame(shares.astype(np.float32), index=adata.var_names, columns=names)
+    return pd.DataFrame(shares.astype(np.float32), index=adata.var_names[genes], columns=names)

@@ -14,6 +14,7 @@ from ...adapter.values.matrices import element_of
 from ...engine.progress import log
 from ...preprocessing.tfidf import LogTfidf
 from ...stats.totals import MIN_GENES
+from ...tl.rank_genes_groups import all_genes_fit
 from .steps import Step
 
 N_TOP_GENES = 2000
@@ -23,6 +24,7 @@ MOST_DROPPED = 0.05  # of the cells: past that, few genes are the mark of a type
 CELLS_PER_PC, FEWEST_PCS = 100, 30  # for the graph: the later components of a small data set are mostly noise
 SMALLEST_BATCH = 20  # that votes on variable genes
 MARKERS = {"method": "wilcoxon", "pts": True, "use_raw": False}
+FEW_MARKERS = 100  # kept for each cluster, where a list of all genes would not fit the budget
 # For peaks, the usual choices of Signac and ArchR: components 2 to 30 of a truncated SVD, compared by their angle.
 LSI = {"zero_center": False, "max_depth_correlation": 0.75, "tol": 1e-2}
 LSI_COMPONENTS, FEWEST_CELLS_A_PEAK, MARKER_PEAKS = 30, 10, 2000
@@ -173,4 +175,8 @@ def _markers(clusters: str, adata: AnnData) -> Arguments:
         held = found.held  # for Pearson residuals, the logged counts
     if not testable or not (held.kind == "log" or held.logarithm):
         return None
-    return {"n_genes": MARKER_PEAKS} if held.kind == LogTfidf.yields else {}
+    limit = {"n_genes": MARKER_PEAKS} if held.kind == LogTfidf.yields else {}
+    if all_genes_fit(adata.obs[clusters].nunique(), limit.get("n_genes", adata.n_vars)):
+        return limit
+    log.info(f"Only the top {FEW_MARKERS} markers of each cluster are kept, since more would not fit the budget.")
+    return {"n_genes": FEW_MARKERS}
