@@ -1,5 +1,6 @@
 """The default run as a command, imports and outputs included, beside a script that gets as far with brisc."""
 
+import json
 import tempfile
 from pathlib import Path
 
@@ -13,8 +14,11 @@ STAGE = "scdimred run"
 
 @contender("scdimred", warm_up=False)
 def ours(data, clock):
-    with tempfile.TemporaryDirectory() as folder, clock(STAGE):
-        scdimred("run", data, "--labels", "cell_type", "--out", folder)
+    with tempfile.TemporaryDirectory() as folder:
+        with clock(STAGE):
+            scdimred("run", data, "--labels", "cell_type", "--out", folder)
+        metrics = json.loads(Path(folder, "metrics.json").read_text())
+    return {"passes": metrics["passes"], "GB read": metrics["bytes_read"] / 1e9}
 
 
 @contender("brisc", BRISC, warm_up=False)

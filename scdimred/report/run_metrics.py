@@ -2,7 +2,9 @@
 
 from typing import Any, TypedDict
 
-StepRecord = dict[str, Any]  # a step's name, arguments, seed, seconds and peak memory, and the shape that it left
+StepRecord = dict[
+    str, Any
+]  # a step's name, arguments, seed, seconds, peak memory and reads, and the shape that it left
 
 
 class RunProvenance(TypedDict):
@@ -30,4 +32,6 @@ class Metrics(TypedDict, total=False):
     notices: list[str]
     provenance: RunProvenance
     returned: dict[str, Any]
+    passes: float
+    bytes_read: int
     files: list[str]

@@ -18,6 +18,7 @@ from distributed import Client, Future, KilledWorker
 from ..checkpoints import Rows
 from ..merge_tree import MergeTree, Node, Partial
 from ..progress import Progress, log
+from ..read_meter import note_read
 from .broadcast import Broadcast
 from .worker import SharedObjects, merge_outcomes, reduce_subtree
 
@@ -104,6 +105,8 @@ def reduce_on_cluster(
                 future.release()
                 for leaf, rows in outcome.rows.items():
                     deliver(leaf, rows)
+                for reads in outcome.reads:
+                    note_read(reads.passes, reads.n_bytes)
                 tree.add(index, outcome.total, level)
                 progress.advance(len(outcome.rows))
                 last_worker |= outcome.workers

@@ -13,6 +13,7 @@ import psutil
 from ...errors import InputError
 from .. import budget
 from ..merge_tree import MergeTree
+from ..read_meter import Reads, counting_reads
 from ..settings import settings
 from ..threads import thread_map
 from .broadcast import TaskUnpickler
@@ -34,6 +35,7 @@ class Outcome(NamedTuple):
     total: Any
     rows: dict[int, Any]
     workers: dict[int, str]
+    reads: list[Reads]
 
 
 class SharedObjects:
@@ -99,12 +101,12 @@ def reduce_subtree(leaves: range, pickled: bytes, shared: SharedObjects) -> Outc
         _postpone_cache_expiry()
         return on_worker(rows) if on_worker else rows
 
-    with admission:
+    with admission, counting_reads() as reads:
         rows = {leaf: thread_map(run, [index])[0] for index, leaf in enumerate(leaves)}
-    return Outcome(tree.root(), rows, dict.fromkeys(leaves, worker.address))
+    return Outcome(tree.root(), rows, dict.fromkeys(leaves, worker.address), [reads])
 
 
 def merge_outcomes(merge: Callable[[Any, Any], Any], left: Outcome, right: Outcome) -> Outcome:
     """Merge two sibling subtrees. `merge` may work in place and dask may need `left` again, so it gets a copy."""
     (total,) = thread_map(lambda copy: merge(copy, right.total), [deepcopy(left.total)])
-    return Outcome(total, left.rows | right.rows, left.workers | right.workers)
+    return Outcome(total, left.rows | right.rows, left.workers | right.workers, left.reads + right.reads)

@@ -12,6 +12,7 @@ import h5py
 import numpy as np
 from isal import isal_zlib
 
+from ...engine.read_meter import note_read
 from ...errors import InputError
 from ...matrix.block import Buffers
 from ...matrix.source import BLOCK_ENTRIES, CsrSource, DenseSource, Vector
@@ -23,12 +24,24 @@ from .input_file import InputFile, PlainVector
 SHUFFLE, DEFLATE = h5py.h5z.FILTER_SHUFFLE, h5py.h5z.FILTER_DEFLATE
 
 
+class _MeteredDataset:
+    """A dataset whose slices count as reads, at its mean compression, since h5py does not say what it read."""
+
+    def __init__(self, dataset: h5py.Dataset) -> None:
+        self._dataset, self._ratio = dataset, dataset.id.get_storage_size() / max(dataset.nbytes, 1)
+
+    def __getitem__(self, index: slice | tuple[slice, slice]) -> np.ndarray:
+        values = self._dataset[index]
+        note_read(n_bytes=int(values.nbytes * self._ratio))
+        return values
+
+
 @contextmanager
-def _open_dataset(file: InputFile, name: str) -> Iterator[h5py.Dataset]:
+def _open_dataset(file: InputFile, name: str) -> Iterator[_MeteredDataset]:
     file.check_unchanged()
     with open_hdf5(file.path) as opened:
         try:
-            yield opened[name]
+            yield _MeteredDataset(opened[name])
         except OSError as error:
             raise InputError(f"{file.path}: {name} cannot be read: {error}. Copy or write it again.") from error
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from ...engine.read_meter import note_read
 from ...errors import InputError
 from ...matrix.block import Buffers
 from ...matrix.source import Read, Vector
@@ -39,6 +40,7 @@ class InputFile:
 
         def read_into(offset: int, out: np.ndarray) -> None:
             rest = out.view(np.uint8)
+            note_read(n_bytes=len(rest))
             while len(rest):
                 count = os.preadv(file.fileno(), [rest.data], offset)
                 if not count:

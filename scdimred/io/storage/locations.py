@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, suppress
+from contextvars import copy_context
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from isal import isal_zlib
 
+from ...engine.read_meter import note_read
 from ...errors import InputError, import_extra
 from ...matrix.block import Buffers
 from .input_file import InputFile
@@ -120,6 +122,7 @@ class FolderLocation(Location):
                 out, filled = buffers.get("bytes", max(stop - start, 0), np.uint8), 0
                 while filled < len(out) and (count := os.preadv(descriptor, [out[filled:].data], start + filled)):
                     filled += count
+                note_read(n_bytes=filled)
                 return out[:filled]
             except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
                 self._check_folder(key.rpartition("/")[0])
@@ -268,7 +271,8 @@ class UrlLocation(Location):
             answer = store.get(key, options=options)
             if answer.meta["last_modified"].timestamp() * 1e9 > self._opened_at:
                 raise self.changed(key)
-            return answer.bytes()
+            note_read(n_bytes=len(content := answer.bytes()))
+            return content
 
         found = self._request(key, get)
         return None if found is None else np.frombuffer(found, np.uint8)
@@ -292,7 +296,10 @@ class UrlLocation(Location):
 
         try:
             yield FileReader(
-                read, lambda key, part: prefetched.append((key, part, pool.submit(self._fetch, key, part)))
+                read,
+                lambda key, part: prefetched.append(
+                    (key, part, pool.submit(copy_context().run, self._fetch, key, part))
+                ),
             )
         finally:
             pool.shutdown(wait=False, cancel_futures=True)

@@ -14,10 +14,10 @@ from ...engine.locks import ForkSafeLock
 from ...files.results import write_result
 from ...files.writing import write
 from ...io.delimited import write_csv
-from ...report.run_metrics import Metrics
+from ...report.run_metrics import Metrics, StepRecord
 from ..resume.state import State
 from .output_folder import METRICS, RESULT
-from .run_record import json_safe
+from .run_record import json_safe, measured
 
 _drawing = ForkSafeLock()  # matplotlib has one style for the whole process, which a report changes and puts back
 
@@ -27,14 +27,19 @@ def write_outputs(state: State, metrics: Metrics, folder: Path, with_result: boo
     returned = {name: _save_returned(value, folder, name) for name, value in state.returned.items()}
     metrics = json_safe(metrics | {"returned": returned})
     state.adata.uns["scdimred"] = {**state.adata.uns.get("scdimred", {}), "run": json.dumps(metrics)}
+    saving: StepRecord = {}  # fingerprinting may read the input
     if with_result:
         from ...report.page import write_report  # matplotlib is slow to import
         from ...report.tables import write_tables
 
-        write_result(state.adata, folder / RESULT)
+        with measured(saving):
+            write_result(state.adata, folder / RESULT)
         write_tables(own := _own_results(state, metrics), metrics, folder)
         with _drawing.lock:
             write_report(own, metrics, folder)
+    records = [*state.records, saving]
+    metrics["passes"] = round(sum(each.get("passes", 0) for each in records), 3)
+    metrics["bytes_read"] = sum(each.get("bytes_read", 0) for each in records)
     metrics["files"] = sorted(each.name for each in folder.iterdir() if not each.name.startswith("."))
     (folder / METRICS).write_text(json.dumps(metrics, indent=2) + "\n")
     return metrics

@@ -16,6 +16,7 @@ import numpy as np
 import psutil
 
 from ...engine.progress import log
+from ...engine.read_meter import counting_reads
 from ...engine.settings import settings
 from ...report.run_metrics import RunProvenance, StepRecord
 from ..config.model import Config, general_keys
@@ -53,7 +54,7 @@ def _process_peak() -> int:
 
 @contextmanager
 def measured(record: StepRecord) -> Iterator[None]:
-    """Record the `seconds` and `peak_memory` of the block. A peak below the process's earlier one is sampled."""
+    """Record the time, peak memory and reads of the block. A peak below the process's earlier one is sampled."""
     process, finished = psutil.Process(), threading.Event()
     started, earlier_peak, peak = time.monotonic(), _process_peak(), process.memory_info().rss
 
@@ -64,9 +65,11 @@ def measured(record: StepRecord) -> Iterator[None]:
 
     threading.Thread(target=sample, daemon=True).start()
     try:
-        yield
+        with counting_reads() as reads:
+            yield
     finally:
         finished.set()
+    record |= {"passes": round(reads.passes, 3), "bytes_read": reads.n_bytes}
     record["seconds"] = round(time.monotonic() - started, 4)
     record["peak_memory"] = _process_peak() if _process_peak() > earlier_peak else max(peak, process.memory_info().rss)
 
