@@ -1,6 +1,6 @@
 """Highly variable genes, in the flavours of Seurat, Cell Ranger and Pearson residuals, with scanpy's columns."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import starmap
 from typing import NamedTuple, Self
@@ -15,7 +15,7 @@ from ..matrix.matrix import Matrix
 from ..preprocessing.fitted import Fitted, check_genes
 from ..preprocessing.pearson import PearsonModel
 from ..stats.grouped import grouped_moments
-from ..stats.moments import Groups, clipped_sums, moments
+from ..stats.moments import Groups, Moments, clipped_sums, moments
 
 NORMAL_MAD = 0.6744897501960817
 OF_COUNTS = ("seurat_v3", "seurat_v3_paper", "pearson_residuals")
@@ -76,6 +76,25 @@ def _waves(matrix: Matrix, batches: Groups) -> Iterator[tuple[Matrix, Groups]]:
         yield matrix.take(inside), Groups(batches.codes[inside] - some.start, some.stop - some.start)
 
 
+def dispersions_by_batch(
+    waves: Iterable[Moments], n_genes: int, flavor: str, n_top: int | None, cutoffs: Cutoffs, n_bins: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the batches' average of `binned_dispersions`, how many batches choose each gene, and which genes vary."""
+    sums, silent = np.zeros((2, 3, n_genes))  # NaN has no say; a gene that a batch lacks counts as 0
+    votes, varies, n_batches = np.zeros(n_genes, np.int64), np.zeros(n_genes, bool), 0
+    for found in waves:
+        varies, n_batches = varies | (found.scatter > 0).any(axis=0), n_batches + len(found.n)
+        for mean, scatter, n in zip(found.mean, found.scatter, found.n, strict=True):
+            if len(expressed := np.flatnonzero(mean > 0)):
+                own = binned_dispersions(mean[expressed], scatter[expressed] / (n - 1), flavor, n_bins)
+                for total, missing, values in zip(sums, silent, own, strict=True):
+                    total[expressed] += np.where(unknown := np.isnan(values), 0, values)
+                    missing[expressed[unknown]] += 1
+                least = np.sort(own[2][~np.isnan(own[2])])[::-1][:n_top].min(initial=np.inf)
+                votes[expressed] += own[2] >= least if n_top else cutoffs.passed(own[0], own[2])
+    return sums / np.where(silent < n_batches, n_batches - silent, np.nan), votes, varies
+
+
 def by_dispersion(
     matrix: Matrix,
     flavor: str,
@@ -92,19 +111,10 @@ def by_dispersion(
         means, dispersions, scores = binned_dispersions(found.mean, found.variance(), flavor, n_bins)
         varies, keys, extra = found.scatter > 0, [-scores], {}
     else:
-        sums, silent = np.zeros((2, 3, n_genes))  # NaN has no say; a gene that a batch lacks counts as 0
-        votes, varies = np.zeros(n_genes, np.int64), np.zeros(n_genes, bool)
-        for found in starmap(grouped_moments, _waves(matrix, batches)):
-            varies |= (found.scatter > 0).any(axis=0)
-            for mean, scatter, n in zip(found.mean, found.scatter, found.n, strict=True):
-                if len(expressed := np.flatnonzero(mean > 0)):
-                    own = binned_dispersions(mean[expressed], scatter[expressed] / (n - 1), flavor, n_bins)
-                    for total, missing, values in zip(sums, silent, own, strict=True):
-                        total[expressed] += np.where(unknown := np.isnan(values), 0, values)
-                        missing[expressed[unknown]] += 1
-                    least = np.sort(own[2][~np.isnan(own[2])])[::-1][:n_top].min(initial=np.inf)
-                    votes[expressed] += own[2] >= least if n_top else cutoffs.passed(own[0], own[2])
-        means, dispersions, scores = sums / np.where(silent < batches.count, batches.count - silent, np.nan)
+        waves = starmap(grouped_moments, _waves(matrix, batches))
+        (means, dispersions, scores), votes, varies = dispersions_by_batch(
+            waves, n_genes, flavor, n_top, cutoffs, n_bins
+        )
         keys = [-votes, -scores]
         extra = {"highly_variable_nbatches": votes, "highly_variable_intersection": votes == batches.count}
     chosen = _best(n_top, varies, *keys) if n_top else cutoffs.passed(means, scores) & varies
