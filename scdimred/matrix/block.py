@@ -96,21 +96,32 @@ def _take(
     out_indices: np.ndarray,
     out_data: np.ndarray,
 ) -> None:
-    filled = np.uint64(0)
+    filled, all_kept = np.uint64(0), True
     out_indptr[0] = 0
     for number in range(len(rows)):
         start, stop = indptr[rows[number]], indptr[rows[number] + 1]
         genes, values = indices[start:stop], data[start:stop]
-        if len(new_index):
+        to_genes, to_values = out_indices[filled:], out_data[filled:]
+        if not len(new_index):
+            for entry in range(len(genes)):
+                to_genes[entry] = genes[entry]
+        elif all_kept:  # the last row lost nothing, as is usual after a filter of rare genes
+            signs = np.int32(0)
+            for entry in range(len(genes)):
+                to_genes[entry] = gene = new_index[genes[entry]]
+                signs = np.int32(signs | gene)
+            all_kept = bool(signs >= 0)
+        if all_kept:
+            for entry in range(len(genes)):
+                to_values[entry] = values[entry]
+            filled += np.uint64(len(genes))
+        else:
+            kept = np.uint64(0)
             for entry in range(len(genes)):  # always write, and advance only on a kept gene: no branch to mispredict
                 gene = new_index[genes[entry]]
-                out_indices[filled], out_data[filled] = gene, values[entry]
-                filled += np.uint64(gene >= 0)
-        else:
-            to_genes, to_values = out_indices[filled:], out_data[filled:]
-            for entry in range(len(genes)):
-                to_genes[entry], to_values[entry] = genes[entry], values[entry]
-            filled += np.uint64(len(genes))
+                to_genes[kept], to_values[kept] = gene, values[entry]
+                kept += np.uint64(gene >= 0)
+            filled, all_kept = filled + kept, bool(kept == len(genes))
         out_indptr[number + 1] = filled
 
 

@@ -20,6 +20,7 @@ class _Joined(Source):
     def __init__(self, inner: Source, step: int) -> None:
         self.name, self.shape, self.dtype, self.sparse = inner.name, inner.shape, inner.dtype, inner.sparse
         self.reader_bytes, self._inner, self._step = inner.reader_bytes, inner, step
+        self.inputs = inner.inputs
 
     def partition_bounds(self) -> np.ndarray:
         return np.append(self._inner.partition_bounds()[:-1][:: self._step], self.shape[0])

@@ -8,6 +8,7 @@ from typing import Self
 
 import numpy as np
 
+from ..engine.read_meter import note_read
 from ..engine.threads import spans
 from ..errors import InputError
 from .block import ALL_GENES, Block, Buffers, all_finite, filled, take
@@ -43,6 +44,7 @@ class Matrix:
     stats: StatsCache = field(default_factory=StatsCache, repr=False)
     cache: BlockCache | None = field(default=None, repr=False)
     describe: Callable[[int, int], str] | None = field(default=None, repr=False)  # names an entry of the source
+    listeners: tuple[Operation, ...] = field(default=(), repr=False)  # are shown each block before the transforms
 
     @classmethod
     def of(cls, source: Source, values: str | None = None) -> Self:
@@ -70,6 +72,11 @@ class Matrix:
     @property
     def keeps_zeros(self) -> bool:
         return self.offset is None and not self.has_dense_blocks
+
+    @property
+    def is_in_source_order(self) -> bool:
+        """Whether the rows and genes keep the source's order, and no row is repeated."""
+        return all(bool((each[1:] > each[:-1]).all()) for each in (self.row_numbers(), self.gene_numbers()))
 
     @property
     def depth_factors(self) -> np.ndarray | None:
@@ -100,7 +107,7 @@ class Matrix:
 
     def astype(self, dtype: np.typing.DTypeLike) -> Self:
         """Return the Matrix read and transformed in another type. Integers suit only one without transforms."""
-        return self if dtype == self.dtype else replace(self, dtype=np.dtype(dtype), cache=None)
+        return self if dtype == self.dtype else replace(self, dtype=np.dtype(dtype), cache=None, listeners=())
 
     def cached(self, allowance: float) -> Self:
         """Return a Matrix that keeps up to `allowance` bytes of what its first scan reads, for later scans."""
@@ -118,6 +125,7 @@ class Matrix:
             transforms=tuple(each.take(EVERYTHING if some_rows is None else rows, genes) for each in self.transforms),
             stats=self.stats.take(some_rows, some_genes),
             cache=None,
+            listeners=(),
         )
 
     def pilot_rows(self, n_runs: int = 32, run_rows: int = 16) -> np.ndarray:
@@ -176,13 +184,15 @@ class Matrix:
         repeats = not np.diff(rows).all()
         for first, block in self.source.blocks(rows, self.dtype):
             here = slice(done, done := int(np.searchsorted(rows, first + block.n_rows)))
+            if self.source.inputs:
+                note_read(passes=block.n_rows / self.source.shape[0])
             if self.genes is not None or repeats or here.stop - here.start != block.n_rows:
                 block = take(block, rows[here] - first, new_index, buffers)
             if self.finite and self.source.dtype.kind == "f" and not all_finite(block.data):
                 entry = int(np.isfinite(block.data).argmin())
                 row, gene = block.locate(entry)
                 raise NotFiniteError(float(block.data[entry]), int(rows[here][row]), int(self.gene_numbers()[gene]))
-            for operation in operations:
+            for operation in (*self.listeners, *operations):
                 operation(block, here)
             yield here, block
 

@@ -1,6 +1,7 @@
 """One pass over a Matrix: the only way that statistics read it."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,7 +12,9 @@ from ..engine import budget
 from ..engine.reduce import Task, tree_reduce
 from ..engine.scratch import ScratchArray
 from ..errors import InputError
+from .gene_copy import GeneCopy
 from .matrix import Matrix, NotFiniteError
+from .riders import Feed, join_pass
 from .transforms import Index
 
 
@@ -45,15 +48,20 @@ def scan(
     output. `function` and `merge` may travel to a cluster: use module-level functions and `functools.partial`.
     `partial_bytes` is the size of one partial, and `work_bytes` whatever else a call holds. Where the result goes
     to a kernel, which checks no bounds, `fits(partial)` must check the shapes of a partial that a checkpoint gives.
+    In a run, the pass may also do work for later steps: see `riders.py`.
     """
     partitions = matrix.partitions() or [slice(0, 0)]
     task_bytes = matrix.source.reader_bytes + partial_bytes + work_bytes
     budget.require(task_bytes + partial_bytes * (len(partitions) - 1).bit_length(), label or "Reading the matrix")
+    copy, riders = join_pass(matrix, n_partials=1 + len(partitions).bit_length())
+    task_bytes += sum(each.partial_bytes + each.work_bytes for each in riders)
+    partial_bytes += sum(each.partial_bytes for each in riders)
 
     def task(number: int) -> Task:
         positions = partitions[number]
         columns = (None if column is None else column[positions] for column in per_cell)
-        return partial(_call, function, bool(into), matrix.partition(positions), *columns)
+        extras = [(r.start, r.matrix.partition(positions), *(each[positions] for each in r.per_cell)) for r in riders]
+        return partial(_call, function, bool(into), copy, extras, matrix.partition(positions), *columns)
 
     def deliver(number: int, arrays: Sequence[np.ndarray]) -> None:
         for output, array in zip(into, arrays, strict=True):
@@ -65,16 +73,16 @@ def scan(
 
     scratch = [output if isinstance(output, ScratchArray) else None for output in into]
     try:
-        return tree_reduce(
+        total = tree_reduce(
             len(partitions),
             task,
-            merge,
+            partial(_merge_with_riders, merge) if riders else merge,
             deliver,
             label=label,
             task_bytes=task_bytes + partial_bytes,
             partial_bytes=0 if into else partial_bytes,
             on_worker=on_worker if any(scratch) else None,
-            fits=fits,
+            fits=(lambda both: fits(both[0])) if riders and fits else fits,
         )
     except NotFiniteError as error:
         value, row, gene = error.args
@@ -82,11 +90,29 @@ def scan(
             f"{matrix.source.name} holds {'NaN' if np.isnan(value) else value} at {matrix.name_entry(row, gene)}. "
             "Correct it, or leave that cell or gene out."
         ) from None
+    if riders:
+        total, results = total
+        for rider, result in zip(riders, results, strict=True):
+            rider.finish(result)
+    return total
 
 
-def _call(function: Callable[..., Any], has_rows: bool, *arguments: Any) -> tuple[Any, Sequence[np.ndarray]]:
-    result = function(*arguments)
-    return (result[0], result[1:]) if has_rows else (result, ())
+def _call(
+    function: Callable[..., Any], has_rows: bool, copy: GeneCopy, riders: list[Any], part: Matrix, *columns: Any
+) -> tuple[Any, Sequence[np.ndarray]]:
+    """Run one task. With riders, its partial result is a pair: the function's, and a tuple of theirs."""
+    feeds = tuple(Feed(part, *rider) for rider in riders)
+    part = replace(copy.substitute(part), listeners=feeds)
+    result = function(part, *columns)
+    total, rows = (result[0], result[1:]) if has_rows else (result, ())
+    if any(feed.n_done < part.shape[0] for feed in feeds):  # the function read from a cache, or stopped early
+        for _ in part.before().blocks():
+            pass
+    return ((total, tuple(feed.gatherer.result() for feed in feeds)) if feeds else total), rows
+
+
+def _merge_with_riders(merge: Callable[[Any, Any], Any], left: Any, right: Any) -> tuple[Any, Any]:
+    return merge(left[0], right[0]), add(left[1], right[1])
 
 
 def _write_to_scratch(outputs: Sequence[ScratchArray | None], rows: Index, arrays: Sequence[np.ndarray]) -> list[Any]:

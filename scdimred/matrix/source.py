@@ -16,6 +16,7 @@ from .block import Block, Buffers, has_repeats, sparsify, survey_indices
 
 BLOCK_ENTRIES = 2**19  # large enough to hide Python's overhead, small enough to stay in cache
 BLOCK_ROWS = 4096
+SKIPPED_ENTRIES = 2**14  # between two wanted rows; reading past more than this costs more than starting a new block
 PARTITION_ROWS = 2**14
 
 Read = Callable[[int, int], np.ndarray]
@@ -126,11 +127,13 @@ class CsrSource(Source):
     def blocks(self, rows: np.ndarray, dtype: np.dtype) -> Iterator[tuple[int, Block]]:
         first, buffers = int(rows[0]), Buffers()
         offsets = self.offsets(first, int(rows[-1]) + 1)
+        gaps = offsets[rows[1:] - first] - offsets[rows[:-1] - first + 1]
+        breaks = np.append(rows[:-1][gaps > SKIPPED_ENTRIES], rows[-1]) + 1
 
         def stop_after(row: int) -> int:
             last_entry = offsets[row - first] + (self.block_entries or BLOCK_ENTRIES)
             full = int(np.searchsorted(offsets, last_entry, side="right")) - 1
-            return min(first + full, row + BLOCK_ROWS)
+            return min(first + full, row + BLOCK_ROWS, int(breaks[np.searchsorted(breaks, row, side="right")]))
 
         with self.indices.open() as read_indices, self.data.open() as read_data:
             for start, stop in runs(rows, stop_after):

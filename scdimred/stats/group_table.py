@@ -10,7 +10,7 @@ class GroupTable:
     """Several sums for each group and gene. They go to scratch if they would take much of the budget."""
 
     def __init__(self, n_sums: int, n_groups: int, n_genes: int) -> None:
-        self._in_memory = budget.fits(8 * n_sums * n_groups * n_genes + budget.held() / 4, IN_MEMORY_SHARE)
+        self._in_memory = 8 * n_sums * n_groups * n_genes <= IN_MEMORY_SHARE * (budget.usable() - budget.held())
         self._bands: list[np.ndarray | ScratchArray] = []
         self.overall = np.empty((n_sums, 0))  # sums × genes, over all groups
 

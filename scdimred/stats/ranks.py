@@ -14,7 +14,7 @@ from ..matrix.matrix import Matrix
 from ..matrix.scan import scan
 from .bands import cut_by_weight, gene_bands
 from .moments import Groups
-from .totals import gene_totals
+from .totals import detected_at_most
 
 ALL_CELLS = -1  # as a reference
 SORT_ENTRIES = 2**17  # sorted at once, in cache
@@ -128,7 +128,7 @@ def _band_sums(matrix: Matrix, groups: Groups, reference: int, entries: np.ndarr
 def exact_rank_sums(matrix: Matrix, groups: Groups, reference: int = ALL_CELLS) -> Iterator[RankSums]:
     """Yield the rank sums, in one pass for each band of genes that fits the budget. Every cell must have a group."""
     n, n_genes = matrix.shape
-    entries = np.full(n_genes, n) if matrix.has_dense_blocks else gene_totals(matrix.before()).detected
+    entries = np.full(n_genes, n) if matrix.has_dense_blocks else detected_at_most(matrix.before())
     budget.require(64 * entries.max(), "Exact ranks")
     index_bytes = 4 * len(matrix.partitions())
     for band in gene_bands(entries * 3 * (4 + matrix.dtype.itemsize) + 32 * groups.count + index_bytes):

@@ -135,6 +135,41 @@ def test_workers_and_bands_of_genes_change_no_bit(options):
         np.testing.assert_array_equal(adata.uns["a"][field], adata.uns["b"][field])
 
 
+@pytest.mark.parametrize("n_groups", [3, 60])
+def test_binned_ranks_over_many_tiles_and_stripes_equal_scipy(n_groups, monkeypatch):
+    for name, value in {"MOST_TILE_ENTRIES": 30_000, "STRIPE_GENES": 20, "FEWEST_STRIPE_ENTRIES": 3}.items():
+        monkeypatch.setattr(f"scdimred.stats.binned_ranks.{name}", value)
+    monkeypatch.setattr("scdimred.matrix.source.BLOCK_ENTRIES", 8000)
+    rng, obs = np.random.default_rng(0), labels(5000, n_groups)
+    values = rng.poisson(rng.gamma(0.5, 1, 150) * rng.gamma(2, 0.5, (5000, 1))).clip(max=8).astype("f4")
+    adata = ad.AnnData(obs=obs, layers={"counts": sp.csr_matrix(values)})
+    sd.tl.rank_genes_groups(adata, "g", method="wilcoxon", exact=False, layer="counts")
+    x, y = values[obs["g"] == "2"].astype("f8"), values[obs["g"] != "2"].astype("f8")
+    varies, expected = values.any(axis=0), mannwhitneyu(x, y, use_continuity=False, method="asymptotic").pvalue
+    np.testing.assert_allclose(by_gene(adata, "pvals")["2"][varies], expected[varies], rtol=1e-9)
+    np.testing.assert_allclose(adata.uns["rank_genes_groups"]["pts"]["2"], (x > 0).mean(axis=0))
+    changes = np.log2((x.mean(axis=0) + 1e-9) / (y.mean(axis=0) + 1e-9))
+    np.testing.assert_allclose(by_gene(adata, "logfoldchanges")["2"], changes, atol=1e-5)
+
+
+@pytest.mark.parametrize("options", [{"exact": True}, {"exact": False}, {"method": "t-test"}])
+def test_tables_larger_than_the_budget_give_the_same_top_genes(options):
+    adata = ad.AnnData(sp.random(300, 40_000, 0.02, "csr", "f4", np.random.default_rng(0)), obs=labels(300, 40))
+    options = {"method": "wilcoxon"} | options
+    sd.tl.rank_genes_groups(adata, "g", key_added="roomy", n_genes=5, **options)
+    roomy = adata.uns.pop("roomy")
+    with sd.settings.override(memory="370MB"):
+        with pytest.raises(sd.InputError, match="n_genes"):
+            sd.tl.rank_genes_groups(adata, "g", **options)
+        sd.tl.rank_genes_groups(adata, "g", n_genes=5, **options)
+    tight = adata.uns["rank_genes_groups"]
+    for field in ("names", "scores", "pvals", "pvals_adj", "logfoldchanges"):
+        np.testing.assert_array_equal(tight[field], roomy[field])
+    assert set(tight["pts"].index) == {gene for row in tight["names"] for gene in row}
+    for field in ("pts", "pts_rest"):
+        pd.testing.assert_frame_equal(tight[field], roomy[field].loc[tight["pts"].index], check_exact=True)
+
+
 @pytest.mark.parametrize("exact", [True, False])
 def test_ties_are_corrected_by_default(exact):
     found = one_gene([1] * 10 + [0] * 190, ["a"] * 100 + ["b"] * 100, method="wilcoxon", exact=exact)
