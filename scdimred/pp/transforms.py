@@ -56,7 +56,7 @@ def normalize_total(
         if not inplace:
             return {"X": array_like(adata.layers[layer] if layer else adata.X, matrix), "norm_factor": divisors}
         adata.obs[key_added] = divisors
-    counts.stats.per_cell.clear()  # the factors now stand for the totals, which take 12 bytes a cell
+    counts.stats.forget_cells()  # the factors now stand for the totals, which take 12 bytes a cell
     set_matrix(adata, matrix, layer)
     if layer is None:
         store_normalizer(adata, normalizer, genes)

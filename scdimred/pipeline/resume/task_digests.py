@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ...matrix.gene_copy import GeneCopy
 from ...matrix.source import Source
 from ...matrix.transforms import Transform
 
@@ -29,6 +30,8 @@ class _TaskPickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if id(value) in self._sources:
             return _placeholder, (self._sources[id(value)],)
+        if isinstance(value, GeneCopy):  # it changes no result, and a resumed run has another
+            return _placeholder, ()
         if isinstance(value, Transform):
             return _placeholder, (type(value), vars(value) | {"token": None})
         if type(value) is np.ndarray and value.dtype.kind in "biuf":

@@ -10,12 +10,14 @@ from ...adapter.steps.outdating import OUTDATED, OWN_NAMES, retire_outdated
 from ...engine.progress import progress_log
 from ...errors import InputError
 from ...files.reading import read_counts
+from ...matrix.riders import Lookahead
 from ..config.model import Config
 from ..config.requirements import check_input
 from ..config.steps import SEEDS, Step, declared
 from ..resume.snapshots import Snapshots
 from ..resume.state import OpenInput, State
 from .output_folder import RunFolder
+from .reading_ahead import reading_ahead
 from .run_record import json_safe, measured, noting
 from .write_steps import WrittenFiles
 
@@ -96,13 +98,14 @@ class Executor:
     def execute(self, config: Config, keys: list[str]) -> State:
         """Return the state after the last step. `keys` are the fingerprints of the input and after each step."""
         saved, state = self._resume(config, keys)
-        since = time.monotonic()
+        since, ahead = time.monotonic(), Lookahead()
         for number, step in list(enumerate(config.steps))[saved:]:
             if step.name == "write":
                 with self.writes.writing(step.arguments["path"], keys[number + 1], config.overwrite) as overwrite:
                     take_step(Step("write", {"overwrite": overwrite} | step.arguments), state)
             else:
-                with self.snapshots.journal(keys[number], self._opened):
+                preparing = reading_ahead(ahead, state.adata, config.steps[number:], config.batch)
+                with self.snapshots.journal(keys[number], self._opened), preparing:
                     take_step(step, state)
             self._collect()
             unsaved, last = time.monotonic() - since, number + 1 == len(config.steps)
