@@ -3,6 +3,7 @@
 import time
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -101,13 +102,14 @@ def _estimates(run: Run, pass_threads: int, threads: int) -> tuple[int, list[Est
     for step in exact:
         take_step(step, state)
     steps = [replace(step, adapt=lambda _: None) if step in exact else step for step in run.config.steps]
-    first = rehearse(steps, adata, SMALL)  # loads the libraries and kernels, which would otherwise count as work
+    rehearse_on = partial(rehearse, steps, adata, batch=run.config.batch)
+    first = rehearse_on(SMALL)  # loads the libraries and kernels, which would otherwise count as work
     bases = [each.resident - sizeof(adata.obs) for each in first]
-    small = large = rehearse(steps, adata, SMALL)
+    small = large = rehearse_on(SMALL)
     if adata.n_obs > SMALL:
         with install_recorder("numba:compile") as compiled:
-            large = rehearse(steps, adata, LARGE)
-        large = rehearse(steps, adata, LARGE) if compiled.buffer else large
+            large = rehearse_on(LARGE)
+        large = rehearse_on(LARGE) if compiled.buffer else large
     scaled = _extrapolate(small, large, adata.n_obs / max(large[0].cells_before, 1), bases, pass_threads, threads)
     estimates = [
         replace(each, note="") if step in exact else each for step, each in zip(run.config.steps, scaled, strict=True)
@@ -144,7 +146,7 @@ def _extrapolate(
             seconds=round(seconds, 2),
             peak_memory=int(peak),
             result_bytes=int(result),
-            scratch_bytes=in_scratch,
+            scratch_bytes=in_scratch + int(factor * cost.copy_bytes),
             written_bytes=int(result + STORED_BYTES * cost.entries_a_cell * n_cells) if cost.name == "write" else 0,
             note=f"not estimated, as the sample fails it: {cost.error}" if cost.error else note,
         )

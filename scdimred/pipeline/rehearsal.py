@@ -1,8 +1,9 @@
-"""Running the steps of a config on a sample of its cells, to measure what each costs. Nothing is written."""
+"""Running the steps of a config on a sample of its cells, to measure what each costs. No output is written."""
 
 import logging
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,12 +19,14 @@ from ..engine.settings import settings
 from ..errors import InputError
 from ..markers.cell_tests import EXACT_CELLS
 from ..matrix.block import Block
+from ..matrix.riders import Lookahead
 from ..matrix.scan import load_sparse
 from ..matrix.source import Source
 from ..matrix.stats_cache import StatsCache
 from .config.steps import Step
 from .resume.state import State
 from .runs.execution import take_step
+from .runs.reading_ahead import reading_ahead
 
 THREADS = 2  # the fewest at which work that spreads over threads can be told from work that does not
 N_STRETCHES = 16  # a sample is this many stretches of consecutive cells, spread over the input
@@ -69,6 +72,7 @@ class Measurement:
     edges: int
     pca_genes: int
     entries_a_cell: float  # stored values per cell, in the genes that the step uses; only for pca and write
+    copy_bytes: int  # of the genes that are kept in scratch
 
 
 def _sample_cells(adata: AnnData, n_cells: int) -> tuple[AnnData, _SampledSource]:
@@ -83,20 +87,23 @@ def _sample_cells(adata: AnnData, n_cells: int) -> tuple[AnnData, _SampledSource
     return sample, source
 
 
-def rehearse(steps: Sequence[Step], adata: AnnData, n_cells: int) -> list[Measurement]:
+def rehearse(steps: Sequence[Step], adata: AnnData, n_cells: int, batch: str | None) -> list[Measurement]:
     sample, source = _sample_cells(adata, n_cells)
     method = {"exact": adata.n_obs <= EXACT_CELLS}  # the method that all the cells would get
     steps = [replace(s, arguments=method | s.arguments) if s.name == "rank_genes_groups" else s for s in steps]
-    state, level = State(sample), log.level
+    state, level, ahead, measurements = State(sample), log.level, Lookahead(), []
     log.setLevel(logging.ERROR)
     try:
         with settings.override(workers=THREADS):
-            return [_rehearse_step(step, state, source.reads) for step in steps]
+            for number, step in enumerate(steps):
+                with nullcontext() if step.name == "write" else reading_ahead(ahead, sample, steps[number:], batch):
+                    measurements.append(_rehearse_step(step, state, source.reads, ahead))
+        return measurements
     finally:
         log.setLevel(level)
 
 
-def _rehearse_step(step: Step, state: State, reads: list[int]) -> Measurement:
+def _rehearse_step(step: Step, state: State, reads: list[int], ahead: Lookahead) -> Measurement:
     adata, error, record = state.adata, None, dict[str, Any](arguments=step.arguments)
     cells_before, held = adata.n_obs, psutil.Process().memory_info().rss
     reads.clear()
@@ -136,4 +143,5 @@ def _rehearse_step(step: Step, state: State, reads: list[int]) -> Measurement:
         edges=max((each.nnz for each in graphs), default=0),
         pca_genes=len(used),
         entries_a_cell=entries,
+        copy_bytes=ahead.copy.n_bytes,
     )
