@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, suppress
+from contextvars import copy_context
 from functools import cache, lru_cache
 from pathlib import Path
 from types import ModuleType
@@ -19,6 +20,7 @@ import numpy as np
 from isal import isal_zlib
 
 from ...engine.progress import log
+from ...engine.read_meter import note_read
 from ...errors import InputError, import_extra
 from ...matrix.block import Buffers
 from .input_file import InputFile
@@ -122,6 +124,7 @@ class FolderLocation(Location):
                 out, filled = buffers.get("bytes", max(stop - start, 0), np.uint8), 0
                 while filled < len(out) and (count := os.preadv(descriptor, [out[filled:].data], start + filled)):
                     filled += count
+                note_read(n_bytes=filled)
                 return out[:filled]
             except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
                 self._check_folder(key.rpartition("/")[0])
@@ -322,7 +325,9 @@ class UrlLocation(Location):
             answer = store.get(key) if answer is None else answer
             if answer.meta["last_modified"].timestamp() * 1e9 > self._opened_at:
                 raise self.changed(key)
-            return _part_of_stream(answer.stream(2**20), part) if to_cut else answer.bytes()
+            content = _part_of_stream(answer.stream(2**20), part) if to_cut else answer.bytes()
+            note_read(n_bytes=len(content))
+            return content
 
         found = self._request(key, get)
         return None if found is None else np.frombuffer(found, np.uint8)
@@ -346,7 +351,10 @@ class UrlLocation(Location):
 
         try:
             yield FileReader(
-                read, lambda key, part: prefetched.append((key, part, pool.submit(self._fetch, key, part)))
+                read,
+                lambda key, part: prefetched.append(
+                    (key, part, pool.submit(copy_context().run, self._fetch, key, part))
+                ),
             )
         finally:
             pool.shutdown(wait=False, cancel_futures=True)

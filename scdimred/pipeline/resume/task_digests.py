@@ -11,6 +11,7 @@ import numpy as np
 
 from ...engine.archive import bytes_of
 from ...engine.threads import thread_map
+from ...matrix.gene_copy import GeneCopy
 from ...matrix.source import Source
 from ...matrix.transforms import Transform
 from ...partitions.storage import Parts
@@ -38,6 +39,8 @@ class _TaskPickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if id(value) in self._sources:
             return _placeholder, (self._sources[id(value)],)
+        if isinstance(value, GeneCopy):  # it changes no result, and a resumed run has another
+            return _placeholder, ()
         if isinstance(value, Transform):
             return _placeholder, (type(value), vars(value) | {"token": None})
         if isinstance(value, Parts):  # its folder has another name in each process

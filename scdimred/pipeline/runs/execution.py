@@ -13,12 +13,14 @@ from ...engine.progress import progress_log
 from ...errors import InputError
 from ...files.reading import read_counts
 from ...files.writing import check_writable
+from ...matrix.riders import Lookahead
 from ..config.model import Config
 from ..config.requirements import check_input
 from ..config.steps import SEEDS, Step, declared
 from ..resume.snapshots import Snapshots
 from ..resume.state import OpenInput, State
 from .output_folder import RunFolder
+from .reading_ahead import reading_ahead
 from .run_record import json_safe, measured, noting
 from .write_steps import WrittenFiles
 
@@ -99,13 +101,14 @@ class Executor:
     def execute(self, config: Config, keys: list[str]) -> State:
         """Return the state after the last step. `keys` are the fingerprints of the input and after each step."""
         saved, state = self._resume(config, keys)
-        since = time.monotonic()
+        since, ahead = time.monotonic(), Lookahead()
         for number, step in list(enumerate(config.steps))[saved:]:
             if step.name == "write":
                 write = partial(self._write, step, state, keys[number + 1], config.overwrite)
                 self.snapshots.giving_way(step.arguments["path"], write)
             else:
-                with self.snapshots.journal(keys[number], self._opened):
+                preparing = reading_ahead(ahead, state.adata, config.steps[number:], config.batch)
+                with self.snapshots.journal(keys[number], self._opened), preparing:
                     take_step(step, state)
             self._collect()
             unsaved, last = time.monotonic() - since, number + 1 == len(config.steps)
