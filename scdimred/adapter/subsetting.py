@@ -4,7 +4,7 @@ anndata would make a view and copy it, which holds every column twice and builds
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -12,9 +12,13 @@ from anndata import AnnData, Raw
 from numpy.typing import ArrayLike
 
 from ..matrix.matrix import EVERYTHING
+from ..qc.measures import MEASURES
 from ..stats.moments import Groups
 from .lazy.array import cut
 from .lazy.names import frame_of
+
+FILTER_RECORDS = ("uns/filters", "uns/dropped_cells")  # what a filter of cells writes
+EMPTY_DROPLETS = "empty droplets"
 
 
 def _cut(array: Any, *index: slice | np.ndarray) -> Any:
@@ -61,19 +65,53 @@ def keep(adata: AnnData, *, cells: np.ndarray | None = None, genes: np.ndarray |
     adata._raw = Raw(adata, **raw) if raw else None
 
 
+class FilterCondition(NamedTuple):
+    """One condition of a filter: which cells or genes meet it, and its rows for `uns["filters"]`."""
+
+    axis: str
+    mask: np.ndarray
+    rows: pd.DataFrame
+
+
 def filter_entries(
-    axis: str, column: str, mask: np.ndarray, limits: ArrayLike, samples: Sequence[object] = ("",)
-) -> pd.DataFrame:
-    """Return the rows of `uns["filters"]` for one condition. `limits` is (low, high), overall or per sample."""
+    axis: str, column: str, mask: np.ndarray, limits: ArrayLike, samples: Sequence[object] = ("",), rule: str = ""
+) -> FilterCondition:
+    """Describe one condition. `limits` is (low, high), overall or per sample, and `rule` says what they do not."""
     low, high = np.asarray(limits, float).reshape(-1, 2).T
-    table = {"axis": axis, "column": column, "sample": list(map(str, samples)), "min": low, "max": high}
-    return pd.DataFrame(table | {"failed": int((~mask).sum()), "tested": len(mask)})
+    table = {"axis": axis, "column": column, "sample": list(map(str, samples)), "min": low, "max": high, "rule": rule}
+    return FilterCondition(axis, mask, pd.DataFrame(table | {"failed": int((~mask).sum()), "tested": len(mask)}))
+
+
+def _quality_of(obs: pd.DataFrame, cells: np.ndarray, condition: int) -> list[pd.DataFrame]:
+    """Return the rows of `uns["dropped_cells"]` for these cells: the filled bins of each measure's histogram."""
+    tables = []
+    for measure in MEASURES:
+        if column := measure.column_in(obs):
+            bins = np.flatnonzero(counts := measure.histogram(obs[column], cells))
+            table = pd.DataFrame({"condition": condition, "measure": measure.name, "bin": bins, "cells": counts[bins]})
+            tables.append(table)
+    return tables
 
 
 def apply_filter(
-    adata: AnnData, entries: list[pd.DataFrame], cells: np.ndarray | None = None, genes: np.ndarray | None = None
+    adata: AnnData, entries: list[FilterCondition], cells: np.ndarray | None = None, genes: np.ndarray | None = None
 ) -> None:
-    """Keep these cells and genes, and append the `entries` to `uns["filters"]`."""
+    """Keep these cells and genes. Record the conditions in `uns["filters"]`, and the quality of the dropped cells.
+
+    The conditions are numbered on from those of earlier filters. A row counts as `dropped` by the first that it fails.
+    """
+    tables, histograms = [earlier] if (earlier := adata.uns.get("filters")) is not None else [], []
+    first = 0 if earlier is None or "condition" not in earlier else int(earlier["condition"].max()) + 1
+    left = {"obs": np.ones(adata.n_obs, bool), "var": np.ones(adata.n_vars, bool)}
+    for number, (axis, mask, rows) in enumerate(entries, first):
+        dropped = left[axis] & ~mask
+        left[axis] &= mask
+        tables.append(rows.assign(condition=number, dropped=int(dropped.sum())))
+        if axis == "obs" and dropped.any() and rows["column"].iloc[0] != EMPTY_DROPLETS:
+            histograms += _quality_of(adata.obs, dropped, number)
     keep(adata, cells=cells, genes=genes)
-    table = pd.concat([adata.uns.get("filters"), *entries], ignore_index=True)
-    adata.uns["filters"] = table.astype(dict.fromkeys(("axis", "column", "sample"), object))
+    table = pd.concat(tables, ignore_index=True).fillna({"rule": ""})  # older results have no rules
+    adata.uns["filters"] = table.astype(dict.fromkeys(("axis", "column", "sample", "rule"), object))
+    if histograms:
+        table = pd.concat([adata.uns.get("dropped_cells"), *histograms], ignore_index=True)
+        adata.uns["dropped_cells"] = table.astype({"measure": object})

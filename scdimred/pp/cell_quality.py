@@ -6,7 +6,7 @@ from anndata import AnnData
 
 from ..adapter.sample_columns import sample_key, samples_of
 from ..adapter.steps.decorator import step
-from ..adapter.subsetting import apply_filter, filter_entries
+from ..adapter.subsetting import EMPTY_DROPLETS, FILTER_RECORDS, apply_filter, filter_entries
 from ..adapter.values.depth import counts_for_cell_totals
 from ..adapter.values.held import require_counts
 from ..engine.progress import log
@@ -14,6 +14,7 @@ from ..errors import InputError
 from ..qc.by_sample import rows_by_sample
 from ..qc.damage import LOWEST_LIMIT, find_damage, outliers
 from ..qc.droplets import ambient_counts, called_cells
+from ..qc.measures import barcode_ranks
 from ..stats.composition import Composition
 from ..stats.totals import cell_totals, survey
 from .quality import gene_sets
@@ -27,7 +28,7 @@ def call_cells(adata: AnnData, batch_key: str | None = None, *, lower: float | N
 
     Barcodes above the knee of the barcode ranks are cells. Smaller ones are cells if their counts differ from the
     ambient RNA. If any sample is unfiltered, `uns["call_cells"]["samples"]` gets a row for each such sample, and
-    `varm["ambient"]` a column with each gene's share of its ambient RNA.
+    `varm["ambient"]` a column with each gene's share of its ambient RNA. `pl.barcode_ranks` draws the result.
 
     Parameters
     ----------
@@ -47,10 +48,11 @@ def call_cells(adata: AnnData, batch_key: str | None = None, *, lower: float | N
     require_counts(counts, "call_cells")
     if not (called := list(called_cells(counts.matrix, totals, samples, names, lower, fdr))):
         return
-    is_cell, records = np.ones(adata.n_obs, bool), []
+    is_cell, records, ranks = np.ones(adata.n_obs, bool), [], []
     for sample, cells, own_lower, knee, _ in called:
         rows = samples[sample]
         is_cell[rows], is_cell[cells] = False, True
+        ranks.append(barcode_ranks(totals[rows], is_cell[rows]).assign(sample=names[sample]))
         empty = totals[rows[~is_cell[rows]]]
         records.append(
             {
@@ -70,9 +72,10 @@ def call_cells(adata: AnnData, batch_key: str | None = None, *, lower: float | N
     log.info(f"Kept {table['cells'].sum():,} cells of the {table['barcodes'].sum():,} barcodes of unfiltered samples.")
     if failed := table["sample"][table["cells"] == 0].tolist():
         log.warning(f"No cell was found in {key} {', '.join(failed)}.")
-    adata.uns["call_cells"] = {"samples": table, "batch_key": key or "", "fdr": fdr}
+    curves = pd.concat(ranks, ignore_index=True).astype({"sample": object})
+    adata.uns["call_cells"] = {"samples": table, "ranks": curves, "batch_key": key or "", "fdr": fdr}
     adata.varm["ambient"] = np.column_stack([each.profile for each in called])
-    apply_filter(adata, [filter_entries("obs", "empty droplets", is_cell, NO_LIMITS)], cells=is_cell)
+    apply_filter(adata, [filter_entries("obs", EMPTY_DROPLETS, is_cell, NO_LIMITS)], cells=is_cell)
 
 
 def _totals(adata: AnnData) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
@@ -105,7 +108,7 @@ def _outlying(table: pd.DataFrame) -> list[str]:
     return [", ".join(found.columns[row]) for row in found.to_numpy()]
 
 
-@step(needs=["obs/{batch_key}"], makes=["uns/filter_damaged", "uns/filters"], drops_cells=True)
+@step(needs=["obs/{batch_key}"], makes=["uns/filter_damaged", *FILTER_RECORDS], drops_cells=True)
 def filter_damaged(adata: AnnData, batch_key: str | None = None) -> None:
     """Drop dying and broken cells, in place, and name the samples that are much worse than the others.
 

@@ -10,14 +10,14 @@ from anndata import AnnData
 from ..adapter.annotations import batches_of, column_of
 from ..adapter.genes import find_gene_set
 from ..adapter.steps.decorator import step
-from ..adapter.subsetting import apply_filter, filter_entries
+from ..adapter.subsetting import FILTER_RECORDS, apply_filter, filter_entries
 from ..adapter.values.depth import counts_for_cell_totals
 from ..adapter.values.expression import counts_of, find_counts, unscaled
 from ..adapter.values.held import held_in, kinds_except, require, require_counts
 from ..adapter.values.matrices import element_of, matrix_of
 from ..errors import InputError
 from ..matrix.matrix import Matrix
-from ..selection.column_conditions import meets
+from ..selection.column_conditions import in_words, meets
 from ..stats.moments import moments
 from ..stats.totals import Limits, Totals, cell_totals, gene_totals
 
@@ -77,7 +77,7 @@ def _filter(adata: AnnData, axis: str, totals: Totals, limits: list[Limits], inp
     return None
 
 
-@step(makes=["obs/n_genes", "obs/n_counts", "uns/filters"], drops_cells=True)
+@step(makes=["obs/n_genes", "obs/n_counts", *FILTER_RECORDS], drops_cells=True)
 def filter_cells(
     data: AnnData,
     *,
@@ -122,7 +122,7 @@ def filter_genes(
 
 @step(
     needs=["obs/{obs}", "obs/{by}"],
-    makes=["uns/filters"],
+    makes=FILTER_RECORDS,
     drops_cells=True,
     picks_genes=lambda arguments: arguments["genes"] or arguments["var"],
 )
@@ -159,7 +159,7 @@ def subset(
     entries = []
     if genes:
         masks["var"] = np.isin(np.arange(adata.n_vars), find_gene_set(adata.var, genes))
-        entries.append(filter_entries("var", "genes", masks["var"], (-np.inf, np.inf)))
+        entries.append(filter_entries("var", "genes", masks["var"], (-np.inf, np.inf), rule="the listed genes"))
     for axis, conditions, what in (("obs", obs, "cell"), ("var", var, "gene")):
         for name, condition in (conditions or {}).items():
             if str(name).endswith("_mt") and name not in adata.obs and "total_counts" in adata.obs:
@@ -171,7 +171,8 @@ def subset(
             mask, limits = meets(column, condition, samples if axis == "obs" else None)
             masks[axis] &= mask
             _refuse_empty(masks[axis], what, f"the conditions up to {name}: {condition}")
-            entries.append(filter_entries(axis, name, mask, limits, sample_names if len(limits) > 1 else [""]))
+            limited = sample_names if len(limits) > 1 else [""]
+            entries.append(filter_entries(axis, name, mask, limits, limited, in_words(condition)))
     apply_filter(adata, entries, masks["obs"], masks["var"])
 
 

@@ -10,12 +10,39 @@ import pandas as pd
 from ..errors import InputError, check_choice, suggest
 from ..stats.moments import Groups
 
-RULES = ("min", "max", "mads", "min_mads", "max_mads", "in", "not")
+RULES = {
+    "min": "at least {}",
+    "max": "at most {}",
+    "mads": "within {} MADs of the median",
+    "min_mads": "at most {} MADs below the median",
+    "max_mads": "at most {} MADs above the median",
+    "in": "only {}",
+    "not": "all but {}",
+}
+MOST_NAMED = 20  # of the values of one rule, when it is put in words
+
+
+def _rules(condition: Any) -> dict[str, Any]:
+    return dict(condition) if isinstance(condition, Mapping) else {"in": condition}
+
+
+def _listed(values: Any) -> list[Any]:
+    return list(values) if pd.api.types.is_list_like(values) else [values]
+
+
+def in_words(condition: Any) -> str:
+    """Return what a valid condition keeps, such as "at least 200; all but B, NK"."""
+
+    def named(values: list[Any]) -> str:
+        more = f" and {len(values) - MOST_NAMED:,} more" if len(values) > MOST_NAMED else ""
+        return ", ".join(map(str, values[:MOST_NAMED])) + more
+
+    return "; ".join(RULES[rule].format(named(_listed(each))) for rule, each in _rules(condition).items())
 
 
 def _among(column: pd.Series, values: Any) -> np.ndarray:
     """Values are compared as text too, so that a config's 3 finds cluster "3". One that no row has is a slip."""
-    wanted = list(values) if pd.api.types.is_list_like(values) else [values]
+    wanted = _listed(values)
     codes, present = pd.factorize(column)
     if column.dtype.kind == "b":
         return column.isin(wanted).to_numpy(bool)
@@ -40,7 +67,7 @@ def _outlier_limits(values: np.ndarray, below: float, above: float, samples: Gro
 
 def meets(column: pd.Series, condition: Any, samples: Groups | None = None) -> tuple[np.ndarray, np.ndarray]:
     """Which rows meet it, and its numeric limits: one (low, high) for all, or one for each sample."""
-    rules = dict(condition) if isinstance(condition, Mapping) else {"in": condition}
+    rules = _rules(condition)
     mask, limits = np.ones(len(column), bool), np.array([[-np.inf, np.inf]])
     for rule in rules:
         check_choice(f"A rule for {column.name}: rule", rule, RULES)
