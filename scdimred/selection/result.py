@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 
 
 @dataclass(frozen=True)
@@ -31,3 +32,4 @@ class Selection:
     stopped_gaining_at: int | None = None  # the size at which a wrapper would have stopped by itself, if it went on
     notes: PanelNotes | None = None
     neighbors_kept: float | None = None  # by a panel without labels
+    curve: pd.DataFrame | None = None  # held-out scores by size, of these genes and of plain markers

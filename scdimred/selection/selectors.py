@@ -42,6 +42,7 @@ class GeneSelector:
         *,
         held_out: bool = False,
         n_permutations: int = 0,
+        curve: bool = False,
     ) -> Self:
         """Choose the genes. `labels` and `groups` give each row's class and donor. Only "panel" needs no labels."""
         options, self.held_out = self.options, None
@@ -51,7 +52,8 @@ class GeneSelector:
             donors = None if groups is None else coded(groups, matrix.shape[0], "groups")[0]
             self.selection = design_without_labels(matrix, donors, options)
         elif held_out:
-            self.selection, self.held_out = select_and_score(Cells.of(matrix, labels, groups), options, n_permutations)
+            cells = Cells.of(matrix, labels, groups)
+            self.selection, self.held_out = select_and_score(cells, options, n_permutations, curve)
         else:
             self.selection = select_alone(Cells.of(matrix, labels, groups), options)
         return self

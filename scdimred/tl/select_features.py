@@ -49,6 +49,7 @@ def select_features(
     tol: float | None = None,
     n_bins: int | None = None,
     held_out: bool = True,
+    curve: bool = False,
     n_permutations: int = 0,
     layer: str | None = None,
     ignore_labels: IgnoreLabels = IGNORED,
@@ -101,6 +102,9 @@ def select_features(
         For "mutual_info", as for :func:`rank_features`.
     held_out
         If False, skip the held-out score.
+    curve
+        With the held-out score, also write the table `curve`: the scores of the panel's first genes, and of as many
+        plain markers, which are each class's best by a t-test, taken in turn. It needs at most 30 folds. A run sets it.
     layer
         Read this layer instead of X.
     ignore_labels
@@ -135,8 +139,8 @@ def select_features(
             refuse_split_donors(adata, found, groups)
         allowed = selector.options.allowed_genes(adata.n_vars)
         why_unscored = leak_reason(adata, found, allowed) if held_out else "held_out=False was passed."
-        scored = why_unscored is None
-        selector.fit(found.cells.matrix, found.labels, found.donors, held_out=scored, n_permutations=n_permutations)
+        scores: dict[str, Any] = {"held_out": why_unscored is None, "n_permutations": n_permutations, "curve": curve}
+        selector.fit(found.cells.matrix, found.labels, found.donors, **scores)
     store_selection(adata, found, selector, arguments, groups, why_unscored)
     _warn(adata.uns["select_features"])
 

@@ -145,6 +145,7 @@ def store_selection(
         "n_scored_cells": selection.n_scored_cells,
         "stopped_gaining_at": selection.stopped_gaining_at,
         "neighbors_kept": selection.neighbors_kept,
+        "curve": selection.curve,
         "earlier": _earlier_selections(adata),
         "params": _stored_arguments(adata, found, options, arguments),
     }

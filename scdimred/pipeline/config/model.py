@@ -171,6 +171,8 @@ def _with_shared_arguments(step: Step, config: Config) -> Step:
         implied |= {key: getattr(config, key) for key in ("condition", "donor", "reference", "covariates")}
     if step.name == "harmony_integrate":
         implied["key"] = config.batch
+    if step.name == "select_features":
+        implied["curve"] = True  # for the report
     if step.name == "write":
         implied["path"] = config.output / WRITTEN_DATA
     arguments = {name: value for name, value in implied.items() if name in parameters and value is not None}

@@ -1,5 +1,7 @@
 """A selection together with its score on cells that it never saw."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from ...stats.grouped import cross_table
@@ -8,13 +10,14 @@ from ..options import DEFAULT_FOLDS, SelectionOptions
 from ..result import Selection
 from ..splits import Cells, Folds, TooFewError, split
 from .cross_validation import Evaluation, Validation, validate
+from .curve import held_out_curve
 
 FEWEST_IN_A_CLASS = 3
 MOST_REPEATS = 200  # of the selection, for leave-one-out
 
 
 def select_and_score(
-    cells: Cells, options: SelectionOptions, n_permutations: int = 0
+    cells: Cells, options: SelectionOptions, n_permutations: int = 0, curve: bool = False
 ) -> tuple[Selection, Validation | str]:
     """Return the selection from all the cells, and its cross-validation or a sentence on why there is none."""
     model, scoring, seed = options.model(cells.names), options.scorer(cells.names), options.random_state
@@ -34,6 +37,8 @@ def select_and_score(
             selection, fold_genes = _select_in_folds(cells, folds, options)
     except TooFewError as error:
         return select_alone(cells, options), f"The rows are too few to hold any out. {error}"
+    if curve:
+        selection = replace(selection, curve=held_out_curve(cells, folds, options, fold_genes, len(selection.genes)))
     evaluation = Evaluation(cv, model, scoring, n_permutations=n_permutations, seed=seed)
     return selection, validate(cells, folds, options, evaluation, fold_genes)
 
