@@ -2,7 +2,7 @@
 
 from typing import Any, TypedDict
 
-StepRecord = dict[str, Any]  # a step's name, arguments, seed, seconds and peak memory, and the shape that it left
+StepRecord = dict[str, Any]  # a step's name, arguments, parameters, seed, seconds and peak memory, and the shape that it left
 
 
 class RunProvenance(TypedDict):
@@ -28,6 +28,7 @@ class Metrics(TypedDict, total=False):
     batch_mixing: dict[str, float]
     cluster_mixing: dict[str, dict[str, float]]
     notices: list[str]
+    warnings: list[str]
     provenance: RunProvenance
     returned: dict[str, Any]
     files: list[str]

@@ -19,6 +19,7 @@ class State:
     adata: AnnData
     records: list[StepRecord] = field(default_factory=list)  # of reading, and of each step
     notices: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)  # those of the notices that need attention
     clusterings: dict[str, int] = field(default_factory=dict)  # by column of obs: the position of its record
     made: list[str] = field(default_factory=list)  # the entries that steps wrote, such as "obsm/X_pca"
     returned: dict[str, Any] = field(default_factory=dict)  # what steps returned, by the stem of its file name

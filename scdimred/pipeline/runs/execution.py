@@ -5,6 +5,9 @@ import time
 from itertools import count
 from typing import Any
 
+from anndata import AnnData
+
+from ...adapter.sample_columns import finer_key
 from ...adapter.steps.declaration import Key, entries_in
 from ...adapter.steps.outdating import OUTDATED, OWN_NAMES, retire_outdated
 from ...engine.progress import progress_log
@@ -13,7 +16,7 @@ from ...files.reading import read_counts
 from ...files.writing import check_writable
 from ..config.model import Config
 from ..config.requirements import check_input
-from ..config.steps import SEEDS, Step, declared
+from ..config.steps import IN_PLACE, SEEDS, Step, declared
 from ..resume.snapshots import Snapshots
 from ..resume.state import OpenInput, State
 from .output_folder import RunFolder
@@ -26,19 +29,22 @@ MANY_CELLS = 500_000
 
 def open_input(config: Config) -> State:
     record: dict[str, Any] = {"name": "read"}
-    with noting(notices := list[str]()), measured(record):
+    with noting(notices := list[str](), warnings := list[str]()), measured(record):
         adata = read_counts(config.input, **config.reading)
-    adata.uns.pop("filters", None)  # those of an earlier run
+    for name in ("filters", "dropped_cells"):  # those of an earlier run
+        adata.uns.pop(name, None)
+    if key := finer_key(adata, config.batch if config.batch in adata.obs else None):
+        record |= {"sample_key": key, "samples": json_safe(adata.obs[key].value_counts(sort=False).to_dict())}
     if OWN_NAMES.name in (config.labels, config.batch, config.donor):
         adata.uns.pop(OWN_NAMES.name, None)  # the config uses that column, so new clusters must not outdate it
-    return State(adata, [record | {"n_cells": adata.n_obs, "n_genes": adata.n_vars}], notices)
+    return State(adata, [record | {"n_cells": adata.n_obs, "n_genes": adata.n_vars}], notices, warnings)
 
 
 def take_step(step: Step, state: State) -> None:
     """Run one step on `state`, and add the step's record to it."""
     adata, record = state.adata, dict[str, Any](name=step.name)
     try:
-        with noting(state.notices), measured(record):
+        with noting(state.notices, state.warnings), measured(record):
             arguments = step.arguments_for(adata)
             returned = None if arguments is None else step.call(adata, arguments)
     except InputError as error:
@@ -52,11 +58,22 @@ def take_step(step: Step, state: State) -> None:
         record["returned"] = _free_name(step.name, state)
         state.returned[record["returned"]] = returned
     resolved = declared(step.name).with_defaults(arguments)
+    record["parameters"] = json_safe(_parameters_used(step, arguments, adata))
     if seeds := [resolved[name] for name in SEEDS if name in resolved]:
         record["seed"] = seeds[0]
     state.records.append(record)
     if record["seconds"] >= LOGGED_SECONDS:
         progress_log.info(f"{step.name}: {record['seconds']:.1f} s")
+
+
+def _parameters_used(step: Step, arguments: dict[str, Any], adata: AnnData) -> dict[str, Any]:
+    """Return every parameter of a step that has just run. One left at None gets the value that the step recorded."""
+    declaration = declared(step.name)
+    records = [adata.uns[key.name] for key in entries_in(adata, declaration.made(arguments)) if key.part == "uns"]
+    stored = (each["params"] for each in records if isinstance(each, dict) and "params" in each)
+    chosen: dict[str, Any] = next(stored, {})
+    given = list(declaration.with_defaults(arguments).items())[1:]  # the first is the data
+    return {name: chosen.get(name) if value is None else value for name, value in given if name not in IN_PLACE}
 
 
 def _free_name(stem: str, state: State) -> str:

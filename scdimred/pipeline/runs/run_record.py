@@ -24,13 +24,14 @@ from ..resume.state import State
 
 SAMPLING_INTERVAL = 0.05  # seconds
 
-_notices: ContextVar[list[str] | None] = ContextVar("notices", default=None)  # runs on other threads have their own
+# The list of notices, then that of warnings. Runs on other threads have their own.
+_notices: ContextVar[tuple[list[str], ...]] = ContextVar("notices", default=())
 
 
 def _note(record: logging.LogRecord) -> bool:
-    notices = _notices.get()
-    if notices is not None and record.levelno >= logging.INFO and record.getMessage() not in notices:
-        notices.append(record.getMessage())
+    for messages, level in zip(_notices.get(), (logging.INFO, logging.WARNING), strict=False):
+        if record.levelno >= level and record.getMessage() not in messages:
+            messages.append(record.getMessage())
     return True
 
 
@@ -38,9 +39,9 @@ log.addFilter(_note)  # unlike a handler, it does not see the records of `progre
 
 
 @contextmanager
-def noting(notices: list[str]) -> Iterator[None]:
-    """Add what this thread and its tasks log about the data to `notices`."""
-    token = _notices.set(notices)
+def noting(notices: list[str], warnings: list[str] | None = None) -> Iterator[None]:
+    """Add what this thread and its tasks log about the data to `notices`, and its warnings to `warnings` too."""
+    token = _notices.set((notices, [] if warnings is None else warnings))
     try:
         yield
     finally:
@@ -87,6 +88,7 @@ def json_safe(value: Any) -> Any:
 def provenance(config: Config, state: State, inputs: Stamps, fingerprint: str, saving_seconds: float) -> RunProvenance:
     """Describe how the result was made. The `config` in it has every argument resolved, and repeats the run."""
     resolved = {key: getattr(config, key) for key in general_keys() if key != "overwrite"} | config.reading
+    resolved["seed"] = config.seed or 0
     resolved["compute"] = asdict(config.compute)
     resolved["steps"] = [{each["name"]: each["arguments"]} for each in state.records[1:] if not each.get("skipped")]
     return {

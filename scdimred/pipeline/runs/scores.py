@@ -25,7 +25,7 @@ SPLIT_BY_BATCH = 0.25  # a cluster that mixes less than this gets a notice
 
 def metrics_of(config: Config, state: State) -> Metrics:
     adata, clusterings = state.adata, {}
-    with noting(state.notices):
+    with noting(state.notices, state.warnings):
         for key, number in state.clusterings.items():
             made = {"step": state.records[number]["name"], "n_clusters": int(adata.obs[key].nunique())}
             clusterings[key] = made | _scores(config, adata.obs, key)
@@ -45,6 +45,7 @@ def metrics_of(config: Config, state: State) -> Metrics:
         "batch_mixing": _harmony_mixing(config.batch, state),
         "cluster_mixing": by_cluster,
         "notices": state.notices,
+        "warnings": state.warnings,
     }
 
 
