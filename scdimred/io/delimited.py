@@ -178,7 +178,8 @@ def cosmx_names(cells: Iterable[object], fields: Iterable[object]) -> list[str]:
     return [f"{cell}_{field}" for cell, field in zip(cells, fields, strict=True)]
 
 
-def _as_spreadsheet_text(values: pd.Series | pd.Index) -> pd.Series | pd.Index:
+def as_spreadsheet_text(values: pd.Series | pd.Index) -> pd.Series | pd.Index:
+    """Return the values with an apostrophe before any text that a spreadsheet would run as a formula."""
     if values.dtype.kind in "biufcmM" or (
         isinstance(values.dtype, pd.CategoricalDtype) and values.dtype.categories.dtype.kind in "biuf"
     ):
@@ -201,7 +202,7 @@ def write_csv(
         parts = [frame.index.get_level_values(level) for level in range(frame.index.nlevels * index)]
         parts += [column for _, column in frame.items()]
         names = pd.Index([*(name or "" for name in frame.index.names if index), *map(str, frame.columns)], object)
-        safe = pd.DataFrame({at: _as_spreadsheet_text(part).array for at, part in enumerate(parts)})
-        header = number == 0 and list(_as_spreadsheet_text(names))
+        safe = pd.DataFrame({at: as_spreadsheet_text(part).array for at, part in enumerate(parts)})
+        header = number == 0 and list(as_spreadsheet_text(names))
         safe.to_csv(path, header=header, index=False, lineterminator="\r\n")
     return None
