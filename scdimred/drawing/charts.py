@@ -11,6 +11,7 @@ from matplotlib.colors import Colormap
 from matplotlib.ticker import MaxNLocator, NullFormatter, PercentFormatter, StrMethodFormatter
 
 from .colors import FIRST, palette
+from .count_tables import row_shares
 
 BLUE, RED, GREY = FIRST[0], FIRST[2], "#b4b9c2"
 MOST_NAMED_GENES = 30
@@ -26,7 +27,7 @@ def words(name: object) -> str:
     return literal(name).replace("_", " ")
 
 
-def _label_axes(ax: Axes, x: str, y: str) -> None:
+def label_axes(ax: Axes, x: str, y: str) -> None:
     ax.set(xlabel=x, ylabel=y)
     ax.spines[["top", "right"]].set_visible(False)
 
@@ -43,36 +44,19 @@ def variance_ratio(ax: Axes, ratios: np.ndarray, log: bool = False) -> None:
     ax.set_yscale("log") if log else ax.set_ylim(bottom=0)
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     ax.yaxis.set_major_formatter(PercentFormatter(1, decimals=2 if log else None))
-    _label_axes(ax, "principal component", "share of the variance")
+    label_axes(ax, "principal component", "share of the variance")
 
 
-def distribution(ax: Axes, values: np.ndarray, limits: Sequence[float], name: str) -> None:
-    """Draw a histogram, with lines at the filters' limits."""
-    if len(values := values[np.isfinite(values)]):
-        low, high = min([float(values.min()), *limits]), max([float(values.max()), *limits])
-        _log_x(ax, low, high)
-        edges = np.geomspace(low, high, 51) if ax.get_xscale() == "log" else np.linspace(low, high + (low == high), 51)
-        if values.dtype.kind != "f":  # put edges between integers, or the bars look like a comb
-            edges = np.unique(np.round(np.append(edges, high + 1))) - 0.5
-        ax.stairs(*np.histogram(values, edges), fill=True, color=BLUE)
-    for limit in limits:
-        ax.axvline(limit, color=RED, linestyle="--", linewidth=1)
-    ax.yaxis.set_major_formatter(StrMethodFormatter("{x:,.10g}"))
-    _label_axes(ax, name, "cells")
-
-
-def mean_variance(ax: Axes, mean: np.ndarray, spread: np.ndarray, chosen: np.ndarray, name: str) -> None:
-    for mask, color, label in ((~chosen, GREY, "other genes"), (chosen, BLUE, "chosen")):
-        ax.plot(
-            mean[mask], spread[mask], "o", markersize=2, markeredgewidth=0, color=color, label=label, rasterized=True
-        )
-    _log_x(ax, mean.min(), mean.max())
-    ax.legend(frameon=False, markerscale=3, ncols=2, loc="lower left", bbox_to_anchor=(0, 1), borderaxespad=0)
-    _label_axes(ax, "mean expression", name)
-
-
-def selection_curve(ax: Axes, record: Mapping[str, Any]) -> None:
-    sizes, scores, genes = np.asarray(record["sizes"]), np.asarray(record["scores"], float), record["genes"]
+def selection_curve(ax: Axes, record: Mapping[str, Any], genes: Sequence[str]) -> None:
+    """Draw the held-out curve of a selection if it has one, and otherwise the scores that guided the search."""
+    if (curve := record.get("curve")) is not None:
+        ax.plot(curve["genes"], curve["panel"], "o-", color=BLUE, markersize=4, label="the panel's first genes")
+        ax.plot(curve["genes"], curve["markers"], "s--", color=RED, markersize=4, label="plain markers")
+        ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+        ax.legend(frameon=False, loc="lower right")
+        label_axes(ax, "genes", f"held-out {words(curve['scoring'].iloc[0])}")
+        return
+    sizes, scores = np.asarray(record["sizes"]), np.asarray(record["scores"], float)
     ax.plot(sizes, scores, "o-", color=BLUE, markersize=4, label="while choosing")
     wrapper = record["params"]["method"] in ("forward", "backward")
     if wrapper and "held_out_score" in record:
@@ -80,29 +64,26 @@ def selection_curve(ax: Axes, record: Mapping[str, Any]) -> None:
         ax.legend(frameon=False, loc="lower right")
     if len(genes) <= MOST_NAMED_GENES and np.array_equal(sizes, np.arange(1, len(genes) + 1)):
         ax.set_xticks(sizes, list(map(literal, genes)), rotation=90)
-        _label_axes(ax, "genes, in the order chosen", words(record["criterion"]))
+        label_axes(ax, "genes, in the order chosen", words(record["criterion"]))
     else:
         ax.xaxis.set_major_locator(MaxNLocator(integer=True))
-        _label_axes(ax, "genes", words(record["criterion"]))
+        label_axes(ax, "genes", words(record["criterion"]))
 
 
 def comparison(ax: Axes, table: pd.DataFrame, score: str) -> None:
-    methods = table["method"].unique()
+    """Draw a line for each method, within its standard deviation over folds. All genes together are a level line."""
+    reduced = table[table["method"] != "all"]
+    methods = reduced["method"].unique()
     for method, color, marker in zip(methods, palette(len(methods)), cycle("os^DvP<X>*"), strict=False):
-        rows = table[table["method"] == method].sort_values("dimensions")
+        rows = reduced[reduced["method"] == method].sort_values("dimensions")
         ax.plot(rows["dimensions"], rows[score], marker=marker, color=color, linewidth=1.2, label=words(method))
-    _log_x(ax, table["dimensions"].min(), table["dimensions"].max())
+        if (spread := rows.get(f"{score}_std")) is not None:
+            ax.vlines(rows["dimensions"], rows[score] - spread, rows[score] + spread, color=color, linewidth=0.8)
+    for _, row in table[table["method"] == "all"].iterrows():
+        ax.axhline(row[score], color="black", linestyle="--", linewidth=1, label=f"all {row['dimensions']:,} genes")
+    _log_x(ax, reduced["dimensions"].min(), reduced["dimensions"].max())
     ax.legend(frameon=False, loc="center left", bbox_to_anchor=(1, 0.5))
-    _label_axes(ax, "dimensions", f"held-out {words(score)}")
-
-
-def along_diagonal(counts: pd.DataFrame) -> pd.DataFrame:
-    """Sort the clusters (columns) by the label (row) that most of their cells have."""
-    return counts.iloc[:, np.lexsort((-counts.max().to_numpy(), counts.to_numpy().argmax(axis=0)))]
-
-
-def row_shares(counts: pd.DataFrame) -> np.ndarray:
-    return counts.to_numpy() / counts.to_numpy().sum(axis=1, keepdims=True).clip(1)
+    label_axes(ax, "dimensions", f"held-out {words(score)}")
 
 
 def confusion(ax: Axes, counts: pd.DataFrame, cmap: str | Colormap = "Blues") -> None:

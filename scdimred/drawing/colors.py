@@ -1,5 +1,7 @@
 """A palette for categories that colour-blind readers can also tell apart."""
 
+import re
+from collections.abc import Sequence
 from functools import cache
 
 import numpy as np
@@ -15,6 +17,20 @@ _VISIONS = np.array(
 )
 
 
+def as_hex(color: str) -> str:
+    """Return any colour that matplotlib knows as "#rrggbb". Most are that already, which saves importing it."""
+    if isinstance(color, str) and re.fullmatch("#[0-9a-fA-F]{6}", color):
+        return str(color)
+    from matplotlib.colors import to_hex
+
+    return to_hex(color)
+
+
+def as_rgb(colors: Sequence[str]) -> np.ndarray:
+    """Return a row of red, green and blue, from 0 to 1, for each "#rrggbb"."""
+    return np.frombuffer(bytes.fromhex("".join(colors).replace("#", "")), np.uint8).reshape(-1, 3) / 255
+
+
 def _as_seen(rgb: np.ndarray) -> np.ndarray:
     """Convert RGB to perceived colours: visions × colours × (lightness, red–green, yellow–blue)."""
     opponents = np.array([[0.25, 0.68, 0.07], [0.9, -0.9, 0], [0.2, 0.3, -0.5]])
@@ -26,9 +42,7 @@ def palette(count: int) -> tuple[str, ...]:
     """Return `count` colours. After the first ten, each is the farthest from the others in the worst of 3 visions."""
     grid = np.stack(np.meshgrid(*[np.linspace(0.1, 0.95, 12)] * 3), axis=-1).reshape(-1, 3)
     grid = grid[np.abs(_as_seen(grid)[0, :, 0] - 0.6) < 0.27]  # neither near black nor near white
-    rgb = np.vstack(
-        [np.frombuffer(bytes.fromhex("".join(FIRST).replace("#", "")), np.uint8).reshape(-1, 3) / 255, grid]
-    )
+    rgb = np.vstack([as_rgb(FIRST), grid])
     seen, nearest, chosen = _as_seen(rgb), np.full(len(rgb), np.inf), []
     for number in range(min(count, MOST)):
         pick = number if number < len(FIRST) else int(nearest.argmax())

@@ -31,10 +31,10 @@ def draw(
     tree: Tree,
     n_rows: int,
     leaf_names: Sequence[str | None],
-    genes: Sequence[tuple[str, str]],
+    genes: Sequence[Sequence[Sequence[str]]],
     n_genes: int = 2,
 ) -> None:
-    """Draw the tree down to `n_rows` clusters. `genes` has each split's left and right markers, comma-separated."""
+    """Draw the tree down to `n_rows` clusters. `genes` has each split's left and right markers."""
     first_split, sizes = tree.n_leaves + tree.n_leaves - n_rows, tree.node_sizes()
     tips = tree.tops(n_rows)
     names = defaultdict[int, list[str]](list)
@@ -56,7 +56,7 @@ def draw(
         color = BLUE if x[node] >= LEVELS[""] else GREY
         ax.plot([x[pair[0]], x[node], x[node], x[pair[1]]], y[pair].repeat(2), color=color, linewidth=1.4)
         for child, listed in zip(pair, genes[split], strict=True):
-            text = literal(", ".join(listed.split(", ")[:n_genes]))
+            text = literal(", ".join(listed[:n_genes]))
             if text and (child < first_split or x[node] - x[child] > 0.011 * len(text)):  # else the next would cover it
                 ax.annotate(text, (x[node], y[child]), (3, 2), textcoords="offset points", **GENE_STYLE)
 

@@ -98,13 +98,19 @@ def picture(sums: np.ndarray, width: int, colors_of: Callable[[np.ndarray], np.n
     return image
 
 
-def balanced_sample(codings: Sequence[np.ndarray], n_cells: int, size: int) -> np.ndarray:
-    """Return a sorted uniform sample of cells, plus a few of each category that would be rare or absent in it."""
-    picked = [np.random.default_rng(0).choice(n_cells, min(size, n_cells), replace=False)]
+def balanced_sample(codings: Sequence[np.ndarray], n_cells: int, size: int, run_length: int = 1) -> np.ndarray:
+    """Return a sorted, evenly spread sample of cells, plus a few of each category that would be rare or absent in it.
+
+    It is drawn in runs of `run_length` consecutive cells, which are much cheaper to read than scattered ones.
+    """
+    if n_cells <= size:
+        return np.arange(n_cells)
+    starts = np.linspace(0, n_cells - run_length, size // run_length).astype(int)
+    picked = [(starts[:, None] + np.arange(run_length)).ravel()]
     for codes in codings:
         counts = np.bincount(codes[picked[0]].astype(int) + 1, minlength=int(codes.max(initial=0)) + 2)
         wanted = (max(min(20, size // len(counts)), 1) - counts).clip(0)
-        for rows in spans(n_cells, CHUNK_CELLS):
+        for rows in spans(n_cells, CHUNK_CELLS) if wanted.any() else ():
             own = codes[rows].astype(np.int32) + 1
             candidates = np.flatnonzero(wanted[own])
             for code in np.unique(own[candidates]):
@@ -115,8 +121,8 @@ def balanced_sample(codings: Sequence[np.ndarray], n_cells: int, size: int) -> n
 
 def label_places(points: np.ndarray, codes: np.ndarray) -> dict[int, np.ndarray]:
     """Return a position for each category's label: its cell nearest to the median, so that it lies on the group."""
-    places = {}
-    for code in np.unique(codes[(codes >= 0) & np.isfinite(points).all(axis=0)]):
-        own = points[:, codes == code]
-        places[int(code)] = own[:, np.nanargmin(np.abs(own - np.nanmedian(own, axis=1, keepdims=True)).sum(axis=0))]
+    places, codes = {}, np.where(np.isfinite(points).all(axis=0), codes, -1)
+    for code in np.unique(codes[codes >= 0]):
+        own = points[:, np.flatnonzero(codes == code)]
+        places[int(code)] = own[:, np.abs(own - np.median(own, axis=1, keepdims=True)).sum(axis=0).argmin()]
     return places

@@ -9,8 +9,9 @@ from matplotlib.axes import Axes
 from matplotlib.colors import Colormap
 
 from ..adapter.annotations import column_of
-from ..adapter.records.summaries import crosstab, stored, stored_confusion
+from ..adapter.records.summaries import Symbols, crosstab, stored, stored_confusion
 from ..drawing import charts
+from ..drawing.count_tables import along_diagonal
 from ..errors import InputError
 from .figures import Save, axes, finish
 
@@ -55,7 +56,7 @@ def confusion(
     if not isinstance(data, AnnData):
         counts = data if isinstance(data, pd.DataFrame) else data.confusion
     elif true and predicted:
-        counts = charts.along_diagonal(crosstab(data, true, predicted))
+        counts = along_diagonal(crosstab(data, true, predicted))
     elif true or predicted or (counts := stored_confusion(stored(data, key) if key in data.uns else {})) is None:
         raise InputError("Name two columns of obs, as true= and predicted=, or run tl.cross_validate first.")
     height, width = np.clip(np.array(counts.shape) * 0.36, 2, 11)
@@ -67,9 +68,9 @@ def confusion(
 def selection_curve(
     adata: AnnData, *, ax: Axes | None = None, show: bool | None = None, save: Save = None
 ) -> Axes | None:
-    """The score of `tl.select_features` as genes were added or removed, and the held-out score of the panel."""
+    """The score of `tl.select_features` by the number of genes. After `curve=True`, held out and beside markers."""
     record = stored(adata, "select_features")
-    charts.selection_curve(panel := axes(ax), record)
+    charts.selection_curve(panel := axes(ax), record, Symbols(adata).of(record["genes"]))
     return finish(panel, panel.figure, show, save, ax)
 
 

@@ -8,7 +8,7 @@ from anndata import AnnData
 from matplotlib.axes import Axes
 from matplotlib.colors import Colormap
 
-from ..adapter.genes import find_genes
+from ..adapter.genes import find_genes, gene_symbols
 from ..adapter.records.summaries import categories_of, top_markers
 from ..adapter.steps.decorator import step
 from ..adapter.values.expression import expression_of, with_true_zeros
@@ -72,7 +72,7 @@ def dotplot(
     if (counts := with_true_zeros(adata, expression)) is not expression.matrix:
         detected = moments(counts.take(genes=positions), Groups(codes, len(names)), detected=True).detected
 
-    used, shown = found.n[:, 0] > 0, list(map(literal, genes))
+    used, shown = found.n[:, 0] > 0, list(map(literal, gene_symbols(expression.var)[positions[places]]))
     groups = pd.Index(list(map(literal, names[used])))
     shares = pd.DataFrame((np.asarray(detected) / found.n.clip(1))[used][:, places], groups, shown)
     means = pd.DataFrame(found.mean[used][:, places], groups, shown)
@@ -86,10 +86,10 @@ def dotplot(
     distinct = pd.Index(shown).unique()
     obs = pd.DataFrame({"group": pd.Categorical(groups, groups)}, index=groups.rename("name"))
     outline = AnnData(np.zeros((len(groups), len(distinct))), obs=obs, var=pd.DataFrame(index=distinct))
-    named = (
-        {name: list(map(literal, each)) for name, each in lists.items()} if isinstance(var_names, Mapping) else shown
-    )
-    tables = {"dot_color_df": means.loc[:, ~means.columns.duplicated()], "dot_size_df": shares}
+    label_of = dict(zip(genes, shown, strict=True))
+    by_list = {name: [label_of[gene] for gene in each] for name, each in lists.items()}
+    named = by_list if isinstance(var_names, Mapping) else shown
+    tables = {"dot_color_df": means, "dot_size_df": shares}
     plot = DotPlot(outline, named, "group", title=title and literal(title), figsize=figsize, ax=ax, **tables)
     plot.style(cmap=cmap).swap_axes(swap_axes=swap_axes)
     plot.make_figure()

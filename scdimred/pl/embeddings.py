@@ -1,19 +1,22 @@
 """Scatter plots of embeddings, in two or three dimensions."""
 
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import product
 from typing import Any
 
 import matplotlib as mpl
 import matplotlib.pyplot as plt
 import numpy as np
+import pandas as pd
 from anndata import AnnData
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import Colormap, Normalize, to_hex, to_rgba_array
 from matplotlib.lines import Line2D
 
-from ..adapter.genes import find_genes
+from ..adapter.genes import find_genes, gene_symbols
 from ..adapter.records.summaries import categories_of
 from ..adapter.steps.decorator import step
 from ..adapter.values.expression import expression_of
@@ -23,12 +26,15 @@ from ..drawing.colors import MISSING
 from ..drawing.raster import Channels, View, balanced_sample, category_channels, dot_width, label_places, picture
 from ..errors import InputError, check_choice
 from ..matrix.scan import load_dense
-from .figures import Save, finish
+from ..stats.moments import Groups
+from .figures import Save, finish, legend_beside, legend_inches
 
 MOST_DOTS = 50_000  # more cells are binned
 PIXELS, VOXELS = 900, 80
-LEGEND_ROWS = 22
 MOST_CATEGORIES = 300  # in a legend
+MOST_SPLITS = 60
+
+Limit = float | str | None
 
 
 @dataclass
@@ -58,21 +64,62 @@ def _by_category(adata: AnnData, key: str, palette: Any, groups: Sequence[str] |
     return _Coloring(category_channels(codes, to_rgba_array([*colors, MISSING])[:, :3]), None, codes, names, colors)
 
 
-def _by_number(values: np.ndarray, cmap: str | Colormap | None, limits: Sequence[float | str | None]) -> _Coloring:
+def _limit(name: str, limit: Limit, values: np.ndarray, default: float) -> float:
+    if not isinstance(limit, str):
+        return default if limit is None else limit
+    if not re.fullmatch(r"p(100|\d?\d(\.\d+)?)", limit):
+        raise InputError(f"{name}={limit!r} must be a number, or a percentile such as 'p99'.")
+    return float(np.percentile(values, float(limit[1:])))
+
+
+def _by_number(values: np.ndarray, cmap: str | Colormap | None, vmin: Limit, vmax: Limit) -> _Coloring:
     finite = values[np.isfinite(values)] if np.isfinite(values).any() else np.zeros(1)
-    low, high = (
-        default() if limit is None else np.percentile(finite, float(limit[1:])) if isinstance(limit, str) else limit
-        for limit, default in zip(limits, (finite.min, finite.max), strict=True)
-    )
+    low, high = _limit("vmin", vmin, finite, finite.min()), _limit("vmax", vmax, finite, finite.max())
+    if isinstance(vmax, str) and high <= low < finite.max():  # a rare gene, which that percentile would hide
+        high = _limit("vmax", vmax, finite[finite > low], high)
     return _Coloring(lambda rows: values[None, rows], ScalarMappable(Normalize(low, high), cmap))
 
 
+def _for_each(name: str, value: Any, count: int) -> list[Any]:
+    """Return an argument's value for each of `count` panels. One value serves them all."""
+    values = list(value) if pd.api.types.is_list_like(value) else [value]
+    if len(values) not in (1, count):
+        raise InputError(f"{name}= has {len(values)} values. Give one, or one for each of the {count} panels.")
+    return values * (count // len(values))
+
+
+def _splits(adata: AnnData, split_by: str | None) -> list[tuple[str, np.ndarray | None]]:
+    """Return the name and the mask of cells of each panel of a colour."""
+    if split_by is None:
+        return [("", None)]
+    codes, names, _ = categories_of(adata, split_by)
+    used = np.flatnonzero(Groups(codes, len(names)).sizes())
+    if not 0 < len(used) <= MOST_SPLITS:
+        raise InputError(f"obs[{split_by!r}] has {len(used):,} values. split_by= takes 1 to {MOST_SPLITS}.")
+    return [(str(names[code]), codes == code) for code in used]
+
+
+def _only(coloring: _Coloring, cells: np.ndarray) -> _Coloring:
+    """Return the colouring with no value for the other cells."""
+    codes = None if coloring.codes is None else np.where(cells, coloring.codes, -1)
+    return replace(coloring, channels=lambda rows: np.where(cells[rows], coloring.channels(rows), np.nan), codes=codes)
+
+
+def _plain(grey: float) -> _Coloring:
+    return _Coloring(lambda rows: np.full((3, rows.stop - rows.start), grey))
+
+
 def _draw_cells(ax: Any, view: View, coloring: _Coloring, n_cells: int, size: float | None) -> None:
+    """Draw the cells. Those without a value are grey, and lie behind the others."""
     flat = len(view.dimensions) == 2
     if n_cells > MOST_DOTS and flat:
         width = dot_width(n_cells, PIXELS) if size is None else max(round(3 * size**0.5), 1)
-        image = picture(view.binned(coloring.channels, PIXELS), width, coloring.rgb)
-        ax.imshow(image, extent=np.c_[view.low, view.high].ravel(), aspect="auto")
+        sums = view.binned(coloring.channels, PIXELS)
+        images = [picture(sums, width, coloring.rgb)]
+        if sums[0].sum() < n_cells:
+            images.insert(0, picture(view.binned(_plain(to_rgba_array(MISSING)[0, 0]).channels, PIXELS), width))
+        for image in images:
+            ax.imshow(image, extent=np.c_[view.low, view.high].ravel(), aspect="auto")
         return
     if n_cells > MOST_DOTS:
         sums = view.binned(coloring.channels, VOXELS)
@@ -80,10 +127,14 @@ def _draw_cells(ax: Any, view: View, coloring: _Coloring, n_cells: int, size: fl
         means = (sums[1:, sums[0] > 0] / sums[0, sums[0] > 0]).T
     else:
         order = np.random.default_rng(0).permutation(n_cells)  # so that no group lies on top
-        points, means = view.at(np.arange(n_cells))[:, order], coloring.channels(slice(0, n_cells)).T[order]
+        means = coloring.channels(slice(0, n_cells)).T
+        order = order[np.argsort(np.isfinite(means[order, 0]), kind="stable")]
+        points, means = view.at(np.arange(n_cells))[:, order], means[order]
     colors = np.where(np.isfinite(means).all(axis=1)[:, None], coloring.rgb(means), to_rgba_array(MISSING)[0, :3])
     size = size or float(np.clip(24_000 / len(means), 1, 40))
     ax.scatter(*points, c=colors, s=size, linewidths=0, rasterized=len(means) > 5000)
+    if n_cells > MOST_DOTS:  # only the cells with a value were binned
+        ax.auto_scale_xyz(*np.c_[view.low, view.high])
 
 
 def _draw_key(ax: Any, view: View, coloring: _Coloring, legend_loc: str | None) -> None:
@@ -99,15 +150,14 @@ def _draw_key(ax: Any, view: View, coloring: _Coloring, legend_loc: str | None) 
         return
     handles = [Line2D([], [], marker="o", linestyle="", color=color) for color in coloring.colors]
     anchor = (1 if len(view.dimensions) == 2 else 1.12, 0.5)
-    beside = {"loc": "center left", "bbox_to_anchor": anchor} if legend_loc == "right margin" else {"loc": legend_loc}
-    style = {"frameon": False, "fontsize": 8, "ncols": -(-len(handles) // LEGEND_ROWS) or 1, "handletextpad": 0.1}
-    ax.legend(handles, list(map(literal, coloring.names)), columnspacing=0.6, labelspacing=0.35, **beside, **style)
+    where = {"bbox_to_anchor": anchor} if legend_loc == "right margin" else {"bbox_to_anchor": None, "loc": legend_loc}
+    legend_beside(ax, handles, coloring.names, handletextpad=0.1, **where)
 
 
 def _legend_inches(coloring: _Coloring, legend_loc: str | None) -> float:
     if legend_loc != "right margin" or not 0 < len(coloring.names) <= MOST_CATEGORIES:
         return 0.6 * (coloring.scale is not None)
-    return -(-len(coloring.names) // LEGEND_ROWS) * (0.4 + 0.065 * max(len(str(name)) for name in coloring.names))
+    return legend_inches(coloring.names)
 
 
 @step
@@ -116,6 +166,7 @@ def embedding(
     basis: str | None = None,
     *,
     color: str | Sequence[str] | None = None,
+    split_by: str | None = None,
     projection: str = "2d",
     dimensions: Sequence[int] | None = None,
     layer: str | None = None,
@@ -123,8 +174,8 @@ def embedding(
     groups: str | Sequence[str] | None = None,
     palette: Any = None,
     cmap: str | Colormap | None = None,
-    vmin: float | str | None = None,
-    vmax: float | str | None = None,
+    vmin: Limit | Sequence[Limit] = None,
+    vmax: Limit | Sequence[Limit] = None,
     size: float | None = None,
     legend_loc: str | None = "right margin",
     frameon: bool = True,
@@ -141,7 +192,10 @@ def embedding(
     basis
         A key of `obsm`, with or without "X_". Default: the UMAP, or else the principal components.
     color
-        Columns of `obs` or genes, a panel each.
+        Columns of `obs` or genes, a panel each. A gene is titled by its symbol.
+    split_by
+        A column of `obs`, such as the condition. Each colour gets a panel for each of its groups, with the other
+        cells in grey. The panels share their axes and their colour scale.
     projection, dimensions
         "2d" or "3d", and which dimensions, counted from 0.
     layer, use_raw
@@ -149,7 +203,8 @@ def embedding(
     groups, palette
         Grey out all but these categories. Their colours: a list, a dict or a colormap's name; kept in `uns`.
     cmap, vmin, vmax
-        The colour scale of numbers. A limit such as "p99" is a percentile.
+        The colour scale of numbers. A limit such as "p99" is a percentile; for a gene so rare that it would be
+        hidden, of the cells that express it. A list gives each colour its own limit.
     size, legend_loc, frameon, title, ncols
         The area of a dot; "right margin", "on data" or None; whether to draw axes; the titles; panels in a row.
     ax, show, save
@@ -162,42 +217,50 @@ def embedding(
     if len(dimensions) != int(projection[0]) or not all(0 <= each < points.shape[1] for each in dimensions):
         raise InputError(f"{basis} has {points.shape[1]} dimensions, so {dimensions} cannot be drawn in {projection}.")
     keys = [color] if color is None or isinstance(color, str) else list(color)
-    if ax is not None and (len(keys) > 1 or (ax.name == "3d") != (projection == "3d")):
-        raise InputError(f"ax= takes one colour, and must be axes for a {projection} plot.")
+    splits = _splits(adata, split_by)
+    n_panels = len(keys) * len(splits)
+    if ax is not None and (n_panels > 1 or (ax.name == "3d") != (projection == "3d")):
+        raise InputError(f"ax= takes one panel, and must be axes for a {projection} plot.")
 
-    numbers = {}
+    numbers, symbols = {}, dict[str | None, str]()
     if genes := [key for key in keys if key is not None and key not in adata.obs]:
         by_default = use_raw is None and layer is None and adata.raw is not None
         raw = expression_of(adata, "embedding", any_kind=True).from_raw if by_default else bool(use_raw)
-        found, places = np.unique(find_genes((adata.raw if raw else adata).var, genes), return_inverse=True)
+        var = (adata.raw if raw else adata).var
+        found, places = np.unique(find_genes(var, genes), return_inverse=True)
+        symbols = dict(zip(genes, gene_symbols(var)[found[places]], strict=True))
         numbers = dict(zip(genes, load_dense(matrix_of(adata, layer, raw).take(genes=found)).T[places], strict=True))
 
-    def coloring_of(key: str | None) -> _Coloring:
+    def coloring_of(key: str | None, low: Limit, high: Limit) -> _Coloring:
         if key is None:
-            return _Coloring(lambda rows: np.full((3, rows.stop - rows.start), 0.55))
+            return _plain(0.55)
         if key not in numbers and adata.obs[key].dtype.kind not in "iuf":
             return _by_category(adata, key, palette, groups)
         values = numbers[key] if key in numbers else adata.obs[key].to_numpy(np.float32, na_value=np.nan)
-        return _by_number(values, cmap, (vmin, vmax))
+        return _by_number(values, cmap, low, high)
 
-    colorings = list(map(coloring_of, keys))
+    colorings = list(map(coloring_of, keys, _for_each("vmin", vmin, len(keys)), _for_each("vmax", vmax, len(keys))))
     panels = [] if ax is None else [ax]
     if ax is None:
-        columns = min(ncols, len(keys))
-        rows, width = -(-len(keys) // columns), 4.4 + max(_legend_inches(each, legend_loc) for each in colorings)
-        figure = plt.figure(figsize=(width * columns, 4.3 * rows), layout="constrained")
+        columns = len(splits) if split_by and len(keys) > 1 else min(ncols, n_panels)
+        rows, key_inches = -(-n_panels // columns), max(_legend_inches(each, legend_loc) for each in colorings)
+        width = 4.4 * columns + key_inches * (1 if split_by else columns)
+        figure = plt.figure(figsize=(width, 4.3 * rows), layout="constrained")
         kind = "3d" if projection == "3d" else None
-        panels = [figure.add_subplot(rows, columns, number + 1, projection=kind) for number in range(len(keys))]
+        panels = [figure.add_subplot(rows, columns, number + 1, projection=kind) for number in range(n_panels)]
     view, name = View.of(points, dimensions), basis.removeprefix("X_").upper().replace("PCA", "PC")
-    titles = [title] * len(keys) if isinstance(title, str) else title or keys
+    headings = [": ".join(filter(None, (symbols.get(key, key), part))) for key in keys for part, _ in splits]
+    titles = headings if title is None else _for_each("title", title, n_panels)
     panel: Any
-    for panel, coloring, heading in zip(panels, colorings, titles, strict=True):
+    for panel, (whole, (_, cells)), heading in zip(panels, product(colorings, splits), titles, strict=True):
+        coloring = whole if cells is None else _only(whole, cells)
         _draw_cells(panel, view, coloring, adata.n_obs, size)
         for axis, dimension in zip("xyz", dimensions, strict=False):
             panel.set(**{f"{axis}label": literal(f"{name}{dimension + 1}"), f"{axis}ticks": []})
         panel.set_title(literal(heading or ""))
         panel.axis("on" if frameon else "off")
-        _draw_key(panel, view, coloring, legend_loc)
+        if cells is splits[-1][1] or (legend_loc == "on data" and coloring.scale is None):  # one key for all splits
+            _draw_key(panel, view, coloring, legend_loc)
     return finish(panels if len(panels) > 1 else panel, panel.figure, show, save, ax)
 
 

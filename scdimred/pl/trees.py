@@ -3,6 +3,7 @@
 from anndata import AnnData
 from matplotlib.axes import Axes
 
+from ..adapter.records.summaries import Symbols
 from ..adapter.records.trees import StoredTree
 from ..drawing import dendrogram
 from ..errors import check_numbers
@@ -35,5 +36,5 @@ def cluster_tree(
     stored = StoredTree.of(adata, key)
     n_rows = dendrogram.default_rows(stored.tree) if n_clusters is None else stored.check_count(n_clusters)
     panel = axes(ax, dendrogram.figure_size(n_rows))
-    dendrogram.draw(panel, stored.tree, n_rows, stored.leaf_names(), stored.genes(), n_genes)
+    dendrogram.draw(panel, stored.tree, n_rows, stored.leaf_names(), stored.genes(Symbols(adata)), n_genes)
     return finish(panel, panel.figure, show, save, ax)

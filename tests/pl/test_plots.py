@@ -9,6 +9,7 @@ import pytest
 import scanpy as sc
 from matplotlib.colors import to_hex
 from support import as_form, counts, logged
+from support.droplets import cells, empties
 
 import scdimred as sd
 from scdimred.drawing.colors import palette
@@ -120,3 +121,104 @@ def test_a_missing_result_names_its_step(adata):
     for plot, words in ((sd.pl.umap, "X_umap"), (sd.pl.comparison, "tl.compare"), (sd.pl.confusion, "cross_validate")):
         with pytest.raises(sd.InputError, match=words):
             plot(adata)
+
+
+def colours_of(ax):
+    dots = ax.collections[0]
+    return dict(zip(map(tuple, dots.get_offsets().tolist()), map(to_hex, dots.get_facecolors()), strict=True))
+
+
+def test_a_percentile_does_not_hide_a_rare_gene():
+    adata = ad.AnnData(np.r_[np.full(5, 3.5), np.zeros(995)][:, None], var=pd.DataFrame(index=["rare"]))
+    adata.obsm["X_umap"] = np.random.default_rng(0).normal(size=(1000, 2))
+    drawn = pd.Series(colours_of(sd.pl.umap(adata, color="rare", vmax="p99")).values())
+    assert drawn.value_counts().tolist() == [995, 5]
+
+
+def test_each_colour_can_have_its_own_limit(adata):
+    panels = sd.pl.pca(adata, color=["$g1$", "$g2$"], vmax=[2, 5])
+    assert [bar.get_ylim()[1] for bar in panels[0].figure.axes if bar not in panels] == [2, 5]
+    for limit, words in (([1, 2, 3], "3 values"), ("99%", "percentile"), ("p101", "percentile")):
+        with pytest.raises(sd.InputError, match=f"vmax.*{words}"):
+            sd.pl.pca(adata, color=["$g1$", "$g2$"], vmax=limit)
+
+
+@pytest.mark.parametrize("color", ["type", "$g199$"])
+def test_a_split_colours_only_its_own_cells_as_the_whole_does(color, adata, tmp_path):
+    adata.obs["dose"] = np.tile(["$low$", "high"], 150)
+    whole = colours_of(sd.pl.pca(adata, color=color))
+    panels = sd.pl.pca(adata, color=color, split_by="dose")
+    places = list(map(tuple, adata.obsm["X_pca"][:, :2].tolist()))
+    for panel, dose in zip(panels, ["$low$", "high"], strict=True):
+        expected = {
+            at: whole[at] if own == dose else "#d9d9d9" for at, own in zip(places, adata.obs["dose"], strict=True)
+        }
+        assert colours_of(panel) == expected
+        assert f"{color}: {dose}" in drawn_text(panel, tmp_path)
+
+
+def test_a_split_of_many_cells_has_the_others_behind_it():
+    points = np.random.default_rng(0).random((60_000, 2), "f4")
+    obs = pd.DataFrame({"side": np.where(points[:, 0] < 0.5, "left", "right")}, np.arange(60_000).astype(str))
+    for number, panel in enumerate(sd.pl.umap(ad.AnnData(obs=obs, obsm={"X_umap": points}), split_by="side")):
+        behind, own = (np.array(image.get_array())[..., 3] for image in panel.images)
+        halves = [own[:, :440].any(), own[:, 460:].any()]
+        assert halves == [number == 0, number == 1] and behind[:, :440].any() and behind[:, 460:].any()
+
+
+@pytest.mark.parametrize("normalize", [True, False])
+def test_composition_equals_a_crosstab(normalize, adata, tmp_path):
+    adata.obs["sample"] = np.random.default_rng(0).choice(["s1", "s2", None], 300)
+    ax = sd.pl.composition(adata, "sample", "type", normalize=normalize)
+    expected = pd.crosstab(adata.obs["sample"], adata.obs["type"], normalize="index" if normalize else False)
+    np.testing.assert_allclose([[bar.get_width() for bar in part] for part in ax.containers], expected.T)
+    np.testing.assert_allclose([bar.get_x() + bar.get_width() for bar in ax.containers[-1]], expected.sum(axis=1))
+    assert {*NAMES, "s1", "s2"} <= drawn_text(ax, tmp_path)
+
+
+def test_barcode_ranks_are_the_same_before_and_after_calling_cells():
+    adata = ad.concat([empties(), cells()])
+    totals = np.sort(np.ravel(adata.X.sum(axis=1)))[::-1]
+    for is_called in (False, True):
+        if is_called:
+            sd.pp.call_cells(adata)
+        (ranks, heights), (_, of_cells) = (np.array(line.get_data()) for line in sd.pl.barcode_ranks(adata).lines)
+        assert np.array_equal(heights, totals[ranks.astype(int) - 1]) and ranks[-1] == np.count_nonzero(totals)
+        assert ranks[np.isfinite(of_cells)].max() == (adata.n_obs if is_called else ranks[-1])
+    with pytest.raises(sd.InputError, match="all"):
+        sd.pl.barcode_ranks(adata, samples="al")
+
+
+def test_genes_are_shown_by_their_symbols(adata, tmp_path):
+    adata.var["feature_name"] = [f"SYM{number}" for number in range(200)]
+    adata.var_names = [f"ENSG{number:011}" for number in range(200)]
+    sd.tl.rank_genes_groups(adata, "type")
+    sd.tl.select_features(adata, "type", n_features=3)
+    dots = sd.pl.dotplot(adata, n_genes=2)["mainplot_ax"]
+    for ax in (sd.pl.pca(adata, color="ENSG00000000007"), dots, sd.pl.selection_curve(adata)):
+        texts = " ".join(filter(None, drawn_text(ax, tmp_path)))
+        assert "SYM" in texts and "ENSG" not in texts
+
+
+def test_saved_text_can_be_edited(adata, tmp_path):
+    for name in ("cells.pdf", "cells.svg"):
+        sd.pl.pca(adata, color="type", save=tmp_path / name)
+    assert b"/Type3" not in (pdf := (tmp_path / "cells.pdf").read_bytes()) and b"/FontFile2" in pdf
+    assert set(NAMES) <= {each.text for each in ElementTree.parse(tmp_path / "cells.svg").iterfind(".//{*}text")}
+
+
+def test_a_shared_marker_is_drawn_twice_in_silence(adata, caplog):
+    sc.settings._root_logger.addHandler(caplog.handler)
+    try:
+        dots = sd.pl.dotplot(adata, {"one": ["$g9$", "$g2$"], "two": ["$g9$"]}, "type")["mainplot_ax"].collections[0]
+    finally:
+        sc.settings._root_logger.removeHandler(caplog.handler)
+    colours = dots.get_facecolors().reshape(3, 3, 4)
+    assert np.array_equal(colours[:, 0], colours[:, 2]) and not np.array_equal(colours[:, 0], colours[:, 1])
+    assert not caplog.records
+
+
+def test_all_genes_do_not_squeeze_a_comparison(adata):
+    table = sd.tl.compare(adata, "type", methods=["all", "fisher"], n_features=[2, 5])
+    ax = sd.pl.comparison(adata)
+    assert ax.get_xlim()[1] < 6 and set(ax.lines[-1].get_ydata()) == {table["balanced_accuracy"][0]}

@@ -1,6 +1,6 @@
 """Stored results, reshaped for plots and the report."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from ...drawing.colors import palette
 from ...errors import InputError
 from ...metrics.labels import IGNORED, IgnoreLabels, contingency, encode_labels
 from ..annotations import column_of
+from ..genes import gene_symbols
 from ..steps.declaration import Key, hint_for
 from ..steps.outdating import OUTDATED, is_current
 from .ambient import LIKELY_AMBIENT
@@ -30,6 +31,21 @@ def categories_of(adata: AnnData, key: str) -> tuple[np.ndarray, pd.Index, list[
     codes, names = encode_labels(column_of(adata.obs, key), None)
     own = list(adata.uns.get(f"{key}_colors", ()))
     return codes, names, (own if len(own) >= len(names) else list(palette(len(names))))[: len(names)]
+
+
+class Symbols(dict[str, str]):
+    """The symbols of the genes of X and raw that are named otherwise. Any other name stands for itself."""
+
+    def __init__(self, adata: AnnData) -> None:
+        for var in (adata.var,) if adata.raw is None else (adata.raw.var, adata.var):
+            pairs = zip(var.index.tolist(), gene_symbols(var).tolist(), strict=True)
+            self.update((name, symbol) for name, symbol in pairs if name != symbol)
+
+    def __missing__(self, name: str) -> str:
+        return name
+
+    def of(self, names: Iterable[str]) -> list[str]:
+        return [self[name] for name in names]
 
 
 def crosstab(adata: AnnData, true: str, predicted: str, ignore_labels: IgnoreLabels = IGNORED) -> pd.DataFrame:

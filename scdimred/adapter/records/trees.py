@@ -12,6 +12,7 @@ from ...clustering.auto import Splits
 from ...clustering.tree import LEVELS, Tree
 from ...errors import InputError
 from .clusters import Restriction, cluster_column
+from .summaries import Symbols
 
 LEAF = "_leaf"
 COLUMNS = (*LEVELS, LEAF)  # the suffixes of a tree's columns in obs
@@ -114,9 +115,10 @@ class StoredTree:
         """Return the name of each leaf's cluster, or None if none of its cells is left."""
         return [None if code < 0 else str(self.clusters.categories[code]) for code in self.leaf_codes()]
 
-    def genes(self) -> list[tuple[str, str]]:
-        """Return, for each split, the marker genes of its left and of its right side."""
-        return list(zip(self.record["tree"]["left_genes"], self.record["tree"]["right_genes"], strict=True))
+    def genes(self, symbols: Symbols) -> list[list[list[str]]]:
+        """Return, for each split, the symbols of the marker genes of its left and of its right side."""
+        pairs = zip(self.record["tree"]["left_genes"], self.record["tree"]["right_genes"], strict=True)
+        return [[symbols.of(filter(None, side.split(", "))) for side in pair] for pair in pairs]
 
     def column(self, n_clusters: int) -> pd.Categorical:
         """Return the labels of a cut. The whole tree is cut, so subsetting the cells changes no label."""
