@@ -14,6 +14,7 @@ from .labels import Labels, encode_labels
 N_NEIGHBORS, N_CELLS = 30, 10_000
 FEWEST_CELLS = 10  # of a cluster, in the sample
 POORLY_MIXED = 0.5
+SPLIT_BY_BATCH = 0.25  # a cluster that mixes less than this gets a notice
 
 
 def batch_mixing(

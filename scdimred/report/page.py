@@ -1,43 +1,66 @@
 """Writing report.html, a single file that opens offline."""
 
+from importlib.resources import files
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
-import yaml
 from anndata import AnnData
-from jinja2 import Environment, PackageLoader
 
 from ..engine.budget import format_size
 from ..engine.progress import format_duration
-from . import sections
+from .finished_run import FinishedRun
+from .gene_values import gene_data, read_gene_values
+from .picture import Picture
 from .run_metrics import Metrics
-from .views import embedding_views
+from .sections import attention, clusters, conditions, details, methods, panel, quality
+
+if TYPE_CHECKING:
+    from jinja2 import Environment
+
+MOST_BYTES = 4_900_000
+STYLES = ("layout", "tables", "charts", "explorer", "print")
+SCRIPTS = ("elements", "charts", "dots", "tree", "genes", "explorer", "integration", "page")
+
+
+def _environment() -> "Environment":
+    from jinja2 import Environment, PackageLoader  # sweeps and plans write no report
+
+    loader = PackageLoader(__package__, "assets/templates")
+    environment = Environment(loader=loader, autoescape=True, lstrip_blocks=True)
+    environment.filters |= {"size": format_size, "duration": format_duration, "count": "{:,.0f}".format}
+    environment.filters |= {"score": "{:.3f}".format, "percent": "{:.0%}".format, "signed": "{:+.1f}".format}
+    environment.filters["words"] = lambda name: name.replace("_", " ")
+    return environment
+
+
+def _joined(folder: str, names: tuple[str, ...], suffix: str) -> str:
+    return "\n".join((files(__package__) / "assets" / folder / f"{name}{suffix}").read_text("utf-8") for name in names)
 
 
 def write_report(adata: AnnData, metrics: Metrics, folder: Path) -> None:
-    environment = Environment(loader=PackageLoader(__package__, "assets"), autoescape=True, trim_blocks=True)
-    environment.filters |= {"size": format_size, "duration": format_duration, "count": "{:,}".format}
-    environment.filters |= {"score": "{:.3f}".format, "percent": "{:.1%}".format}
-    provenance = metrics["provenance"]
-    inputs = [Path(path).name for path in np.ravel(provenance["config"]["input"])]
-    keys = [*list(metrics["clusterings"])[:4], metrics["labels"], metrics["batch"]]
-    page = environment.get_template("page.html").render(
-        title=inputs[0] + (f" and {len(inputs) - 1} more" if len(inputs) > 1 else ""),
+    run, environment = FinishedRun(adata, metrics), _environment()
+    environment.filters["symbol"] = run.symbols.__getitem__
+    inputs = [Path(path).name for path in np.ravel(run.config["input"])]
+    title = inputs[0] + (f" and {len(inputs) - 1} more" if len(inputs) > 1 else "")
+    picture = Picture(run)
+    values, checked = read_gene_values(run, picture.cells), quality.content(run)
+    body = environment.get_template("overview.html").render(
+        title=title,
+        run=run,
         metrics=metrics,
-        features=sections.features_word(adata),
-        provenance=provenance,
-        config=yaml.safe_dump(provenance["config"], sort_keys=False, allow_unicode=True, default_flow_style=None),
-        notices=sections.notices(adata, metrics),
-        views=embedding_views(adata, [key for key in dict.fromkeys(keys) if key and key in adata.obs]),
-        clusterings=sections.clusterings(adata, metrics),
-        compression=sections.compression(adata, metrics),
-        quality=sections.quality(adata),
-        variable_genes=sections.variable_genes(adata),
-        components=sections.components(adata),
-        markers=sections.markers(adata),
-        conditions=sections.conditions(adata),
-        panel=sections.panel(adata),
-        classification=sections.classification(adata),
-        comparison=sections.comparison(adata),
+        provenance=metrics["provenance"],
+        picture=(drawn := picture.data()),
+        quality=checked,
+        attention=attention.content(run, checked),
+        clusters=clusters.content(run, values),
+        conditions=conditions.content(run, picture.cells),
+        panel=panel.content(run),
+        methods=methods.paragraph(run),
+        details=details.content(run),
     )
-    (folder / "report.html").write_text(page, encoding="utf-8")
+    styles, scripts = _joined("styles", STYLES, ".css"), _joined("scripts", SCRIPTS, ".js")
+    room = MOST_BYTES - len(f"{body}{styles}{scripts}".encode())  # the genes take what the rest leaves
+    genes = gene_data(run, values, room) if values and drawn else None
+    parts = {"title": title, "styles": styles, "body": body, "genes": genes, "scripts": scripts}
+    (folder / "report.html").write_text(environment.get_template("page.html").render(parts), encoding="utf-8")

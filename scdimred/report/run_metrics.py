@@ -2,7 +2,9 @@
 
 from typing import Any, TypedDict
 
-StepRecord = dict[str, Any]  # a step's name, arguments, parameters, seed, seconds and peak memory, and the shape that it left
+StepRecord = dict[
+    str, Any
+]  # a step's name, arguments, parameters, seed, seconds and peak memory, and the shape that it left
 
 
 class RunProvenance(TypedDict):

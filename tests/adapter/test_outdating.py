@@ -119,7 +119,9 @@ def test_a_run_reports_nothing_of_clusters_that_it_replaced(sweep, tmp_path):
     config = {"input": write_cells(tmp_path / "in.h5ad"), "output": tmp_path / "out", "steps": steps}
     sd.run(config | ({"sweep": sweep, "keep_results": True} if sweep else {}))
     folder = next((tmp_path / "out/runs").iterdir()) if sweep else tmp_path / "out"
-    assert list(metrics_in(folder)["clusterings"]) == list(pd.read_csv(folder / "clusters.csv"))[1:] == ["leiden"]
+    assert list(metrics_in(folder)["clusterings"]) == ["leiden"]
+    measures = ["n_genes_by_counts", "total_counts", "UMAP1", "UMAP2"]
+    assert list(pd.read_csv(folder / "clusters.csv")) == ["cell", "leiden", "sample", *measures]
     assert not (folder / "markers.csv").exists() and not (folder / "aggregate.h5ad").exists()
     assert (folder / "aggregate_outdated.h5ad").exists()
     assert "rank_genes_groups" not in sd.read(folder / "result.zarr").uns

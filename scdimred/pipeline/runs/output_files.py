@@ -8,33 +8,30 @@ from pathlib import Path
 import pandas as pd
 from anndata import AnnData
 
+from ...adapter.records.summaries import Symbols
 from ...adapter.steps.declaration import entries_in, remove, usual_results
 from ...adapter.steps.rollback import shallow_copy
-from ...engine.locks import ForkSafeLock
 from ...files.results import write_result
 from ...files.writing import write
 from ...io.delimited import write_csv
+from ...report.page import write_report
 from ...report.run_metrics import Metrics
+from ...report.tables import with_symbols, write_tables
 from ..resume.state import State
 from .output_folder import METRICS, RESULT
 from .run_record import json_safe
 
-_drawing = ForkSafeLock()  # matplotlib has one style for the whole process, which a report changes and puts back
-
 
 def write_outputs(state: State, metrics: Metrics, folder: Path, with_result: bool) -> Metrics:
     """Fill the empty `folder`, and return `metrics` as they were saved."""
-    returned = {name: _save_returned(value, folder, name) for name, value in state.returned.items()}
+    symbols = Symbols(state.adata) if state.returned else {}
+    returned = {name: _save_returned(value, folder, name, symbols) for name, value in state.returned.items()}
     metrics = json_safe(metrics | {"returned": returned})
     state.adata.uns["scdimred"] = {**state.adata.uns.get("scdimred", {}), "run": json.dumps(metrics)}
     if with_result:
-        from ...report.page import write_report  # matplotlib is slow to import
-        from ...report.tables import write_tables
-
         write_result(state.adata, folder / RESULT)
         write_tables(own := _own_results(state, metrics), metrics, folder)
-        with _drawing.lock:
-            write_report(own, metrics, folder)
+        write_report(own, metrics, folder)
     metrics["files"] = sorted(each.name for each in folder.iterdir() if not each.name.startswith("."))
     (folder / METRICS).write_text(json.dumps(metrics, indent=2) + "\n")
     return metrics
@@ -49,17 +46,18 @@ def _own_results(state: State, metrics: Metrics) -> AnnData:
     return own
 
 
-def _save_returned(value: object, folder: Path, name: str) -> object:
+def _save_returned(value: object, folder: Path, name: str, symbols: Mapping[str, str]) -> object:
     """Save each AnnData and table in what a step returned. Return the value with file names in their places."""
     if isinstance(value, AnnData):
         write(value, folder / f"{name}.h5ad")
         return f"{name}.h5ad"
     if isinstance(value, pd.DataFrame | pd.Series):
-        write_csv(pd.DataFrame(value), folder / f"{name}.csv", index=not isinstance(value.index, pd.RangeIndex))
+        table = with_symbols(pd.DataFrame(value), symbols)
+        write_csv(table, folder / f"{name}.csv", index=not isinstance(value.index, pd.RangeIndex))
         return f"{name}.csv"
     if is_dataclass(value):
         properties = [key for key, each in vars(type(value)).items() if isinstance(each, property)]
         value = {key: getattr(value, key) for key in [*(each.name for each in fields(value)), *properties]}
     if isinstance(value, Mapping):
-        return {key: _save_returned(each, folder, f"{name}_{key}") for key, each in value.items()}
+        return {key: _save_returned(each, folder, f"{name}_{key}", symbols) for key, each in value.items()}
     return value

@@ -12,7 +12,7 @@ from ...adapter.records.trees import level_of
 from ...engine.progress import log
 from ...errors import InputError
 from ...metrics.agreement import clustering_scores
-from ...metrics.mixing import batch_mixing, mixing_by_cluster
+from ...metrics.mixing import SPLIT_BY_BATCH, batch_mixing, mixing_by_cluster
 from ...report.run_metrics import Metrics, StepRecord
 from ..config.model import Config
 from ..config.steps import declared
@@ -20,7 +20,6 @@ from ..resume.state import State
 from .run_record import noting
 
 SCORES = {"rand_index": "Rand index", "adjusted_rand_index": "adjusted Rand", "normalized_mutual_info": "NMI"}
-SPLIT_BY_BATCH = 0.25  # a cluster that mixes less than this gets a notice
 
 
 def metrics_of(config: Config, state: State) -> Metrics:
@@ -105,6 +104,12 @@ def _uncertainty(scored: dict[str, Any]) -> str:
     return words + (f", p = {scored['pvalue']:.2g}" if scored.get("pvalue") else "")
 
 
+def _classified(arguments: dict[str, Any], scored: dict[str, Any]) -> str:
+    if arguments.get("use_rep") or arguments.get("n_pcs"):
+        return arguments.get("use_rep") or "X_pca"
+    return "the genes selected in each fold" if scored.get("fold_genes") else "genes"
+
+
 def summary(metrics: Metrics) -> str:
     lines = [
         f"{metrics['n_cells']:,} of {metrics['n_cells_read']:,} cells and "
@@ -116,7 +121,9 @@ def summary(metrics: Metrics) -> str:
         lines.append(f"{key}: {found['n_clusters']} clusters{against}")
     if mixing := [f"{value:.3f} in {key}" for key, value in metrics["batch_mixing"].items() if value is not None]:
         lines.append(f"Batch mixing, from 0 (apart) to 1 (as by chance): {', '.join(mixing)}")
+    steps = {step["returned"]: step for step in metrics["provenance"]["steps"] if "returned" in step}
     for name, returned in metrics["returned"].items():
         if isinstance(returned, dict) and isinstance(returned.get("mean"), float):
-            lines.append(f"{name}: {returned.get('scoring', 'score')} {returned['mean']:.4f}{_uncertainty(returned)}")
+            score = f"{returned.get('scoring', 'score')} {returned['mean']:.4f}{_uncertainty(returned)}"
+            lines.append(f"{name}: {score}, from {_classified(steps[name]['arguments'], returned)}")
     return "\n".join(lines)
