@@ -26,9 +26,13 @@ def axes(ax: Axes | None, size: tuple[float, float] = (5.5, 3.8)) -> Axes:
 
 def legend_beside(ax: Axes, handles: Sequence[Any], names: Collection[object], **options: Any) -> None:
     """Draw a legend in the right margin, in as many columns as it needs. `options` go to matplotlib."""
-    place = {"loc": "center left", "bbox_to_anchor": (1, 0.5), "ncols": -(-len(handles) // LEGEND_ROWS) or 1}
-    style: dict[str, Any] = {"frameon": False, "fontsize": 8, "columnspacing": 0.6, "labelspacing": 0.35}
-    ax.legend(handles, list(map(literal, names)), **place | style | options)
+    style: dict[str, Any] = {
+        "loc": "center left",
+        "bbox_to_anchor": (1, 0.5),
+        "ncols": -(-len(handles) // LEGEND_ROWS) or 1,
+    }
+    style |= {"frameon": False, "fontsize": 8, "columnspacing": 0.6, "labelspacing": 0.35}
+    ax.legend(handles, list(map(literal, names)), **style | options)
 
 
 def legend_inches(names: Collection[object]) -> float:

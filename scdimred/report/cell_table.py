@@ -45,7 +45,7 @@ def _rounded(values: pd.api.extensions.ExtensionArray | np.ndarray) -> list[str]
 def write_cell_table(run: FinishedRun, path: Path) -> None:
     """Write each cell's clusters, its sample, condition and donor, its measures of quality, and its UMAP."""
     adata, obs = run.adata, run.adata.obs
-    named = [*run.metrics["clusterings"], run.samples and run.samples.key, *(each.key for each in run.design)]
+    named = [*run.metrics["clusterings"], *(each.key for each in (run.samples, *run.design) if each)]
     labels = [key for key in dict.fromkeys([*named, "predicted_doublet"]) if key in obs]
     measures = [column for each in MEASURES if (column := each.column_in(obs))]
     umap = embedding_of(adata, "X_umap") if "X_umap" in adata.obsm else np.empty((adata.n_obs, 0))

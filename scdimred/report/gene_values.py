@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..adapter.genes import find_genes
+from ..adapter.genes import match_genes
 from ..adapter.values.expression import find_expression
 from ..engine.jit import kernel
 from ..matrix.matrix import Matrix
@@ -64,7 +64,7 @@ def read_gene_values(run: FinishedRun, cells: np.ndarray) -> GeneValues | None:
     names = names[names.isin(expression.var.index)][:most]  # a later step may have dropped some
     if names.empty:
         return None
-    matrix = expression.matrix.take(cells, find_genes(expression.var, names))
+    matrix = expression.matrix.take(cells, match_genes(expression.var, names))
     groups, n_top = Groups(clusters.codes[cells], clusters.count), min(TOP_MARKERS, len(names))
     by_cell, function = np.empty((len(cells), n_top), np.float32), partial(_partition_values, groups.count, n_top)
     n_bytes = 4 * groups.count * len(names)

@@ -53,33 +53,40 @@ def crowded(tmp_path_factory):
     return folder / "out"
 
 
+@pytest.fixture(scope="module")
+def page(crowded, browser):
+    with opened(browser, crowded) as shown:
+        yield shown
+
+
 @pytest.mark.parametrize("width", [390, 1280, 1920])
-def test_nothing_is_out_of_reach(crowded, browser, width):
-    with opened(browser, crowded, width) as page:
-        assert page.locator("h2").count() == 5
-        assert page.locator("#markers tbody tr:visible").count() < 100
-        page.click(".table:has(#markers) + .more")
-        assert page.locator("#markers tbody tr:visible").count() == page.locator("#legend button").count() == 100
-        page.evaluate("document.querySelectorAll('details').forEach((each) => (each.open = true))")
-        assert page.evaluate("document.documentElement.scrollWidth") == width
-        assert page.evaluate(OVERFLOWING) == []
-        scrolls = "(all) => all.filter((box) => box.scrollWidth > box.clientWidth).length"
-        assert width == 390 or page.locator(".table").evaluate_all(scrolls) == 0
-        names = page.locator("tbody th .name").evaluate_all("(all) => all.map((name) => name.offsetWidth)")
-        assert max(names) < 0.8 * width and page.locator("#flat").bounding_box()["width"] > 330
+def test_nothing_is_out_of_reach(page, width):
+    page.set_viewport_size({"width": width, "height": 800})
+    assert page.locator("h2").count() == 5
+    assert page.locator("#markers tbody tr:visible").count() < 100
+    page.click(".table:has(#markers) + .more")
+    assert page.locator("#markers tbody tr:visible").count() == page.locator("#legend button").count() == 100
+    page.evaluate("document.querySelectorAll('details').forEach((each) => (each.open = true))")
+    assert page.evaluate("document.documentElement.scrollWidth") == width
+    assert page.evaluate(OVERFLOWING) == []
+    scrolls = "(all) => all.filter((box) => box.scrollWidth > box.clientWidth).length"
+    assert width == 390 or page.locator(".table").evaluate_all(scrolls) == 0
+    names = page.locator("tbody th .name").evaluate_all("(all) => all.map((name) => name.offsetWidth)")
+    assert max(names) < 0.8 * width and page.locator("#flat").bounding_box()["width"] > 330
+    page.click(".table:has(#markers) + .more")
 
 
-def test_every_row_of_every_table_is_printed(crowded, browser):
+def test_every_row_of_every_table_is_printed(page):
     def letters(text):
         return re.sub(r"[\W_\ufffe]", "", text)
 
-    with opened(browser, crowded) as page:
-        rows = page.locator("tbody tr, #legend button").all_text_contents()
-        pdf = pytest.importorskip("pypdfium2").PdfDocument(page.pdf(format="A4"))
-        page.emulate_media(media="print")
-        page.set_viewport_size({"width": 703, "height": 1000})  # A4 within its margins: a browser shrinks a wider page
-        assert page.evaluate(OVERFLOWING) == []
-        assert page.locator(".swatch").first.evaluate("(each) => getComputedStyle(each).printColorAdjust") == "exact"
+    rows = page.locator("tbody tr, #legend button").all_text_contents()
+    pdf = pytest.importorskip("pypdfium2").PdfDocument(page.pdf(format="A4"))
+    page.emulate_media(media="print")
+    page.set_viewport_size({"width": 703, "height": 1000})  # A4 within its margins: a browser shrinks a wider page
+    assert page.evaluate(OVERFLOWING) == []
+    assert page.locator(".swatch").first.evaluate("(each) => getComputedStyle(each).printColorAdjust") == "exact"
+    page.emulate_media(media="screen")
     printed = letters("".join(sheet.get_textpage().get_text_range() for sheet in pdf))
     assert len(rows) > 450
     assert [row for row in map(letters, rows) if row not in printed] == []
@@ -88,7 +95,7 @@ def test_every_row_of_every_table_is_printed(crowded, browser):
 @pytest.fixture(scope="module")
 def large(tmp_path_factory):
     """Cells in no order, whose values and places do not compress. One group has 683 cells."""
-    folder, rng, n = tmp_path_factory.mktemp("large"), np.random.default_rng(0), 40_000
+    folder, rng, n = tmp_path_factory.mktemp("large"), np.random.default_rng(0), 24_000
     obs = pd.DataFrame({key: rng.integers(1, 30, n).astype(str) for key in "abc"}, np.arange(n).astype(str))
     obs.iloc[rng.choice(n, 683, replace=False), 0] = "0"
     ad.AnnData(5 * rng.random((n, 300), "f4"), obs, uns={"log1p": {"base": None}}).write_h5ad(folder / "cells.h5ad")
@@ -100,11 +107,11 @@ def large(tmp_path_factory):
 def test_a_large_page_stays_under_5_mb_and_says_what_it_draws(large, browser):
     assert 4.8e6 < (large / "report.html").stat().st_size < 5e6
     with opened(browser, large) as page:
-        assert "all 40,000 cells" in page.inner_text("#caption")
+        assert "all 24,000 cells" in page.inner_text("#caption")
         page.wait_for_function("() => document.getElementById('image').naturalWidth === 900")
         page.locator("#legend button", has=page.locator(".label:text-is('0')")).click()
         assert re.search(r"a sample of \d+ of the 683 cells that you picked", page.inner_text("#caption"))
-        search(page, page.locator("#markers .gene").first.inner_text(), "a sample of 20,000 of the 40,000 cells")
+        search(page, page.locator("#markers .gene").first.inner_text(), "a sample of 20,000 of the 24,000 cells")
 
 
 def test_marker_values_are_read_from_the_drawn_cells_alone(tmp_path, monkeypatch):

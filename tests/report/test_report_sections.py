@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 import subprocess
 import sys
 from inspect import signature
@@ -17,7 +16,6 @@ from support.pages import charts_in, chromium, group_means, opened, rows_of, sea
 from support.runs import metrics_in
 
 import scdimred as sd
-from scdimred.report.page import write_report
 
 IDS = dict(zip(GENES, (f"ENSG9{number:010}" for number in range(len(GENES))), strict=True))
 SYMBOLS = {name: symbol for symbol, name in IDS.items()}
@@ -214,17 +212,13 @@ def test_clusters_csv_has_each_cells_sample_quality_and_place(study):
     np.testing.assert_allclose(table[["pct_counts_mt", "doublet_score", "UMAP1", "UMAP2"]], expected, atol=5.1e-4)
 
 
-def test_the_saved_result_gives_the_same_page(study, tmp_path):
-    write_report(sd.read(study[1] / "result.zarr"), metrics_in(study[1]), tmp_path)
-    assert (tmp_path / "report.html").read_text() == (study[1] / "report.html").read_text()
-
-
-def test_the_report_imports_no_matplotlib(study, tmp_path):
+def test_the_saved_result_gives_the_same_page_without_matplotlib(study, tmp_path):
     code = "import json, pathlib, sys, scdimred as sd; from scdimred.report.page import write_report as write; "
-    code += "out = pathlib.Path('.'); write(sd.read(sys.argv[1]), json.load(open('metrics.json')), out); "
-    shutil.copy(study[1] / "metrics.json", tmp_path)
-    command = [sys.executable, "-c", code + "assert 'matplotlib' not in sys.modules", study[1] / "result.zarr"]
-    subprocess.run(command, cwd=tmp_path, check=True)
+    code += "write(sd.read(sys.argv[1]), json.load(open(sys.argv[2])), pathlib.Path(sys.argv[3])); "
+    code += "assert 'matplotlib' not in sys.modules"
+    paths = study[1] / "result.zarr", study[1] / "metrics.json", tmp_path
+    subprocess.run([sys.executable, "-c", code, *paths], check=True)
+    assert (tmp_path / "report.html").read_text() == (study[1] / "report.html").read_text()
 
 
 def test_doubtful_clusters_and_a_failed_correction_are_named(browser, tmp_path):

@@ -17,9 +17,9 @@ def chromium():
 
 
 @contextmanager
-def opened(browser, folder, width=1280):
+def opened(browser, folder):
     """Yield the report once it is drawn. Fail on any message, error or dialog, and on any request but for the file."""
-    page, trouble, requests = browser.new_page(viewport={"width": width, "height": 800}), [], []
+    page, trouble, requests = browser.new_page(viewport={"width": 1280, "height": 800}), [], []
     for event in ("console", "pageerror", "dialog"):
         page.on(event, lambda each: trouble.append(each))
     page.on("request", lambda request: request.url.startswith("data:") or requests.append(request.url))
