@@ -2,9 +2,8 @@
 
 from typing import Any, TypedDict
 
-StepRecord = dict[
-    str, Any
-]  # a step's name, arguments, seed, seconds, peak memory and reads, and the shape that it left
+# A step's name, arguments, parameters, seed, seconds, peak memory and reads, and the shape that it left.
+StepRecord = dict[str, Any]
 
 
 class RunProvenance(TypedDict):
@@ -30,6 +29,7 @@ class Metrics(TypedDict, total=False):
     batch_mixing: dict[str, float]
     cluster_mixing: dict[str, dict[str, float]]
     notices: list[str]
+    warnings: list[str]
     provenance: RunProvenance
     returned: dict[str, Any]
     passes: float
