@@ -15,6 +15,7 @@ from ..engine import budget
 from ..engine.progress import format_duration
 from ..engine.scratch import IN_MEMORY_SHARE
 from ..engine.settings import settings
+from ..partitions.adjacency import needs_partitions
 from .config.model import Config
 from .config.requirements import check_input
 from .config.steps import Step, declared
@@ -127,26 +128,30 @@ def _extrapolate(
         width = max((width for width, _ in cost.embeddings.values()), default=cost.genes)
         model, arguments = declared(cost.name).cost, declared(cost.name).with_defaults(cost.arguments or {})
         if model.nodes and not note:
-            n_nodes = model.nodes(n_cells, width, arguments)
+            n_nodes = model.nodes(n_cells, arguments)
             node_share = n_nodes / max(n_cells, 1)
             note = f"on a sketch of about {n_nodes:,} cells" if n_nodes < n_cells else ""
         arrays = [n_cells * width * itemsize for width, itemsize in cost.embeddings.values()]
+        arrays.append(round(factor * node_share * cost.graph_bytes))
         in_scratch = sum(each for each in arrays if not budget.fits(each, IN_MEMORY_SHARE))
-        result = factor * (cost.column_bytes + node_share * cost.graph_bytes) + sum(arrays)
+        result = factor * cost.column_bytes + sum(arrays)
         held_after = result - in_scratch + MATRIX_BYTES * n_cells
         nodes, edges = round(n_cells * node_share), cost.edges * factor * node_share
         sizes = Size(n_cells, nodes, edges, width, cost.pca_genes, cost.entries_a_cell, threads, held, held_after, base)
         work = model.peak_bytes(sizes, arguments)
         buffers = cost.work_bytes * (max(threads / THREADS, 1) if cost.passes else 1)
         peak = max(min(base + max(work, max(held, held_after) + buffers), settings.memory), base + held_after)
-        seconds = _seconds(on_small, cost, factor, node_share, pass_threads if cost.passes >= 0.5 else threads)
+        on_workers = cost.passes >= 0.5 or (model.growth and needs_partitions(nodes))
+        seconds = _seconds(on_small, cost, factor, node_share, pass_threads if on_workers else threads)
         yield Estimate(
             name=cost.name,
             passes=round(cost.passes),
             seconds=round(seconds, 2),
             peak_memory=int(peak),
             result_bytes=int(result),
-            scratch_bytes=in_scratch + int(factor * cost.copy_bytes),
+            scratch_bytes=int(
+                in_scratch + factor * cost.copy_bytes + (0 if note else model.scratch_bytes(sizes, arguments))
+            ),
             written_bytes=int(result + STORED_BYTES * cost.entries_a_cell * n_cells) if cost.name == "write" else 0,
             note=f"not estimated, as the sample fails it: {cost.error}" if cost.error else note,
         )

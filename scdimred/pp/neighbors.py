@@ -10,7 +10,7 @@ from ..adapter.steps.declaration import Arguments, Cost, Key, Size, embedding_us
 from ..adapter.steps.decorator import step
 from ..adapter.values.matrices import embedding_of
 from ..errors import InputError, check_numbers
-from ..graph.build import SMALLEST_SKETCH, graph_bytes, sketch_graph, whole_graph
+from ..graph.build import SMALLEST_SKETCH, graph_bytes, scratch_bytes, sketch_graph, whole_graph
 from ..graph.points import METRICS
 
 
@@ -18,7 +18,7 @@ def _graph_keys(arguments: Arguments) -> list[Key]:
     return graph_keys(arguments["key_added"])
 
 
-def _nodes(n_cells: int, width: int, arguments: Arguments) -> int:
+def _nodes(n_cells: int, arguments: Arguments) -> int:
     return min(arguments["sketch_size"] or n_cells, n_cells)
 
 
@@ -28,12 +28,17 @@ def _peak_bytes(size: Size, arguments: Arguments) -> float:
     return size.held + 2 * in_memory + graph_bytes(size.nodes, size.width, k)
 
 
+def _scratch_bytes(size: Size, arguments: Arguments) -> float:
+    k = arguments["n_neighbors"] - 1
+    return 0 if obsp_in_memory(size.nodes, k) else scratch_bytes(size.nodes, size.width, k) / 2  # the graph is the rest
+
+
 @step(
     needs=[embedding_used],
     makes=[_graph_keys],
     choices={"metric": METRICS, "knn": (True,), "method": ("umap",)},
     computed=True,
-    cost=Cost(_peak_bytes, growth=1.25, nodes=_nodes),
+    cost=Cost(_peak_bytes, _scratch_bytes, growth=1.25, nodes=_nodes),
 )
 def neighbors(
     adata: AnnData,

@@ -16,11 +16,13 @@ from ..adapter.steps.declaration import Arguments, Cost, Key, Size
 from ..adapter.steps.decorator import step
 from ..adapter.values.matrices import embedding_of
 from ..clustering.auto import Pieces, join_pieces
-from ..clustering.leiden import leiden_each
+from ..clustering.leiden import LABEL_BYTES, leiden_each
 from ..clustering.levels import BYTES_PER_EDGE, BYTES_PER_NODE
+from ..clustering.partitioned_levels import LEVEL_EDGES, TASK_BYTES_PER_EDGE
 from ..clustering.sizes import renumber_by_size
 from ..engine.progress import log
 from ..errors import InputError
+from ..partitions.adjacency import needs_partitions
 from ..partitions.reordering import with_unit_weights
 from ..stats.moments import Groups
 
@@ -46,6 +48,8 @@ def _clusterings(arguments: Arguments) -> list[Key]:
 
 
 def _peak_bytes(size: Size, arguments: Arguments) -> float:
+    if needs_partitions(size.nodes):
+        return size.held_after + LABEL_BYTES * size.nodes + size.threads * TASK_BYTES_PER_EDGE * LEVEL_EDGES
     return size.held_after + BYTES_PER_EDGE * size.edges + BYTES_PER_NODE * size.nodes
 
 
@@ -54,7 +58,7 @@ def _peak_bytes(size: Size, arguments: Arguments) -> float:
     makes=[_clusterings],
     choices={"flavor": ("igraph",), "directed": (False,)},
     clusters=True,
-    cost=Cost(_peak_bytes, growth=1.1),
+    cost=Cost(_peak_bytes, growth=1.05),
 )
 def leiden(
     adata: AnnData,

@@ -29,7 +29,7 @@ def _peak_bytes(size: Size, arguments: Arguments) -> float:
     makes=["obsm/{key_added|X_umap}", "uns/{key_added|umap}"],
     choices={"method": ("umap",)},
     computed=True,
-    cost=Cost(_peak_bytes, growth=1.1),
+    cost=Cost(_peak_bytes, growth=1.05),
 )
 def umap(
     adata: AnnData,

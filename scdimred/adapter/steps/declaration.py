@@ -71,8 +71,9 @@ class Cost:
     """A step's memory, and how its time grows if it is more than a pass over the cells, for `scdimred plan`."""
 
     peak_bytes: Callable[[Size, Arguments], float] = lambda size, arguments: 0
+    scratch_bytes: Callable[[Size, Arguments], float] = lambda size, arguments: 0  # beside the results there
     growth: float | None = None  # time is proportional to the graph's nodes to this power
-    nodes: Callable[[int, int, Arguments], int] | None = None  # of its graph, given the cells and dimensions
+    nodes: Callable[[int, Arguments], int] | None = None  # of its graph, given the cells
 
 
 @dataclass(frozen=True)
