@@ -19,6 +19,9 @@ from ..errors import InputError
 from .settings import settings
 
 RUNTIME = 300 * 10**6  # the interpreter, the libraries and the compiled kernels
+SPARE, SPARE_SHARE = 60 * 10**6, 0.25  # that a refusal adds to its amount, for the passes and results that follow
+RESULTS_SHARE = 1 / 3  # of the usable budget, for the annotations and the results together
+ALWAYS_KEPT = 2**23  # bytes
 
 _account: ContextVar[Mapping[str, float] | None] = ContextVar("account", default=None)  # bytes, by what holds them
 
@@ -53,6 +56,16 @@ def fits(n_bytes: float, share: float = 1.0) -> bool:
     return n_bytes <= share * usable()
 
 
+def keeps(n_bytes: float, share: float) -> bool:
+    """Whether a result may stay in memory: it takes at most `share`, and with what is held leaves room for work."""
+    return fits(n_bytes, share) and (n_bytes <= ALWAYS_KEPT or fits(n_bytes + held(), RESULTS_SHARE))
+
+
+def enough_for(n_bytes: float) -> float:
+    """Return a budget that holds `n_bytes` of data, and leaves room to work beside them."""
+    return RUNTIME + SPARE + (1 + SPARE_SHARE) * n_bytes
+
+
 def require(n_bytes: float, purpose: str) -> None:
     """Refuse, before any work, a step whose `n_bytes` do not fit in the budget beside what is held."""
     if fits(needed := n_bytes + held()):
@@ -60,7 +73,7 @@ def require(n_bytes: float, purpose: str) -> None:
     large = [f"{name} ({format_size(size)})" for name, size in (_account.get() or {}).items() if size > needed / 10]
     includes = f"That includes {' and '.join(large)}. " if large else ""
     raise InputError(
-        f"{purpose} needs a memory budget of at least {format_size(1.01 * (RUNTIME + needed))}, and it is "
+        f"{purpose} needs a memory budget of at least {format_size(enough_for(needed))}, and it is "
         f"{format_size(settings.memory)}. {includes}Raise sd.settings.memory, or --memory."
     )
 
@@ -70,15 +83,19 @@ def free() -> int:
     return max(settings.memory - psutil.Process().memory_info().rss, 0)
 
 
-def room() -> float:
-    """Bytes that one pass may use: what is free and not held, but enough to keep the number of passes small."""
-    return max(min(free(), usable() - held()), usable() / 3)
+def room(beside: float = 0) -> float:
+    """Bytes that one pass may use: what is free and not held, but enough to keep the number of passes small.
+
+    `beside` is the size of a result that is yet to be filled, and so is not resident.
+    """
+    left = max(usable() - held() - beside, 0)
+    return max(min(free() - beside, left), left / 6, min(SPARE, usable()) / 3)
 
 
 def give_back(collect: bool = True) -> None:
     """When the budget is filling, return freed memory: glibc keeps it for each thread, where no large array fits."""
-    if free() < 0.7 * usable() and usable() > RUNTIME:
-        if collect:
+    if free() < 0.7 * usable():
+        if collect and usable() > RUNTIME:
             gc.collect()
         if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
             trim(0)
@@ -86,4 +103,8 @@ def give_back(collect: bool = True) -> None:
 
 def workers_for(task_bytes: float) -> int:
     """How many tasks of this size may run at once."""
-    return max(1, min(settings.workers, int(free() // task_bytes))) if task_bytes else settings.workers
+    if not task_bytes:
+        return settings.workers
+    if free() < 3 * settings.workers * task_bytes:  # what earlier tasks freed may not suit these
+        give_back(collect=False)
+    return max(1, min(settings.workers, int(free() // task_bytes)))

@@ -92,7 +92,7 @@ def allocate(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray | ScratchAr
 
 def stays_in_memory(shape: tuple[int, ...], dtype: DTypeLike) -> bool:
     n_bytes = prod(shape) * np.dtype(dtype).itemsize
-    return len(shape) == 1 or (budget.fits(n_bytes, IN_MEMORY_SHARE) and n_bytes <= max(budget.free() / 3, SMALL))
+    return len(shape) == 1 or (budget.keeps(n_bytes, IN_MEMORY_SHARE) and n_bytes <= max(budget.free() / 3, SMALL))
 
 
 def is_mapped(array: object) -> bool:

@@ -19,7 +19,7 @@ from ..stats.totals import cell_totals
 
 FEWEST_GENES = 3  # of a cell that is scored
 SMALLEST_SAMPLE = 30
-PARTS_AT_ONCE = 64  # whose genes are chosen in one pass
+MOST_PARTS, MOST_VALUES = 64, 2_400_000  # of one pass: its parts, and its parts × genes
 TASK_BYTES = 150 * 10**6
 
 Result = TypeVar("Result")
@@ -38,6 +38,11 @@ class LoadedPart(NamedTuple):
     rows: np.ndarray  # in the order of `counts`
     genes: np.ndarray  # a mask
     counts: sp.csr_matrix
+
+
+def parts_at_once(n_genes: int) -> int:
+    """Return how many parts may share a pass, which makes tables of parts × genes."""
+    return min(max(MOST_VALUES // max(n_genes, 1), 1), MOST_PARTS)
 
 
 def rows_by_sample(samples: Groups) -> list[np.ndarray]:
@@ -92,7 +97,7 @@ def map_parts(
     load as a mask of parts × genes, and the number of entries that each part has among them.
     """
     totals = cell_totals(counts).total
-    for some in spans(len(parts), PARTS_AT_ONCE):
+    for some in spans(len(parts), parts_at_once(counts.shape[1])):
         rows = [part.rows for part in parts[some]]
         matrix, numbers, groups = together(counts, rows)
         medians = np.array([np.median(totals[each]) for each in rows])

@@ -23,7 +23,7 @@ from ..stats.grouped import grouped_moments
 from ..stats.moments import Groups
 from ..stats.totals import cell_totals
 from . import network
-from .by_sample import PARTS_AT_ONCE, TASK_BYTES, LoadedPart, Part, map_parts, own_genes, scorable_samples, together
+from .by_sample import TASK_BYTES, LoadedPart, Part, map_parts, own_genes, parts_at_once, scorable_samples, together
 
 N_GENES, N_COMPS = 1500, 24
 FEWEST_COMPS, CELLS_PER_COMP = 3, 80  # further PCs would single out the cells that they were fitted on
@@ -191,7 +191,7 @@ def classifier_scores(counts: Matrix, samples: Groups, seed: int) -> Iterator[Sa
     draws = {sample: np.random.default_rng(seed).permutation(own)[:TRAINING_CELLS] for sample, own in rows.items()}
     parts = [Part(sample, np.sort(drawn)) for sample, drawn in draws.items()]
     trained = map_parts(counts, parts, _variable_genes, partial(_train, totals, seed))
-    while classifiers := list(islice(trained, PARTS_AT_ONCE)):
+    while classifiers := list(islice(trained, parts_at_once(counts.shape[1]))):
         matrix, numbers, groups = together(counts.astype(np.float32), [rows[each.sample] for each in classifiers])
         scores, per_cell = np.empty(len(numbers), np.float32), [groups.codes, totals[numbers]]
         score, dense_bytes = partial(_score, classifiers), 8 * BLOCK_ROWS * N_GENES

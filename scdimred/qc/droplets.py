@@ -14,7 +14,7 @@ from ..matrix.matrix import Matrix
 from ..matrix.scan import scan
 from ..stats.grouped import grouped_sums
 from .ambient import ambient_test, departures
-from .by_sample import PARTS_AT_ONCE, rows_by_sample, together
+from .by_sample import parts_at_once, rows_by_sample, together
 
 FEWEST_BARCODES = 100  # of a sample that may be unfiltered, and of the empty droplets behind a profile
 OUTLIERS = 5  # the largest barcodes, which have no more say in the size of cells than the next
@@ -166,8 +166,8 @@ def _profiles(counts: Matrix, plans: list[Plan]) -> tuple[np.ndarray, np.ndarray
     cells = [plan.large[:: 1 + len(plan.large) // POOL_CELLS] for plan in plans]
     matrix, _, groups = together(counts, [plan.pool for plan in plans] + cells)
     sums = grouped_sums(matrix, groups)
-    shares = (sums / np.maximum(sums.sum(axis=1, keepdims=True), 1)).astype(np.float32)
-    return shares[: len(plans)], shares[len(plans) :]
+    sums /= np.maximum(sums.sum(axis=1, keepdims=True), 1)
+    return sums[: len(plans)].astype(np.float32), sums[len(plans) :].astype(np.float32)
 
 
 def _decide(plan: Plan, totals: np.ndarray, pvalues: np.ndarray, fdr: float) -> tuple[np.ndarray, float]:
@@ -205,7 +205,10 @@ def called_cells(
     plans = [
         plan for number, rows in enumerate(samples) if (plan := _plan(number, names[number], rows, totals[rows], lower))
     ]
-    for some in spans(len(plans), PARTS_AT_ONCE):
-        read = sum(len(plan.pool) + len(plan.tested) for plan in plans[some])
-        budget.require(24 * len(totals) + 48 * read + 4 * len(plans) * counts.shape[1], "Calling cells")
+    passes = spans(len(plans), parts_at_once(counts.shape[1]))
+    if passes:
+        read = max(sum(len(plan.pool) + len(plan.tested) for plan in plans[some]) for some in passes)
+        tables = (8 * len(plans) + 24 * passes[0].stop) * counts.shape[1]  # every sample's profile; one pass's sums
+        budget.require(24 * len(totals) + 48 * read + tables, "Calling cells")
+    for some in passes:
         yield from _call(counts, totals, plans[some], fdr)

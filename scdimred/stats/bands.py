@@ -14,10 +14,10 @@ def cut_by_weight(weights: np.ndarray, limit: float) -> list[slice]:
     return [slice(start, stop) for start, stop in zip(starts, [*starts[1:], len(weights)], strict=True)]
 
 
-def gene_bands(gene_bytes: np.ndarray) -> list[slice]:
-    """Return bands that fit the free memory, usually just one. They change no result."""
+def gene_bands(gene_bytes: np.ndarray, beside: float = 0) -> list[slice]:
+    """Return bands that fit the free memory, less the bytes of a table that they will fill. They change no result."""
     budget.give_back(collect=False)
-    return cut_by_weight(gene_bytes, max(SHARE * budget.room(), 1))
+    return cut_by_weight(gene_bytes, max(SHARE * budget.room(beside), 1))
 
 
 def partials_held(matrix: Matrix) -> int:
@@ -25,6 +25,6 @@ def partials_held(matrix: Matrix) -> int:
     return 2 + len(matrix.source.partition_bounds()).bit_length()
 
 
-def scan_bands(matrix: Matrix, partial_bytes_each: float, count: int | None = None) -> list[slice]:
+def scan_bands(matrix: Matrix, partial_bytes_each: float, count: int | None = None, beside: float = 0) -> list[slice]:
     """Return bands of genes, or of `count` groups, for a scan."""
-    return gene_bands(np.full(count or matrix.shape[1], partials_held(matrix) * partial_bytes_each))
+    return gene_bands(np.full(count or matrix.shape[1], partials_held(matrix) * partial_bytes_each), beside)

@@ -35,23 +35,30 @@ def grouped_sums(matrix: Matrix, groups: Groups, dtype: type = np.float64) -> np
     # A partition sums only the groups that it holds. Where cells lie by sample, that is few of them.
     n_sums = sum(len(pd.unique(groups.codes[rows])) for rows in matrix.partitions())
     gene_bytes = 8 * min(groups.count, n_sums / partials_held(matrix))
-    for band in scan_bands(matrix, gene_bytes):
+    for band in scan_bands(matrix, gene_bytes, beside=sums.nbytes):
         part = matrix.take(genes=band)
         found = scan(part, _sums, per_cell=[groups.codes], label="Summing", partial_bytes=gene_bytes * part.shape[1])
-        for group, each in found.items():
-            sums[group, band] = each
-    return sums if matrix.offset is None else sums + np.outer(groups.sizes(), matrix.offset)
+        for group in list(found):
+            sums[group, band] = found.pop(group)
+    if matrix.offset is not None:
+        for row, size in zip(sums, groups.sizes(), strict=True):
+            row += size * matrix.offset
+    return sums
 
 
 def grouped_moments(matrix: Matrix, groups: Groups, *, detected: bool = False) -> Moments:
     """Return `moments` by group, in several passes if the tables of one would not fit the budget."""
-    bands = scan_bands(matrix, (32 if detected else 16) * groups.count)
-    parts = [moments(matrix.take(genes=band), groups, detected=detected) for band in bands]
-    if len(parts) == 1:
-        return parts[0]
-    mean, scatter = np.hstack([part.mean for part in parts]), np.hstack([part.scatter for part in parts])
-    counts = [part.detected for part in parts if part.detected is not None]
-    return Moments(parts[0].n, mean, scatter, np.hstack(counts) if detected else None)
+    shape, sum_bytes = (groups.count, matrix.shape[1]), 32 if detected else 16
+    if len(scan_bands(matrix, sum_bytes * groups.count)) == 1:
+        return moments(matrix.take(genes=slice(0, shape[1])), groups, detected=detected)
+    mean, scatter, counts = np.empty(shape), np.empty(shape), np.empty(shape if detected else 0, np.int64)
+    for band in scan_bands(matrix, sum_bytes * groups.count, beside=2 * mean.nbytes + counts.nbytes):
+        part = moments(matrix.take(genes=band), groups, detected=detected)
+        mean[:, band], scatter[:, band] = part.mean, part.scatter
+        if part.detected is not None:
+            counts[:, band] = part.detected
+        del part
+    return Moments(groups.sizes()[:, None], mean, scatter, counts if detected else None)
 
 
 def sums_from(found: Moments) -> np.ndarray:

@@ -97,7 +97,7 @@ def _measured_everywhere(var: pd.DataFrame) -> np.ndarray:
     return everywhere
 
 
-def _test_genes(results: _Results, group: str, found: Pseudobulks, genes: pd.Index) -> None:
+def _test_genes(results: _Results, group: str, found: Pseudobulks, genes: pd.Index, n_groups: int) -> None:
     usable = found.sums.any(axis=1)
     for condition in results.samples.compared:
         try:
@@ -109,7 +109,9 @@ def _test_genes(results: _Results, group: str, found: Pseudobulks, genes: pd.Ind
             results.skip(group, condition, str(reason))
         else:
             n_rows = len(tested) + sum(map(len, results.tables))
-            budget.require(BYTES_PER_RESULT * n_rows, f"A table of {n_rows} tests")
+            if not budget.fits(BYTES_PER_RESULT * n_rows + budget.held()):  # name enough for those to come, too
+                n_rows += len(genes) * (n_groups * len(results.samples.compared) - len(results.summary) - 1)
+                budget.require(BYTES_PER_RESULT * n_rows, f"A table of up to {n_rows} tests")
             results.add(group, condition, comparison, effects, {"gene": genes[tested]}, {"mean_count": means})
 
 
@@ -171,7 +173,7 @@ def differential_expression(
     genes = _measured_everywhere(adata.var)
     sums = pseudobulks(counts.matrix.take(genes=genes), groups, samples.of_cells, min_cells)
     for name in names:  # no name is bound to the sums, so those of one batch are gone before the next is read
-        _test_genes(results, name, next(sums), adata.var_names[genes])
+        _test_genes(results, name, next(sums), adata.var_names[genes], len(names))
     params = {"condition": condition, "donor": donor, "groupby": groupby, "min_cells": min_cells, "layer": layer}
     remedy = "Use larger groups, fewer covariates or a lower min_cells."
     return results.finish(adata, key_added or "differential_expression", params | {"covariates": covariates}, remedy)
