@@ -139,7 +139,7 @@ def graph_used(arguments: Arguments) -> list[Key]:
 
 def obsp_in_memory(n_cells: int, k: int) -> bool:
     """Whether the graph of these cells is stored as scipy matrices, and not as lazy ones."""
-    return not needs_partitions(n_cells) or budget.fits(BYTES_PER_NEIGHBOR * k * n_cells, IN_MEMORY_SHARE)
+    return not needs_partitions(n_cells) or budget.keeps(BYTES_PER_NEIGHBOR * k * n_cells, IN_MEMORY_SHARE)
 
 
 def store_graph(
