@@ -85,25 +85,41 @@ def test_four_samples_filters():
     assert adata.uns["drop_correlated"]["dropped"].to_numpy().tolist() == [["G3", "G2", pytest.approx(1)]]
 
 
-@pytest.mark.parametrize(("n", "most_for_gram"), [(100, 4096), (5000, 4096), (5000, 10)])
-def test_drop_correlated_equals_the_greedy_rule_on_every_route(n, most_for_gram, monkeypatch):
+@pytest.mark.parametrize(
+    ("n", "most_for_gram", "threshold"),
+    [(100, 4096, 0.9), (100, 10, 0.9), (5000, 4096, 0.9), (5000, 10, 0.9), (5000, 10, 0.8), (5000, 10, 0.6)],
+)
+def test_drop_correlated_equals_the_greedy_rule_on_every_route(n, most_for_gram, threshold, monkeypatch):
+    monkeypatch.setattr(correlated_pairs, "TILE_GENES", 64)
+    monkeypatch.setattr(correlated_pairs, "TILE_PARTNERS", 150)
     monkeypatch.setattr(correlated_pairs, "MOST_GENES_FOR_GRAM", most_for_gram)
     rng = np.random.default_rng(0)
     values = cell_types(n, 100)[0][:, rng.integers(100, size=400)]
     values = values * rng.lognormal(0, rng.uniform(0, 0.4, 400), values.shape) * rng.choice([-1, 1], 400)
     values[:, 7] = 3
     adata = annotated(values, np.zeros(n), sparse=True)
-    sd.pp.drop_correlated(adata, 0.9)
+    sd.pp.drop_correlated(adata, threshold)
     with np.errstate(invalid="ignore"):
         r, kept, expected = np.corrcoef(values.T), [], {}
     for gene in np.argsort(-values.var(axis=0), kind="stable"):
-        if near := [other for other in kept if abs(r[gene, other]) > 0.9]:
+        if near := [other for other in kept if abs(r[gene, other]) > threshold]:
             expected[f"g{gene}"] = (f"g{near[0]}", pytest.approx(r[gene, near[0]]))
         else:
             kept.append(gene)
     assert len(expected) > 100
     assert {gene: tuple(rest) for gene, *rest in adata.uns["drop_correlated"]["dropped"].to_numpy()} == expected
     assert adata.var_names.tolist() == [f"g{gene}" for gene in sorted(kept)]
+
+
+def test_the_screen_finds_the_pairs_among_rare_genes(monkeypatch):
+    values = np.random.default_rng(0).poisson(0.002, (1000, 3000)).astype(np.float32)
+    exact, screened = (annotated(values, np.zeros(1000), sparse=True) for _ in range(2))
+    sd.pp.drop_correlated(exact)
+    monkeypatch.setattr(correlated_pairs, "MOST_GENES_FOR_GRAM", 10)
+    sd.pp.drop_correlated(screened)
+    assert [each.uns["drop_correlated"]["screened"] for each in (exact, screened)] == [False, True]
+    assert screened.var_names.equals(exact.var_names)
+    assert exact.n_vars < 2900
 
 
 def test_drop_correlated_by_a_column():
