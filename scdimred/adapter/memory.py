@@ -8,6 +8,7 @@ import scipy.sparse as sp
 from anndata import AnnData
 
 from ..engine.scratch import is_mapped
+from ..engine.shelves import is_shelved
 
 PARTS = ("obs", "var", "obsm", "varm", "obsp", "varp", "uns")
 SAMPLED_ROWS = 1000  # text is measured on a sample, since it costs a call for each string
@@ -23,7 +24,7 @@ def size_of(value: object) -> int:
     if isinstance(value, pd.DataFrame):
         return _column_size(value.index) + sum(_column_size(column) for _, column in value.items())
     if isinstance(value, np.ndarray):
-        return 0 if is_mapped(value) else value.nbytes
+        return 0 if is_mapped(value) or is_shelved(value) else value.nbytes
     if sp.issparse(value):
         return sum(size_of(array) for array in vars(value).values())
     if isinstance(value, AnnData):
@@ -34,7 +35,9 @@ def size_of(value: object) -> int:
 
 
 def _column_size(column: pd.Series | pd.Index) -> int:
+    if isinstance(column, pd.RangeIndex):
+        return 0
     if len(column) and (column.dtype == object or getattr(column.dtype, "storage", None) == "python"):
         sample = pd.Series(column.array[:: len(column) // SAMPLED_ROWS + 1], dtype=object)
         return sample.memory_usage(index=False, deep=True) * len(column) // len(sample)
-    return column.nbytes
+    return size_of(column.to_numpy()) if isinstance(column.dtype, np.dtype) else column.nbytes

@@ -11,6 +11,7 @@ import pandas as pd
 from anndata import AnnData, Raw
 from numpy.typing import ArrayLike
 
+from ..engine.shelves import is_shelved, release_shelves, shelved_copy
 from ..matrix.matrix import EVERYTHING
 from ..qc.measures import MEASURES
 from ..stats.moments import Groups
@@ -34,7 +35,11 @@ def _cut_frame(adata: AnnData, axis: str, mask: np.ndarray) -> None:
     columns = {name: column.array for name, column in getattr(adata, axis).items()}
     setattr(adata, f"_{axis}", None)
     for name in columns:
+        on_shelf = isinstance(columns[name], pd.arrays.NumpyExtensionArray) and is_shelved(np.asarray(columns[name]))
         column = columns[name] = columns[name][mask]
+        if on_shelf:
+            columns[name] = shelved_copy(np.asarray(column))
+            release_shelves()
         if isinstance(column, pd.Categorical):
             used = Groups(column.codes, len(column.categories)).sizes() > 0
             if not used.all():

@@ -42,10 +42,12 @@ def _obs_without_names(dataset: Dataset) -> pd.DataFrame:
 
 def to_anndata(dataset: Dataset) -> AnnData:
     """Build an AnnData with lazy matrices. Cell names stay on disk if they do not fit the budget."""
-    if (fit := names_fit(n_cells := len(dataset.cells))) or not hooks.FOR_NAMES:
+    n_cells = len(dataset.cells)
+    if (fit := names_fit(n_cells * (1 + len(dataset.text)))) or not hooks.FOR_NAMES:
         if not fit:
             budget.require(BYTES_A_NAME * n_cells, "Loading the cell names, with this version of anndata or pandas,")
-        obs = dataset.obs.set_axis(pd.Index(dataset.cells[:], dtype=str, name=dataset.obs.index.name))
+        obs = dataset.obs.copy(deep=False)  # pandas 2 would copy the columns in set_axis
+        obs.index = pd.Index(dataset.cells[:], dtype=str, name=dataset.obs.index.name)
         for name, column in dataset.text.items():
             if name not in obs:
                 obs[name] = column[:]

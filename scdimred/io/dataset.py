@@ -26,9 +26,9 @@ class Names(Protocol):
     def __getitem__(self, rows: slice, /) -> np.ndarray: ...
 
 
-def names_fit(n_cells: int) -> bool:
-    """Return whether the names of this many cells may be loaded within the memory budget."""
-    return n_cells <= 100_000 or budget.fits(BYTES_A_NAME * n_cells, NAMES_SHARE)
+def names_fit(n_strings: int) -> bool:
+    """Return whether this many names of cells, or other strings, may be loaded within the memory budget."""
+    return n_strings <= 100_000 or budget.fits(BYTES_A_NAME * n_strings, NAMES_SHARE)
 
 
 @dataclass(frozen=True)

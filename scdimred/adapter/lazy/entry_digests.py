@@ -10,6 +10,7 @@ import pandas as pd
 import scipy.sparse as sp
 from anndata import AnnData, Raw
 
+from ...engine.shelves import pieces_of, release_shelves
 from ...io.input_digests import hash_of
 from ...io.matrix_digests import names_digest
 from ...io.storage.zarr_format import checksum
@@ -39,8 +40,11 @@ def _array_digest(values: np.ndarray) -> str:
         flat = values.reshape(-1)
         is_text = pd.api.types.infer_dtype(flat, skipna=False) == "string"
         return hash_of([values.shape, names_digest(flat if is_text else np.array(list(map(repr, flat)), object))])
-    content = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
-    return hash_of([values.shape, values.dtype.str, checksum(content).hex()])
+    rows, checksums = np.atleast_1d(values), []
+    for piece in pieces_of(rows.shape, rows.dtype):
+        checksums.append(checksum(np.ascontiguousarray(rows[piece]).reshape(-1).view(np.uint8)).hex())
+        release_shelves()
+    return hash_of([values.shape, values.dtype.str, *checksums])
 
 
 def _parts_of(value: Any) -> list[Any] | None:

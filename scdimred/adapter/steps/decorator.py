@@ -1,5 +1,6 @@
 """The decorator of every public step."""
 
+import warnings
 from collections.abc import Callable
 from functools import partial, wraps
 from inspect import signature
@@ -9,6 +10,7 @@ from anndata import AnnData
 
 from ...engine import budget
 from ...engine.blas import one_blas_thread
+from ...engine.shelves import release_shelves
 from ...errors import InputError
 from ..lazy.opened import refuse_backed
 from ..memory import held_by
@@ -17,6 +19,9 @@ from .outdating import outdate, record_subject
 from .rollback import all_or_nothing, shallow_copy
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Joining the columns of a wide obs, as pandas advises, would copy them all.
+warnings.filterwarnings("ignore", "DataFrame is highly fragmented", module=r"scdimred\.")
 
 
 @overload
@@ -51,6 +56,7 @@ def step(function: Any = None, /, **declared: Any) -> Any:
         arguments = dict(zip(parameters, args, strict=False)) | kwargs
         adata = _usable(arguments.get(parameters[0]), function.__name__)
         declaration.check_choices(arguments)
+        release_shelves()
         budget.give_back()
         with one_blas_thread(), budget.holding(held_by(adata)):
             change = partial(run, adata, arguments, partial(function, *args, **kwargs))

@@ -11,7 +11,9 @@ import pandas as pd
 from anndata import AnnData
 
 from ...engine import budget
-from ...engine.scratch import SMALL, scratch_folder
+from ...engine.scratch import SMALL
+from ...engine.shelves import is_shelved, shelved_copy
+from ..memory import size_of
 
 
 def _containers(adata: AnnData) -> dict[str, Any]:
@@ -32,15 +34,12 @@ def shallow_copy(adata: AnnData) -> AnnData:
     return copied
 
 
-def _in_scratch(obs: pd.DataFrame) -> pd.DataFrame:
-    """Return a copy of the frame with its numeric columns memory-mapped from scratch files."""
-    owner = np.empty(0)
-    folder = scratch_folder(obs.memory_usage(index=False).sum(), owner)  # a memory map outlives its deleted file
+def _on_shelves(obs: pd.DataFrame) -> pd.DataFrame:
+    """Return a copy of the frame with its numeric columns in scratch."""
     columns = {name: column.array for name, column in obs.items()}
-    for number, (name, column) in enumerate(obs.items()):
-        if isinstance(column.dtype, np.dtype) and column.dtype.kind in "biuf":
-            np.save(path := folder / f"{number}.npy", column.to_numpy())
-            columns[name] = np.asarray(np.load(path, mmap_mode="c"))
+    for name, column in obs.items():
+        if isinstance(column.dtype, np.dtype) and column.dtype.kind in "biuf" and not is_shelved(column.to_numpy()):
+            columns[name] = shelved_copy(column.to_numpy())
     spilled = type(obs)(columns, index=obs.index, copy=False)
     spilled.attrs = obs.attrs
     return spilled
@@ -49,9 +48,8 @@ def _in_scratch(obs: pd.DataFrame) -> pd.DataFrame:
 def all_or_nothing(adata: AnnData, change: Callable[[], Any], drops_cells: bool = False) -> Any:
     """Call `change`. If it raises or is interrupted, restore the AnnData."""
     before = _containers(adata)
-    n_bytes = 8 * adata.n_obs * adata.obs.shape[1]  # at most
-    if drops_cells and not adata.is_view and n_bytes > max(SMALL, budget.free()):  # no room for old beside new
-        before["_obs"] = _in_scratch(adata.obs)
+    if drops_cells and not adata.is_view and size_of(adata.obs) > max(SMALL, budget.free() / 2):
+        before["_obs"] = _on_shelves(adata.obs)  # no room for the old columns beside the new
     try:
         return change()
     except BaseException:

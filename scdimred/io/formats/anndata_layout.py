@@ -15,6 +15,7 @@ from anndata.io import read_elem
 from ...engine import budget
 from ...engine.progress import log
 from ...engine.scratch import IN_MEMORY_SHARE
+from ...engine.shelves import shelved
 from ...engine.threads import spans
 from ...errors import InputError
 from ...matrix.matrix import Matrix
@@ -26,6 +27,8 @@ from .anndata_members import AS_RECORDS, TRUE_NAMES, encoding_of, frame_keys, is
 
 ALIGNED = ("obsm", "obsp", "varm", "varp")
 TEXT_ROWS = 2**16
+ALWAYS_LOADED = 2**24  # bytes of obs, and of uns
+SMALLEST_SHELVED = 2**16
 _TOO_NEW = r"No Zarr data type found|No read method registered"
 _NEEDED_IN_UNS = r"^log1p$|^scdimred|_categories$"
 
@@ -63,10 +66,28 @@ def _records(node: Node) -> dict[str, np.ndarray]:
     return {name: records[name] for name in records.dtype.names}
 
 
-def _element(node: Node) -> Any:
+class _Room:
+    """The memory that the arrays of obs, or of uns, may take. Those that come after it is used up are shelved."""
+
+    def __init__(self) -> None:
+        self._left = max(IN_MEMORY_SHARE / 4 * budget.usable(), ALWAYS_LOADED)
+
+    def shelve(self, node: Node) -> np.ndarray | None:
+        """Return the element as a shelved array, or None if it is to be loaded."""
+        if not is_array(node) or node.dtype.kind not in "biuf" or not node.shape or "categories" in node.attrs:
+            return None
+        if (n_bytes := _bytes_in(node)) > max(self._left, SMALLEST_SHELVED):
+            return shelved(node.shape, node.dtype, node.__getitem__)
+        self._left -= n_bytes
+        return None
+
+
+def _element(node: Node, room: _Room | None = None) -> Any:
     """Load any element. Mappings, and frames whose keys are not their names, are read here and not by anndata."""
+    if room and (array := room.shelve(node)) is not None:
+        return array
     if encoding_of(node)[0] == "dict":
-        return {name: _element(member) for name, member in members_of(node).items()}
+        return {name: _element(member, room) for name, member in members_of(node).items()}
     if AS_RECORDS in node.attrs:
         columns = {name: _column(node[key]) for name, key in frame_keys(node)[2].items()}
         return np.rec.fromarrays(list(columns.values()), names=list(columns))
@@ -123,10 +144,14 @@ def _frame(
             names, frame = as_text(whole.index.to_numpy()), whole.reset_index(drop=True)
         else:
             names = container.stored_names(index)
-            loaded, large = {}, not names_fit(n_samples * len(names))
-            for name, key in keys.items():
-                is_large_text = large and encoding_of(node[key])[0].endswith("string-array")
-                column = _large_text(container, node[key]) if is_large_text else _column(node[key])
+            members = {name: node[key] for name, key in keys.items()}
+            texts = {name for name, member in members.items() if encoding_of(member)[0].endswith("string-array")}
+            loaded, room, large = {}, _Room(), not names_fit(n_samples * len(names) * (1 + len(texts)))
+            for name, member in members.items():
+                if large and name in texts:
+                    column = _large_text(container, member)
+                elif n_samples != 1 or (column := room.shelve(member)) is None:
+                    column = _column(member)
                 if isinstance(column, StoredNames):
                     text[name] = column
                 else:
@@ -165,11 +190,11 @@ def _aligned(container: Container, group: Node, allowance: float) -> tuple[dict[
 
 def _uns(name: str, group: Node, everything: bool) -> dict[str, Any]:
     """Load uns, or only the entries that we need. Others are skipped if the installed libraries cannot decode them."""
-    uns = {}
+    uns, room = {}, _Room()
     for key, stored in keys_of(group).items():
         try:
             if everything or re.search(_NEEDED_IN_UNS, key):
-                uns[key] = _element(group[stored])
+                uns[key] = _element(group[stored], room)
         except Exception as error:
             if not re.search(_TOO_NEW, str(error)) or re.search(_NEEDED_IN_UNS, key):
                 raise

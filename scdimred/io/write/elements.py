@@ -19,6 +19,7 @@ from anndata.io import write_elem
 from numpy.typing import ArrayLike
 
 from ...engine.scratch import ScratchArray
+from ...engine.shelves import release_shelves
 from ...engine.threads import spans, thread_map
 from ...errors import InputError
 from ..formats.anndata_members import AS_RECORDS
@@ -72,6 +73,7 @@ def write_rows(
         with array.open(part) as append:
             for piece in spans(part.stop - part.start, step):
                 append(np.asarray(rows_at(slice(part.start + piece.start, part.start + piece.stop))))
+                release_shelves()
 
     if len(array.parts()) > 1 and dtype.kind != "O":  # text holds the GIL
         thread_map(write, array.parts(), label=f"Writing {key}", task_bytes=32 * PIECE_VALUES)

@@ -10,6 +10,7 @@ import numpy as np
 
 from ...engine.archive import Kind, bytes_of, expect, instance_of, replacing
 from ...engine.scratch import ScratchArray
+from ...engine.shelves import is_shelved, pieces_of, release_shelves, shelved
 from ...io.write.atomic import link_or_copy
 from ...partitions.storage import Parts
 
@@ -28,6 +29,10 @@ def _is_large(value: object) -> bool:
     return type(value) is np.ndarray and value.dtype.kind in "biuf" and value.nbytes >= LARGE and value.flags["C"]
 
 
+def _is_shelved_rows(value: object) -> bool:
+    return type(value) is np.ndarray and value.ndim > 0 and is_shelved(value)
+
+
 class ArrayFiles:
     """Saves and loads the large arrays of one snapshot. `used` collects the names of the files that it refers to."""
 
@@ -36,6 +41,7 @@ class ArrayFiles:
 
     def kinds(self) -> tuple[Kind, ...]:
         return (
+            Kind("shelved", _is_shelved_rows, lambda a: (self._save_pieces(a), a.shape, a.dtype), self._shelved),
             Kind("array file", _is_large, lambda a: (self._save(a), a.shape, a.dtype), self._array),
             Kind("scratch", instance_of(ScratchArray), lambda a: (self._save(a.path), a.shape, a.dtype), self._scratch),
             Kind("parts", instance_of(Parts), lambda parts: [list(map(self._save, parts.files()))], self._parts),
@@ -51,6 +57,13 @@ class ArrayFiles:
                     partial.write_bytes(content.data)
         return name
 
+    def _save_pieces(self, array: np.ndarray) -> list[str]:
+        names = []
+        for rows in pieces_of(array.shape, array.dtype):
+            names.append(self._save(np.ascontiguousarray(array[rows])))
+            release_shelves()
+        return names
+
     def _path(self, name: str, shape: tuple[int, ...], dtype: np.dtype) -> Path:
         expect(isinstance(dtype, np.dtype) and min(shape) >= 0, "an array has no type or shape")
         expect(NAME.fullmatch(name) and name.endswith(f"-{prod(shape) * dtype.itemsize}"), f"{name} is not its array")
@@ -65,6 +78,14 @@ class ArrayFiles:
         path = self._path(name, shape, dtype)
         self._check(path, content := np.fromfile(path, np.uint8))
         return content.view(dtype).reshape(shape)
+
+    def _shelved(self, names: list[str], shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        by_start = {rows.start: name for rows, name in zip(pieces_of(shape, dtype), names, strict=True)}
+
+        def piece(rows: slice) -> np.ndarray:
+            return self._array(by_start[rows.start], (rows.stop - rows.start, *shape[1:]), dtype)
+
+        return shelved(shape, dtype, piece)
 
     def _scratch(self, name: str, shape: tuple[int, ...], dtype: np.dtype) -> ScratchArray:
         path, array = self._path(name, shape, dtype), ScratchArray(shape, dtype)
