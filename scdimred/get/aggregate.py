@@ -7,6 +7,7 @@ import pandas as pd
 from anndata import AnnData
 
 from ..adapter.annotations import column_of
+from ..adapter.steps.declaration import Arguments, Cost
 from ..adapter.steps.decorator import step
 from ..adapter.values.expression import counts_of, counts_under, expression_of, find_counts, with_true_zeros
 from ..adapter.values.held import held_in, refusal, require_counts
@@ -77,7 +78,26 @@ def _with_true_zeros(adata: AnnData, layer: str | None, values: str | None) -> M
     return with_true_zeros(adata, expression_of(adata, "func='count_nonzero'", layer, use_raw=False, any_kind=True))
 
 
-@step(needs=["obs/{by}", "obs/{mask}", "obsm/{obsm}"], choices={"func": FUNCTIONS, "values": VALUES})
+def _are_counts(sums: np.ndarray) -> bool:
+    return bool((np.abs(sums - np.abs(np.rint(sums))) <= 1e-4).all())
+
+
+def _table_bytes(funcs: list[str], n_groups: int, n_genes: int) -> int:
+    return 8 * (1 if funcs == ["sum"] else 3 + len(funcs)) * n_groups * n_genes
+
+
+def _least_bytes(adata: AnnData, arguments: Arguments) -> float:
+    if arguments["obsm"] is not None or arguments["mask"] is not None:
+        return 0
+    by, funcs = (np.ravel(arguments[name]).tolist() for name in ("by", "func"))
+    return _table_bytes(funcs, len(adata.obs[by].dropna().drop_duplicates()), adata.n_vars)
+
+
+@step(
+    needs=["obs/{by}", "obs/{mask}", "obsm/{obsm}"],
+    choices={"func": FUNCTIONS, "values": VALUES},
+    cost=Cost(least_bytes=_least_bytes),
+)
 def aggregate(
     adata: AnnData,
     by: str | Sequence[str],
@@ -123,8 +143,8 @@ def aggregate(
     else:
         raise InputError("obsm= cannot be combined with layer= or values=.")
     groups, obs = _groups(adata, by, mask)
-    n_tables = 1 if funcs == ["sum"] else 3 + len(funcs)
-    budget.require(8 * n_tables * groups.count * len(var), f"Aggregating {len(var)} genes over {groups.count} groups")
+    purpose = f"Aggregating {len(var)} genes over {groups.count} groups"
+    budget.require(_table_bytes(funcs, groups.count, len(var)), purpose)
 
     used = groups.codes >= 0
     groups, layers = Groups(groups.codes[used], groups.count), {}
@@ -139,7 +159,7 @@ def aggregate(
             layers["count_nonzero"] = grouped_moments(earlier.take(used), groups, detected=True).detected
     if "sum" in funcs and "sum" not in layers:
         layers["sum"] = grouped_sums((counts.matrix if counts else matrix).take(used), groups)
-    sums = np.asarray(layers.get("sum", 0))
-    if counts and not np.allclose(sums, np.abs(np.rint(sums)), rtol=0, atol=1e-4):
+    sums = np.asarray(layers.get("sum", []))
+    if counts and not all(map(_are_counts, sums)):
         require_counts(counts, "func='sum'")  # only a sample of them has been looked at so far
     return AnnData(obs=obs, var=var, layers={name: layers[name] for name in funcs})

@@ -7,9 +7,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from dask.sizeof import sizeof
 from numba.core.event import install_recorder
 
+from ..adapter.memory import size_of
 from ..adapter.steps.declaration import Size
 from ..engine import budget
 from ..engine.progress import format_duration
@@ -17,7 +17,7 @@ from ..engine.scratch import IN_MEMORY_SHARE
 from ..engine.settings import settings
 from ..partitions.adjacency import needs_partitions
 from .config.model import Config
-from .config.requirements import check_input
+from .config.requirements import check_budget, check_input
 from .config.steps import Step, declared
 from .rehearsal import THREADS, Measurement, rehearse
 from .runs.execution import open_input, take_step
@@ -44,6 +44,7 @@ class Estimate:
     scratch_bytes: int = 0
     written_bytes: int = 0
     note: str = ""
+    fails: bool = False
 
 
 def plan(config: Config) -> dict[str, Any]:
@@ -70,6 +71,10 @@ def plan(config: Config) -> dict[str, Any]:
     seconds += sum(Path(place).stat().st_size for place in hashed) / CHECKSUM_RATE
     disk += max(each.result_bytes for each in work.values()) * config.checkpoints
     n_cells, estimates = next(iter(rehearsed.values()))
+    warnings = [f"The sample fails {each.name}, and so may the run." for each in work.values() if each.fails]
+    if (largest := max(work.values(), key=lambda each: each.peak_memory)).peak_memory > memory_budget:
+        enough = budget.format_size(budget.enough_for(largest.peak_memory - budget.RUNTIME))
+        warnings.append(f"The run may be refused at {largest.name}, which would pass the budget. Give it {enough}.")
     return {
         "n_cells": n_cells,
         "sample_cells": min(LARGE, n_cells),
@@ -81,6 +86,7 @@ def plan(config: Config) -> dict[str, Any]:
         "peak_memory": max(each.peak_memory for each in work.values()),
         "output_disk": disk + sum(each.written_bytes for each in work.values()),
         "scratch_disk": max(each.scratch_bytes for each in work.values()),
+        "warnings": warnings,
         "steps": [
             {key: getattr(each, key) for key in ("name", "passes", "seconds", "peak_memory", "note")}
             for each in estimates
@@ -97,6 +103,7 @@ def _estimates(run: Run, pass_threads: int, threads: int) -> tuple[int, list[Est
     """Return the number of cells, and the estimates for reading them and for each step."""
     state = open_input(run.config)
     check_input(run.config, adata := state.adata)
+    check_budget(run.config.steps, adata)
     n_read, read = adata.n_obs, state.records[0]
     # Subsets by the input's own columns are applied to all cells, since a sample might lack the cells they ask for.
     exact = [step for step in run.config.steps if _subsets_by_columns(step, adata.obs.columns)]
@@ -105,7 +112,7 @@ def _estimates(run: Run, pass_threads: int, threads: int) -> tuple[int, list[Est
     steps = [replace(step, adapt=lambda _: None) if step in exact else step for step in run.config.steps]
     rehearse_on = partial(rehearse, steps, adata, batch=run.config.batch)
     first = rehearse_on(SMALL)  # loads the libraries and kernels, which would otherwise count as work
-    bases = [each.resident - sizeof(adata.obs) for each in first]
+    bases = [each.resident - size_of(adata.obs) for each in first]
     small = large = rehearse_on(SMALL)
     if adata.n_obs > SMALL:
         with install_recorder("numba:compile") as compiled:
@@ -135,7 +142,7 @@ def _extrapolate(
         arrays.append(round(factor * node_share * cost.graph_bytes))
         in_scratch = sum(each for each in arrays if not budget.fits(each, IN_MEMORY_SHARE))
         result = factor * cost.column_bytes + sum(arrays)
-        held_after = result - in_scratch + MATRIX_BYTES * n_cells
+        held_after = result - in_scratch - factor * cost.shelved_bytes + MATRIX_BYTES * n_cells
         nodes, edges = round(n_cells * node_share), cost.edges * factor * node_share
         sizes = Size(n_cells, nodes, edges, width, cost.pca_genes, cost.entries_a_cell, threads, held, held_after, base)
         work = model.peak_bytes(sizes, arguments)
@@ -154,6 +161,7 @@ def _extrapolate(
             ),
             written_bytes=int(result + STORED_BYTES * cost.entries_a_cell * n_cells) if cost.name == "write" else 0,
             note=f"not estimated, as the sample fails it: {cost.error}" if cost.error else note,
+            fails=bool(cost.error),
         )
         held = held_after
 
@@ -184,5 +192,6 @@ def plan_summary(planned: dict[str, Any]) -> str:
             f"{'step':<24}{'passes':>7}{'time':>11}{'peak memory':>13}",
             *rows,
             f"Disk: {size(planned['output_disk'])} of output, and {size(planned['scratch_disk'])} of scratch.",
+            *(f"Warning: {warning}" for warning in planned["warnings"]),
         ]
     )

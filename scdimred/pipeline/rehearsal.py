@@ -13,9 +13,12 @@ from anndata import AnnData
 from dask.sizeof import sizeof
 
 from ..adapter.lazy.array import lazy_array, matrix_in
+from ..adapter.steps.rollback import shallow_copy
+from ..adapter.subsetting import keep
 from ..adapter.values.matrices import matrix_of
 from ..engine.progress import log
 from ..engine.settings import settings
+from ..engine.shelves import is_shelved
 from ..errors import InputError
 from ..markers.cell_tests import EXACT_CELLS
 from ..matrix.block import Block
@@ -66,7 +69,8 @@ class Measurement:
     cells_before: int
     cells: int
     genes: int
-    column_bytes: int  # obs, and other results that always stay in memory
+    column_bytes: int  # of obs
+    shelved_bytes: int  # the part of that which all the cells keep in scratch
     embeddings: dict[str, tuple[int, int]]  # the width and item size of each
     graph_bytes: int
     edges: int
@@ -80,7 +84,9 @@ def _sample_cells(adata: AnnData, n_cells: int) -> tuple[AnnData, _SampledSource
     n_stretches = min(N_STRETCHES, n_cells := min(n_cells, adata.n_obs)) or 1
     length = n_cells // n_stretches if n_cells < adata.n_obs else -(-n_cells // n_stretches)
     starts = np.linspace(0, adata.n_obs - length, n_stretches).astype(int)
-    sample = adata[np.unique(starts[:, None] + np.arange(length))].copy()
+    rows = np.zeros(adata.n_obs, bool)
+    rows[starts[:, None] + np.arange(length)] = True
+    keep(sample := shallow_copy(adata), cells=rows)  # unlike a copy, it loads nothing that is shelved
     matrix = matrix_in(sample.X) or matrix_of(sample)
     source = _SampledSource(matrix.source, matrix.row_numbers())
     sample.X = lazy_array(replace(matrix, source=source, stats=StatsCache()))
@@ -125,6 +131,7 @@ def _rehearse_step(step: Step, state: State, reads: list[int], ahead: Lookahead)
         entries = load_sparse(few.take(genes=used) if step.name == "pca" else few).nnz / few.shape[0]
     embeddings = {key: each for key, each in adata.obsm.items() if isinstance(each, np.ndarray) and each.ndim == 2}
     graphs = [each for each in adata.obsp.values() if hasattr(each, "indptr")]
+    shelved = [column for _, column in adata.obs.items() if is_shelved(column.values)]
     return Measurement(
         name=step.name,
         arguments=record.get("arguments"),
@@ -138,6 +145,7 @@ def _rehearse_step(step: Step, state: State, reads: list[int], ahead: Lookahead)
         cells=adata.n_obs,
         genes=adata.n_vars,
         column_bytes=sizeof(adata.obs.index) + int(adata.obs.memory_usage(index=False).sum()),
+        shelved_bytes=sum(column.nbytes for column in shelved),
         embeddings={key: (each.shape[1], each.dtype.itemsize) for key, each in embeddings.items()},
         graph_bytes=sum(map(sizeof, graphs)),
         edges=max((each.nnz for each in graphs), default=0),

@@ -15,6 +15,7 @@ from ..adapter.steps.decorator import step
 from ..adapter.values.expression import counts_of
 from ..adapter.values.held import held_in
 from ..adapter.values.matrices import element_of, matrix_of
+from ..decomposition.krylov import krylov_bytes
 from ..decomposition.pca import DEFAULT_COMPONENTS, MOST_GENES_FOR_COVARIANCE, PCA
 from ..engine.progress import log
 from ..engine.scratch import allocate
@@ -37,11 +38,20 @@ def _peak_bytes(size: Size, arguments: Arguments) -> float:
     return size.held_after + partials + float(np.clip(0.8 * spare, 0, 6 * size.entries_a_cell * size.cells))
 
 
+def _least_bytes(adata: AnnData, arguments: Arguments) -> float:
+    """Return the memory of the randomized solver, where it is sure to run on all the genes."""
+    on_all = arguments["mask_var"] is None or (arguments["mask_var"] is True and "highly_variable" not in adata.var)
+    by_shape = arguments["svd_solver"] in (None, "auto", "arpack") and not (arguments["chunked"] or arguments["state"])
+    if on_all and by_shape and min(adata.shape) > MOST_GENES_FOR_COVARIANCE:
+        return krylov_bytes(adata.n_vars, arguments["n_comps"] or DEFAULT_COMPONENTS, np.dtype(np.float32))
+    return 0
+
+
 @step(
     makes=["obsm/{key_added|X_pca}", "varm/{key_added|PCs}", "uns/{key_added|pca}"],
     choices={"svd_solver": SOLVERS},
     computed=True,
-    cost=Cost(_peak_bytes),
+    cost=Cost(_peak_bytes, least_bytes=_least_bytes),
 )
 def pca(
     data: AnnData,

@@ -28,6 +28,7 @@ class Metrics(TypedDict, total=False):
     clusterings: dict[str, dict[str, Any]]
     batch_mixing: dict[str, float]
     cluster_mixing: dict[str, dict[str, float]]
+    peak_memory: int  # of the whole run, the report included
     notices: list[str]
     warnings: list[str]
     provenance: RunProvenance

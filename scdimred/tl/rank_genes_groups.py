@@ -10,6 +10,7 @@ from anndata import AnnData
 from ..adapter.annotations import column_of, gene_mask
 from ..adapter.labelled import donor_column
 from ..adapter.records.ambient import ambient_shares
+from ..adapter.steps.declaration import Arguments, Cost
 from ..adapter.steps.decorator import step
 from ..adapter.values.expression import expression_of, with_true_zeros
 from ..engine import budget
@@ -54,6 +55,26 @@ def all_genes_fit(n_groups: int, n_genes: int) -> bool:
     return budget.fits((COLUMN_BYTES + SHARE_BYTES) * n_groups * n_genes, RESULT_SHARE)
 
 
+def _n_listed(n_groups: int, n_genes: int, length: int) -> int:
+    """Return the most genes that the tables of shares list."""
+    return n_genes if all_genes_fit(n_groups, n_genes) else min(length * n_groups, n_genes)
+
+
+def _needed_bytes(n_groups: int, n_genes: int, length: int, pts: bool) -> float:
+    result_bytes = n_groups * (COLUMN_BYTES * length + SHARE_BYTES * _n_listed(n_groups, n_genes, length) * pts)
+    return result_bytes / 0.6 + WORK_BYTES * n_genes  # the rest is for the sums
+
+
+def _least_bytes(adata: AnnData, arguments: Arguments) -> float:
+    """Return what the step needs if it tests every group against the rest in all the genes of X, or else 0."""
+    on_x = arguments["mask_var"] is None and (adata.raw is None or arguments["use_raw"] is False)
+    if not (on_x and isinstance(arguments["groups"], str) and arguments["groups"] == "all"):
+        return 0
+    n_groups = int((adata.obs[arguments["groupby"]].value_counts() > 1).sum()) - (arguments["reference"] != "rest")
+    length = min(arguments["n_genes"] or adata.n_vars, adata.n_vars)
+    return _needed_bytes(n_groups, adata.n_vars, length, arguments["pts"])
+
+
 def _share_tables(sides: cell_tests.Sides, labels: list[str], genes: pd.Index, listed: np.ndarray) -> dict[str, Any]:
     """Return `pts` and `pts_rest` of the `listed` genes."""
     shares = np.empty((2, len(labels), listed.sum()))
@@ -72,6 +93,7 @@ def _share_tables(sides: cell_tests.Sides, labels: list[str], genes: pd.Index, l
     choices={"method": METHODS, "corr_method": CORRECTIONS},
     describes="obs/{groupby}",
     computed=True,
+    cost=Cost(least_bytes=_least_bytes),
 )
 def rank_genes_groups(
     adata: AnnData,
@@ -150,10 +172,9 @@ def rank_genes_groups(
             f"There are {len(var)} genes to test, and {sizes.sum()} cells with a value in obs[{groupby!r}]."
         )
     length = min(int(n_genes or len(var)), len(var))
-    n_listed = len(var) if all_genes_fit(len(tested), len(var)) else min(length * len(tested), len(var))
-    result_bytes = len(tested) * (COLUMN_BYTES * length + SHARE_BYTES * n_listed * pts)
+    n_listed = _n_listed(len(tested), len(var), length)
     purpose = f"Keeping {length} marker genes (see n_genes=) for each of {len(tested)} groups"
-    budget.require(result_bytes / 0.6 + WORK_BYTES * len(var), purpose)  # the rest is for the sums
+    budget.require(_needed_bytes(len(tested), len(var), length, pts), purpose)
     if skipped:
         log.warning(f"Not tested, as a side has under 2 cells: {groupby} {', '.join(names[g] for g in skipped)}.")
     if n_left_out := adata.n_obs - int(sizes.sum()):

@@ -68,12 +68,14 @@ class Size(NamedTuple):
 
 @dataclass(frozen=True)
 class Cost:
-    """A step's memory, and how its time grows if it is more than a pass over the cells, for `scdimred plan`."""
+    """A step's memory, and how its time grows if it is more than a pass over the cells, for plans and checks."""
 
     peak_bytes: Callable[[Size, Arguments], float] = lambda size, arguments: 0
     scratch_bytes: Callable[[Size, Arguments], float] = lambda size, arguments: 0  # beside the results there
     growth: float | None = None  # time is proportional to the graph's nodes to this power
     nodes: Callable[[int, Arguments], int] | None = None  # of its graph, given the cells
+    # What it cannot do without on these cells and genes, even in bands. A run refuses that before its earlier steps.
+    least_bytes: Callable[[AnnData, Arguments], float] = lambda adata, arguments: 0
 
 
 @dataclass(frozen=True)

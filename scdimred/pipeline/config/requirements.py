@@ -1,5 +1,6 @@
 """Checks of what the steps declare, which find a missing column or a wrong order before any step runs."""
 
+from collections.abc import Sequence
 from itertools import takewhile
 
 import numpy as np
@@ -8,14 +9,18 @@ from anndata import AnnData
 from ...adapter.annotations import batches_of, column_of
 from ...adapter.donor_samples import donor_samples
 from ...adapter.lazy.names import columns_on_disk
+from ...adapter.memory import held_by
 from ...adapter.steps.declaration import Key, entries_in, maker_of
+from ...engine import budget
 from ...errors import InputError, suggest
+from ...matrix.source import Source
 from ...metrics.labels import encode_labels
 from .model import CONDITION_STEPS, Config
 from .steps import Step, declared, step_parameters
 
 _SMALL_PANEL = 50  # genes, up to which X itself serves as the embedding
 _PCS, _GRAPH = Key("obsm", "X_pca"), Key("uns", "neighbors")
+_CHOICES_OF_GENES = Key("uns", "filters"), Key("var", "highly_variable")
 
 
 def check_order(config: Config) -> None:
@@ -67,6 +72,26 @@ def check_input(config: Config, adata: AnnData) -> None:
                 raise _missing(step, needed, later, adata)
         available += step.makes
         few_genes |= declared(step.name).narrows(step.arguments)
+
+
+def check_budget(steps: Sequence[Step], adata: AnnData) -> None:
+    """Refuse now the largest of the coming steps that is sure not to fit the budget. X is not read.
+
+    The size of a step is known once no step before it can still drop cells or genes, or make what it needs.
+    """
+    sizes, made = {"Reading the matrix": float(Source.reader_bytes)}, list[Key]()
+    for step in steps:
+        declaration = declared(step.name)
+        if not step.adapt and all(entries_in(adata, [key]) and not key.among(made) for key in step.needs):
+            n_bytes = declaration.cost.least_bytes(adata, declaration.with_defaults(step.arguments))
+            purpose = f"The step {step.name}"
+            sizes[purpose] = max(sizes.get(purpose, 0), n_bytes)
+        made += step.makes
+        narrows = declaration.drops_cells or declaration.narrows(step.arguments)
+        if narrows or any(key.among(made) for key in _CHOICES_OF_GENES):
+            break
+    with budget.holding(held_by(adata)):
+        budget.require(max(sizes.values()), max(sizes, key=sizes.__getitem__))
 
 
 def _check_designs(config: Config, adata: AnnData) -> None:

@@ -18,7 +18,7 @@ from ...files.reading import read_counts
 from ...files.writing import check_writable
 from ...matrix.riders import Lookahead
 from ..config.model import Config
-from ..config.requirements import check_input
+from ..config.requirements import check_budget, check_input
 from ..config.steps import IN_PLACE, SEEDS, Step, declared
 from ..resume.snapshots import Snapshots
 from ..resume.state import OpenInput, State
@@ -114,12 +114,16 @@ class Executor:
         self.folder, self.snapshots, self.writes = folder, snapshots, WrittenFiles(folder)
         self._input_key, self._opened = "", OpenInput()
         self._n_cells, self._saves_results = 0, saves_results
+        self.reached: State | None = None  # after the last step that completed
 
     def execute(self, config: Config, keys: list[str]) -> State:
         """Return the state after the last step. `keys` are the fingerprints of the input and after each step."""
+        self.reached = None
         saved, state = self._resume(config, keys)
+        self.reached = state
         since, ahead = time.monotonic(), Lookahead()
         for number, step in list(enumerate(config.steps))[saved:]:
+            check_budget(config.steps[number:], state.adata)
             if step.name == "write":
                 write = partial(self._write, step, state, keys[number + 1], config.overwrite)
                 self.snapshots.giving_way(step.arguments["path"], write)

@@ -11,6 +11,7 @@ from anndata import AnnData
 from ...adapter.records.summaries import Symbols
 from ...adapter.steps.declaration import entries_in, remove, usual_results
 from ...adapter.steps.rollback import shallow_copy
+from ...engine import budget
 from ...files.results import write_result
 from ...files.writing import write
 from ...io.delimited import write_csv
@@ -30,11 +31,13 @@ def write_outputs(state: State, metrics: Metrics, folder: Path, with_result: boo
     state.adata.uns["scdimred"] = {**state.adata.uns.get("scdimred", {}), "run": json.dumps(metrics)}
     saving: StepRecord = {}  # the fingerprint and the report may read the input
     if with_result:
+        budget.give_back()
         with measured(saving):
             write_result(state.adata, folder / RESULT)
             write_tables(own := _own_results(state, metrics), metrics, folder)
             write_report(own, metrics, folder)
     records = [*state.records, saving]
+    metrics["peak_memory"] = max(metrics["peak_memory"], saving.get("peak_memory", 0))
     metrics["passes"] = round(sum(each.get("passes", 0) for each in records), 3)
     metrics["bytes_read"] = sum(each.get("bytes_read", 0) for each in records)
     metrics["files"] = sorted(each.name for each in folder.iterdir() if not each.name.startswith("."))

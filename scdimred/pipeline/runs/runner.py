@@ -2,25 +2,28 @@
 
 import shutil
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from anndata import AnnData
 
 from ...engine.progress import progress_log
 from ...errors import InputError
-from ...report.run_metrics import Metrics
+from ...report.run_metrics import Metrics, StepRecord
 from ..config.model import Config
 from ..config.requirements import check_order
 from ..resume.fingerprints import Stamps, digest, files_read_by, input_stamps, paths_in, step_fingerprints
 from ..resume.snapshots import Snapshots
+from ..resume.state import State
 from .execution import Executor
 from .output_files import write_outputs
 from .output_folder import RunFolder, check_folder, read_metrics
-from .run_record import provenance
+from .run_record import measured, provenance
 from .scores import metrics_of
 from .write_steps import check_write_paths
+
+UNFINISHED = "unfinished"  # the folder for the result of a run that failed at a later step
 
 
 @dataclass(frozen=True)
@@ -81,17 +84,45 @@ def complete(run: Run, executor: Executor) -> tuple[Metrics, AnnData | None]:
     folder.refuse_other_data(run.folder, run.inputs)
     executor.writes.refuse_existing(config)
     state = executor.execute(config, run.keys)
-    metrics = metrics_of(config, state)
+    return _publish(run, state, executor), state.adata
+
+
+def _publish(run: Run, state: State, executor: Executor) -> Metrics:
+    """Score the state, and put its files in the run's folder."""
+    config, folder, scoring = run.config, executor.folder, StepRecord()
+    with measured(scoring):
+        metrics = metrics_of(config, state)
+    metrics["peak_memory"] = max(each["peak_memory"] for each in (*state.records, scoring))
     metrics["provenance"] = provenance(config, state, run.inputs, run.fingerprint, executor.snapshots.meter.spent)
 
     def publish() -> Metrics:
         with folder.publishing(run.folder) as staging:
             return write_outputs(state, metrics, staging, run.with_result)
 
-    return executor.snapshots.giving_way(run.folder, publish), state.adata
+    return executor.snapshots.giving_way(run.folder, publish)
+
+
+def _leave_unfinished(run: Run, executor: Executor) -> None:
+    """Save what the steps before a failed one made, apart from any finished result."""
+    state, folder = executor.reached, run.folder / UNFINISHED
+    if state is None or not state.made or len(state.records) > len(run.config.steps):
+        return
+    with suppress(InputError, MemoryError, OSError):  # the step's own error is the one to report
+        _publish(replace(run, folder=folder), state, executor)
+        progress_log.warning(f"The result of the steps up to {state.records[-1]['name']} is in {folder}.")
 
 
 def run_single(config: Config) -> tuple[Metrics, AnnData | None]:
     run = prepare(config, config.output, with_result=True)
     with executing(config, [run]) as executor:
-        return complete(run, executor)
+        try:
+            done = complete(run, executor)
+        except (InputError, MemoryError):
+            _leave_unfinished(run, executor)
+            raise
+        if read_metrics(unfinished := run.folder / UNFINISHED):
+            with executor.folder.publishing(unfinished):  # sets its files aside, as those of any earlier run
+                pass
+            with suppress(OSError):
+                unfinished.rmdir()
+        return done
