@@ -140,7 +140,7 @@ def _extrapolate(
             note = f"on a sketch of about {n_nodes:,} cells" if n_nodes < n_cells else ""
         arrays = [n_cells * width * itemsize for width, itemsize in cost.embeddings.values()]
         arrays.append(round(factor * node_share * cost.graph_bytes))
-        in_scratch = sum(each for each in arrays if not budget.fits(each, IN_MEMORY_SHARE))
+        in_scratch = _in_scratch(arrays, factor * (cost.column_bytes - cost.shelved_bytes))
         result = factor * cost.column_bytes + sum(arrays)
         held_after = result - in_scratch - factor * cost.shelved_bytes + MATRIX_BYTES * n_cells
         nodes, edges = round(n_cells * node_share), cost.edges * factor * node_share
@@ -164,6 +164,15 @@ def _extrapolate(
             fails=bool(cost.error),
         )
         held = held_after
+
+
+def _in_scratch(arrays: list[int], annotation_bytes: float) -> int:
+    """Return the bytes of the results that a run would put in scratch, if it made them in this order."""
+    kept = 0
+    for n_bytes in arrays:
+        with budget.holding({"results": annotation_bytes + kept}):
+            kept += n_bytes * budget.keeps(n_bytes, IN_MEMORY_SHARE)
+    return sum(arrays) - kept
 
 
 def _seconds(small: Measurement, large: Measurement, factor: float, node_share: float, threads: int) -> float:
