@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from anndata import AnnData
 
-from ..engine.budget import format_size
+from ..engine.budget import format_size, give_back
 from ..engine.progress import format_duration
 from .finished_run import FinishedRun
 from .gene_values import gene_data, read_gene_values
@@ -45,6 +45,7 @@ def write_report(adata: AnnData, metrics: Metrics, folder: Path) -> None:
     title = inputs[0] + (f" and {len(inputs) - 1} more" if len(inputs) > 1 else "")
     picture = Picture(run)
     values, checked = read_gene_values(run, picture.cells), quality.content(run)
+    give_back(collect=False)
     body = environment.get_template("overview.html").render(
         title=title,
         run=run,

@@ -34,7 +34,9 @@ def write_outputs(state: State, metrics: Metrics, folder: Path, with_result: boo
         budget.give_back()
         with measured(saving):
             write_result(state.adata, folder / RESULT)
+            budget.give_back(collect=False)
             write_tables(own := _own_results(state, metrics), metrics, folder)
+            budget.give_back(collect=False)
             write_report(own, metrics, folder)
     records = [*state.records, saving]
     metrics["peak_memory"] = max(metrics["peak_memory"], saving.get("peak_memory", 0))
