@@ -62,6 +62,7 @@ def read_gene_values(run: FinishedRun, cells: np.ndarray) -> GeneValues | None:
     ranked = np.column_stack([table[group][:most] for group in table.dtype.names[: clusters.count]])
     names = pd.Index(pd.unique(ranked.ravel()), object)
     names = names[names.isin(expression.var.index)][:most]  # a later step may have dropped some
+    del ranked
     if names.empty:
         return None
     matrix = expression.matrix.take(cells, match_genes(expression.var, names))

@@ -44,6 +44,8 @@ def write_report(adata: AnnData, metrics: Metrics, folder: Path) -> None:
     inputs = [Path(path).name for path in np.ravel(run.config["input"])]
     title = inputs[0] + (f" and {len(inputs) - 1} more" if len(inputs) > 1 else "")
     picture = Picture(run)
+    drawn = picture.data()  # before the genes are read, so that the two never take memory together
+    give_back(collect=False)
     values, checked = read_gene_values(run, picture.cells), quality.content(run)
     give_back(collect=False)
     body = environment.get_template("overview.html").render(
@@ -51,7 +53,7 @@ def write_report(adata: AnnData, metrics: Metrics, folder: Path) -> None:
         run=run,
         metrics=metrics,
         provenance=metrics["provenance"],
-        picture=(drawn := picture.data()),
+        picture=drawn,
         quality=checked,
         attention=attention.content(run, checked),
         clusters=clusters.content(run, values),
