@@ -1,10 +1,13 @@
-"""The decorator that compiles every numba kernel."""
+"""The decorator that compiles every numba kernel, and `empty` and `zeros` for use inside kernels."""
 
 from collections.abc import Callable
 from typing import Any
 
 import numba
-from numba.extending import register_jitable
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, register_jitable
+from numba.np.arrayobj import _empty_nd_impl, _parse_shape
 
 # Sums may be reordered so that they vectorise, but NaN and infinity keep their meaning.
 _FAST_MATH = {"reassoc", "contract", "nsz"}
@@ -34,3 +37,28 @@ def kernel(function: Callable[..., Any] | None = None, *, fast: bool = False, in
             return numba.njit(**options)(function)
 
     return compiled if function is None else compiled(function)
+
+
+def _allocation(shape: Any, dtype: Any, zeroed: bool) -> Any:
+    """Emit an allocation in place. numpy's own is compiled apart for each type and shape, which takes 0.1 s each."""
+    kind = types.Array(dtype.dtype, len(shape) if isinstance(shape, types.BaseTuple) else 1, "C")
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        array = _empty_nd_impl(context, builder, kind, _parse_shape(context, builder, shape, arguments[0]))
+        if zeroed:
+            cgutils.memset(builder, array.data, builder.mul(array.itemsize, array.nitems), 0)
+        return array._getvalue()
+
+    return kind(shape, dtype), emit
+
+
+@intrinsic
+def empty(typing: Any, shape: Any, dtype: Any) -> Any:
+    """Return `np.empty(shape, dtype)`."""
+    return _allocation(shape, dtype, zeroed=False)
+
+
+@intrinsic
+def zeros(typing: Any, shape: Any, dtype: Any) -> Any:
+    """Return `np.zeros(shape, dtype)`."""
+    return _allocation(shape, dtype, zeroed=True)
