@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from ..engine.jit import kernel
+from ..engine.jit import empty, kernel, zeros
 from ..engine.threads import spans, thread_map
 from ..partitions.adjacency import Adjacency, Partition, Rows
 from ..partitions.shuffle import collect, deal
@@ -99,9 +99,9 @@ def _memberships(distances: np.ndarray, weights: np.ndarray) -> None:
     """Find σ by bisection, a tile of rows at a time. It takes UMAP's steps, so that it stops where UMAP does."""
     n_rows, k = distances.shape
     tile, target = 64, np.log2(k + 1)
-    gaps = np.zeros((k, tile), np.float32)
-    low, high, scale = np.empty(tile, np.float32), np.empty(tile, np.float32), np.empty(tile, np.float32)
-    total, floor = np.empty(tile, np.float32), np.zeros(tile, np.float32)
+    gaps = zeros((k, tile), np.float32)
+    low, high, scale = empty(tile, np.float32), empty(tile, np.float32), empty(tile, np.float32)
+    total, floor = empty(tile, np.float32), zeros(tile, np.float32)
     for first in range(0, n_rows, tile):
         size = min(tile, n_rows - first)
         for row in range(size):
@@ -144,7 +144,7 @@ def _by_target(
         ends[np.uint32(target - first + 2)] += 1
     for row in range(len(ends) - 2):
         ends[row + 2] += ends[row + 1]
-    edges = np.empty((len(targets) + 1, 2), np.int32)  # side by side: one cache miss an edge
+    edges = empty((len(targets) + 1, 2), np.int32)  # side by side: one cache miss an edge
     edges[-1] = 0
     for edge in range(len(targets)):
         target = np.uint32(targets[edge] - first + 1)
@@ -166,7 +166,8 @@ def _unite(
 ) -> None:
     """Merge each row's outgoing edges with its incoming ones, which are sorted by source."""
     k, filled = indices.shape[1], 0
-    own, own_weights = np.full(k + 1, 2**31 - 1, np.int32), np.zeros(k + 1, np.float32)
+    own, own_weights = empty(k + 1, np.int32), zeros(k + 1, np.float32)
+    own[k] = 2**31 - 1
     for row in range(len(indices)):
         for column in range(k):
             point, rank = indices[row, column], 0

@@ -9,7 +9,7 @@ there, and duplicates are at exactly 0. So the rounding changes no result.
 import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
 
-from ..engine.jit import kernel
+from ..engine.jit import empty, kernel, zeros
 from ..engine.simd import (
     WIDTH,
     add_pair_products,
@@ -69,7 +69,7 @@ def _encode(
 
 @kernel(inline=True)
 def _empty_codes(n_points: int, n_dims: int) -> np.ndarray:
-    return np.empty((n_points, -(-n_dims // WIDTH) * (WIDTH // 2)), np.int32)
+    return empty((n_points, -(-n_dims // WIDTH) * (WIDTH // 2)), np.int32)
 
 
 @kernel
@@ -250,8 +250,8 @@ def _measure(
 
 @kernel(inline=True)
 def _work_space(n_dims: int) -> tuple[np.ndarray, ...]:
-    units, lengths, limits = np.empty(ROWS, np.float32), np.empty(ROWS, np.float32), np.empty(ROWS, np.float32)
-    tile, waiting = np.empty((ROWS, WIDTH), np.float32), np.empty((MOST_WAITING + ROWS * WIDTH, 2), np.int64)
+    units, lengths, limits = empty(ROWS, np.float32), empty(ROWS, np.float32), empty(ROWS, np.float32)
+    tile, waiting = empty((ROWS, WIDTH), np.float32), empty((MOST_WAITING + ROWS * WIDTH, 2), np.int64)
     return _empty_codes(ROWS, n_dims), units, lengths, limits, tile, waiting
 
 
@@ -270,7 +270,7 @@ def search_homes(
 
     Also write its squared distance from that list's centre to `to_home`.
     """
-    work, members, count = _work_space(queries.shape[1]), np.empty(len(queries), np.uint32), np.int64(0)
+    work, members, count = _work_space(queries.shape[1]), empty(len(queries), np.uint32), np.int64(0)
     for query in range(len(queries)):
         members[count], home = query, np.int64(homes[query])
         count += 1
@@ -301,9 +301,9 @@ def search_nearby(
     """
     centers, work = lists[0], _work_space(queries.shape[1])
     n_chosen, n_lists, n_panels = len(chosen), len(centers), -(-len(chosen) // WIDTH)
-    tile, limits = np.empty((ROWS, WIDTH), np.float32), np.zeros(n_panels * WIDTH, np.float32)
-    places, members = np.empty((ROWS, n_chosen + 1), np.uint32), np.empty(n_chosen, np.uint32)
-    counts, compared, skipped = np.empty(ROWS, np.int64), np.empty(ROWS, np.uint32), np.empty(n_chosen, np.int32)
+    tile, limits = empty((ROWS, WIDTH), np.float32), zeros(n_panels * WIDTH, np.float32)
+    places, members = empty((ROWS, n_chosen + 1), np.uint32), empty(n_chosen, np.uint32)
+    counts, compared, skipped = empty(ROWS, np.int64), empty(ROWS, np.uint32), empty(n_chosen, np.int32)
     for place in range(n_chosen):
         prefetch(queries, chosen[min(place + ROWS, n_chosen - 1)] * queries.shape[1])
         query, (own_panel, lane) = np.uint64(chosen[place]), divmod(np.uint64(place), np.uint64(WIDTH))

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..engine.checkpoints import resumable_loop
-from ..engine.jit import kernel
+from ..engine.jit import kernel, zeros
 from ..engine.progress import Progress
 from ..engine.settings import settings
 from ..engine.threads import spans
@@ -158,8 +158,8 @@ def _epoch(
     n_dims, one, tiny, limit = now.shape[1], np.float32(1), np.float32(1e-12), np.float32(LONGEST_PUSH)
     # An edge pulls both its ends, and is stored twice. A node that moves only itself must feel it twice.
     pull, push = np.float32(-4) * a * b, np.float32(2) * gamma * b
-    places, gaps = np.zeros((n_dims, TILE), np.float32), np.zeros((n_dims, TILE), np.float32)
-    forces, rates = np.zeros(TILE, np.float32), np.zeros(TILE, np.float32)
+    places, gaps = zeros((n_dims, TILE), np.float32), zeros((n_dims, TILE), np.float32)
+    forces, rates = zeros(TILE, np.float32), zeros(TILE, np.float32)
     for tile in range(len(partners)):
         start, size = first + tile * TILE, min(TILE, len(moved) - tile * TILE)
         state = key ^ (np.uint64(start) * np.uint64(0x9E3779B97F4A7C15))

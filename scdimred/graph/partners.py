@@ -12,7 +12,7 @@ from typing import Self
 import numpy as np
 
 from ..clustering.levels import Level
-from ..engine.jit import kernel
+from ..engine.jit import empty, kernel
 from ..engine.threads import thread_map
 from ..partitions.adjacency import Adjacency, Partition, slices_of
 from ..partitions.storage import Parts
@@ -81,7 +81,7 @@ def _choose(
 ) -> None:
     """Choose the neighbour that attracts each node at each step, by systematic sampling of its edges by weight."""
     n_steps = table.shape[1]
-    partners = np.empty((n_steps + 1, TILE), np.uint32)  # the last row takes what lies past the last step
+    partners = empty((n_steps + 1, TILE), np.uint32)  # the last row takes what lies past the last step
     for tile in range(len(table)):
         partners.fill(NOBODY)
         for lane in range(min(TILE, len(starts) - tile * TILE)):
