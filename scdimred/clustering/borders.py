@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from ..engine.jit import kernel
+from ..engine.jit import kernel, zeros
 from ..engine.threads import spans, thread_map
 from ..matrix.row_arrays import Embedding
 from ..matrix.scan import add
@@ -74,7 +74,7 @@ def _choose(
     least: np.ndarray,
     chosen: np.ndarray,
 ) -> None:
-    votes = np.zeros(len(offsets))
+    votes = zeros(len(offsets), np.float64)
     for cell in range(len(points)):
         best = -np.inf
         chosen[cell] = -1

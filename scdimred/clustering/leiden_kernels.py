@@ -2,16 +2,17 @@
 
 import numpy as np
 
-from ..engine.jit import kernel
+from ..engine.jit import empty, kernel, zeros
 from ..engine.simd import prefetch
 
 MIN_GAIN = 1e-6  # of a node's strength: below it, a gain is rounding
 AHEAD = 6  # how many nodes ahead to prefetch
+PART = np.dtype([("total", "f8"), ("link", "f4"), ("grown", "i4")], align=True)  # side by side, in one cache line
 
 
 @kernel(fast=True)
 def row_sums(starts: np.ndarray, stops: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    sums = np.empty(len(starts))
+    sums = empty(len(starts), np.float64)
     for node in range(len(sums)):
         total = 0.0
         for edge in range(starts[node], stops[node]):
@@ -24,14 +25,14 @@ def row_sums(starts: np.ndarray, stops: np.ndarray, weights: np.ndarray) -> np.n
 def sort_by_label(
     starts: np.ndarray, stops: np.ndarray, labels: np.ndarray, order: np.ndarray, n_labels: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    bounds, edges = np.zeros(n_labels + 2, np.int64), np.zeros(n_labels + 1, np.int64)
+    bounds, edges = zeros(n_labels + 2, np.int64), zeros(n_labels + 1, np.int64)
     for node in range(len(labels)):
         bounds[labels[node] + 2] += 1
         edges[labels[node] + 1] += np.int64(stops[node] - starts[node])
     for label in range(n_labels):
         bounds[label + 2] += bounds[label + 1]
         edges[label + 1] += edges[label]
-    members = np.empty(len(order), np.uint32)
+    members = empty(len(order), np.uint32)
     for node in order:
         members[bounds[labels[node] + 1]] = node
         bounds[labels[node] + 1] += 1
@@ -154,8 +155,8 @@ def grow_parts(
     """
     for community in range(len(bounds) - 1):
         first, size = bounds[community], bounds[community + 1] - bounds[community]
-        table, linked = np.zeros((size + 1, 2)), np.empty(size + 2, np.uint32)  # a part's numbers share a cache line
-        totals, links, grown = table[:, 0], table.view(np.float32)[:, 2], table.view(np.int32)[:, 3]
+        table, linked = zeros(size + 1, PART), empty(size + 2, np.uint32)
+        totals, links, grown = table["total"], table["link"], table["grown"]
         for place in range(size):
             totals[place] = strengths[members[first + place]]
         totals[size] = np.inf  # stands for every node of another community
@@ -200,7 +201,7 @@ def merge_rows(
     new_weights: np.ndarray,
 ) -> None:
     """Sum the rows of each group of `members` by the `labels` of their neighbours."""
-    links, linked = np.zeros(n_labels), np.empty(n_labels + 1, np.uint32)
+    links, linked = zeros(n_labels, np.float64), empty(n_labels + 1, np.uint32)
     for label in range(first_label, last_label):
         n_linked = 0
         for place in range(bounds[label], bounds[label + 1]):
@@ -232,9 +233,9 @@ def inner_edges(
     starts: np.ndarray, stops: np.ndarray, neighbors: np.ndarray, weights: np.ndarray, first: int, labels: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
     """Return the edges among a partition's own nodes of one label, as CSR with nodes from 0, and each node's loop."""
-    loops = np.zeros(len(starts))
-    indptr, filled, last = np.zeros(len(starts) + 1, np.uint64), np.uint64(0), np.uint32(len(starts) - 1)
-    new_neighbors, new_weights = np.empty(len(neighbors) + 1, np.uint32), np.empty(len(neighbors) + 1, np.float32)
+    loops = zeros(len(starts), np.float64)
+    indptr, filled, last = zeros(len(starts) + 1, np.uint64), np.uint64(0), np.uint32(len(starts) - 1)
+    new_neighbors, new_weights = empty(len(neighbors) + 1, np.uint32), empty(len(neighbors) + 1, np.float32)
     for node in range(len(starts)):
         for edge in range(starts[node], stops[node]):
             other = np.uint32(neighbors[edge] - first)
