@@ -6,7 +6,7 @@ import numpy as np
 import scipy.sparse as sp
 from numpy.typing import DTypeLike
 
-from ..engine.jit import kernel
+from ..engine.jit import kernel, zeros
 
 
 class Block(NamedTuple):
@@ -68,7 +68,7 @@ def survey_indices(indptr: np.ndarray, indices: np.ndarray) -> tuple[int, bool]:
 
 @kernel
 def has_repeats(indptr: np.ndarray, indices: np.ndarray, n_genes: int) -> bool:
-    last_seen = np.zeros(n_genes, np.int32)
+    last_seen = zeros(n_genes, np.int32)
     repeats = False
     for row in range(1, len(indptr)):
         for gene in indices[indptr[row - 1] : indptr[row]]:

@@ -9,7 +9,7 @@ from functools import partial
 
 import numpy as np
 
-from ..engine.jit import kernel
+from ..engine.jit import kernel, zeros
 from ..engine.simd import ROW_STEP, add_scaled_rows, aligned_zeros
 from ..engine.threads import spans, thread_map
 from ..matrix.matrix import Matrix
@@ -138,7 +138,7 @@ def _add_sparse_products(
     sparse: np.ndarray,
 ) -> None:
     """One gene at a time, so that its row of sums stays in cache. Each pair of entries is met once."""
-    with_dense, with_sparse = np.zeros((1, dense.shape[1]), dense.dtype), np.zeros(len(sparse), dense.dtype)
+    with_dense, with_sparse = zeros((1, dense.shape[1]), dense.dtype), zeros(len(sparse), dense.dtype)
     for gene in range(len(sparse)):
         start, stop = np.int64(starts[gene]), np.int64(starts[gene + 1])
         if start == stop:
