@@ -90,7 +90,8 @@ class Search:
     def start(self, lists: Lists, reach: float) -> Self:
         """Search the lists that hold the queries' homes."""
         search_homes(*self.queries, *self._state, tuple(lists))
-        self._scan(self.queries, lists, np.arange(len(self.found)), reach)
+        if len(lists.centers) > 1:  # or there is no other list, and a kernel less to compile
+            self._scan(self.queries, lists, np.arange(len(self.found)), reach)
         return self
 
     def visit(self, lists: Lists, chosen: np.ndarray, reach: float) -> None:
