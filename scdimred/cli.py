@@ -6,7 +6,6 @@ import json
 import os
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -97,6 +96,10 @@ def _data(arguments: argparse.Namespace) -> str | list[str]:
     return arguments.source[0] if len(arguments.source) == 1 else arguments.source
 
 
+def _names_config(arguments: argparse.Namespace) -> bool:
+    return any(Path(each).suffix.lower() in CONFIG_SUFFIXES for each in arguments.source)
+
+
 def _config(arguments: argparse.Namespace) -> "Config":
     from .pipeline.config.model import load_config
     from .pipeline.config.overrides import from_command_line, parse_override
@@ -108,7 +111,7 @@ def _config(arguments: argparse.Namespace) -> "Config":
     overrides |= {key: value for key, value in (("output", arguments.out), ("overwrite", arguments.overwrite)) if value}
     overrides |= {"doublets": True} if arguments.doublets else {}
     changes = [*from_command_line(overrides).items(), *map(parse_override, arguments.set)]
-    if not any(Path(each).suffix.lower() in CONFIG_SUFFIXES for each in arguments.source):
+    if not _names_config(arguments):
         if not any(key == "output" for key, _ in changes):
             raise InputError("Say where the results go, with --out DIR. A config's name must end in .yaml.")
         return load_config({"input": _data(arguments)}, changes)
@@ -119,12 +122,22 @@ def _config(arguments: argparse.Namespace) -> "Config":
 
 def _run(arguments: argparse.Namespace) -> int:
     """Run a config, or the default steps on some data. The same command continues a run that was stopped."""
+    from .pipeline.compile_ahead import compiling_ahead
+
+    # Where the options alone give the resources, the compiling starts before the imports that a config needs.
+    config = _config(arguments) if arguments.set or _names_config(arguments) else None
+    resources = config.compute if config else arguments
+    with compiling_ahead(resources.workers, resources.memory):
+        return _run_config(config or _config(arguments))
+
+
+def _run_config(config: "Config") -> int:
     from .pipeline.runs.output_folder import METRICS
     from .pipeline.runs.runner import run_single
     from .pipeline.runs.scores import summary
     from .pipeline.sweep import TABLE, run_sweep, sweep_summary
 
-    if not (config := _config(arguments)).sweep:
+    if not config.sweep:
         metrics, _ = run_single(config)
         print(f"{summary(metrics)}\nIn {config.output}: {', '.join([*metrics['files'], METRICS])}")
         return 0
@@ -210,11 +223,7 @@ def _schema(arguments: argparse.Namespace) -> int:
 def _start_process() -> None:
     """Import the libraries quickly, with settings that only a process of our own may change."""
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # steps use one BLAS thread, so start no others
-    gc.disable()  # imports make half a million lasting objects, which the collector would visit again and again
-    import_module(".files.reading", __package__)
-    gc.freeze()
-    gc.set_threshold(100_000)  # the steps and the report import nearly as many again
-    gc.enable()
+    gc.set_threshold(100_000)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,16 +1,57 @@
-"""The decorator that compiles every numba kernel, and `empty` and `zeros` for use inside kernels."""
+"""The decorator that compiles every numba kernel, its cache, and `empty` and `zeros` for use inside kernels.
 
+To start faster, this uses internals of numba. tests/engine/test_jit.py notices if they change.
+"""
+
+import fcntl
 from collections.abc import Callable
-from typing import Any
+from contextlib import suppress
+from typing import IO, Any
+from zlib import crc32
 
 import numba
 from numba import types
 from numba.core import cgutils
+from numba.core.caching import FunctionCache
+from numba.core.runtime import rtsys
 from numba.extending import intrinsic, register_jitable
 from numba.np.arrayobj import _empty_nd_impl, _parse_shape
 
+from .locks import ForkSafeLock
+
 # Sums may be reordered so that they vectorise, but NaN and infinity keep their meaning.
 _FAST_MATH = {"reassoc", "contract", "nsz"}
+
+
+class KernelCache(FunctionCache):
+    """numba's disk cache of one kernel, made quicker to load, and safe for two processes to fill together.
+
+    Processes that share an open file as `turns` lock one byte of it for each kernel, from looking it up until it is
+    saved. So one compiles the kernel, and the other waits and loads it.
+    """
+
+    turns: IO[bytes] | None = None
+    saving = ForkSafeLock()  # an exit between the writing of the index and of the code could leave old code listed
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function)
+        self._byte = crc32(f"{function.__module__}.{function.__name__}".encode()) // 2
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        rtsys.initialize(context)  # numba's own method starts the whole compiler here, which takes 0.1 s longer
+        self._lock(fcntl.LOCK_EX)
+        if (found := self._load_overload(signature, context)) is not None:
+            self._lock(fcntl.LOCK_UN)
+        return found
+
+    def save_overload(self, signature: Any, compiled: Any) -> None:
+        with self.saving.lock:
+            super().save_overload(signature, compiled)
+        self._lock(fcntl.LOCK_UN)
+
+    def _lock(self, operation: int) -> None:
+        if self.turns:
+            fcntl.lockf(self.turns, operation, 1, self._byte)
 
 
 def kernel(function: Callable[..., Any] | None = None, *, fast: bool = False, inline: bool = False) -> Any:
@@ -31,10 +72,10 @@ def kernel(function: Callable[..., Any] | None = None, *, fast: bool = False, in
         }
         if inline:  # unlike njit, this builds no wrapper for Python, and no second copy for a constant argument
             return register_jitable(**options)(function)
-        try:
-            return numba.njit(cache=True, **options)(function)
-        except RuntimeError:  # read-only install and home
-            return numba.njit(**options)(function)
+        dispatcher = numba.njit(**options)(function)
+        with suppress(RuntimeError):  # read-only install and home
+            dispatcher._cache = KernelCache(function)
+        return dispatcher
 
     return compiled if function is None else compiled(function)
 
