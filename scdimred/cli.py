@@ -223,7 +223,8 @@ def _schema(arguments: argparse.Namespace) -> int:
 def _start_process() -> None:
     """Import the libraries quickly, with settings that only a process of our own may change."""
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # steps use one BLAS thread, so start no others
-    gc.set_threshold(100_000)
+    # Imports make half a million lasting objects, which the collector would visit again and again.
+    gc.set_threshold(1_000_000)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
