@@ -25,10 +25,13 @@ TASK_NODES = 32 * TILE  # a task is a multiple of this; the layout does not depe
 MOST_TASK_BLOCKS = 16
 CROWD = 2**15  # the pool of negative samples, drawn anew in each epoch; a tile reads runs of it
 LONGEST_PUSH = 4.0
+DEFAULT_CURVE = 0.5830300203414425, 1.3341669924314914  # the fit for UMAP's defaults, to spare a slow import
 
 
 def curve_parameters(spread: float, min_dist: float) -> tuple[float, float]:
     """Fit a and b so that 1 / (1 + a d²ᵇ) is about 1 up to `min_dist`, and then decays on the scale `spread`."""
+    if (spread, min_dist) == (1, 0.5):
+        return DEFAULT_CURVE
     from scipy.optimize import curve_fit
 
     lengths = np.linspace(0, 3, 300)  # in units of spread, where the fit converges from a = b = 1

@@ -56,6 +56,11 @@ def test_curve_is_umap_learns(spread, min_dist):
     assert curve_parameters(spread, min_dist) == pytest.approx(find_ab_params(spread, min_dist), rel=1e-3)
 
 
+def test_the_stored_default_curve_is_the_fitted_one():
+    a, b = curve_parameters(2, 1)  # the same fit, in units of spread
+    assert curve_parameters(1, 0.5) == pytest.approx((a * 2 ** (2 * b), b), rel=1e-7)
+
+
 def test_spectral_start_unrolls_a_curve():
     along = np.linspace(0, 4 * np.pi, 3000)
     graph = with_graph(np.c_[np.cos(along), np.sin(along), along / 5]).obsp["connectivities"]
