@@ -62,4 +62,4 @@ def test_one_file_imports_private_modules_of_anndata():
 def test_the_compute_steps_import_no_slow_library():
     code = "import sys, scdimred as sd; sd.read, sd.pp, sd.tl; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
-    assert not {"scanpy", "sklearn", "matplotlib", "distributed"} & set(loaded)
+    assert not {"scanpy", "sklearn", "matplotlib", "distributed", "scipy.optimize", "scipy.spatial"} & set(loaded)

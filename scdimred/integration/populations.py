@@ -6,7 +6,6 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 import scipy.sparse as sp
-from scipy.spatial.distance import cdist
 
 from ..clustering.auto import Pieces, join_pieces
 from ..clustering.batches import FEWEST_CELLS
@@ -106,6 +105,8 @@ class Populations:
 
     def keep_own_types(self, original: Any, corrected: Any, batches: Groups) -> int:
         """Give their cells those shifts in `corrected`, in place of Harmony's. Returns how many cells that is."""
+        from scipy.spatial.distance import cdist  # slow to import, and most runs do not need it
+
         shifts = self.own_types(Points(corrected, "euclidean").take(self.rows), batches.codes[self.rows])
         source, owners = Points(original, "euclidean"), [batch for batch, _ in shifts]
 

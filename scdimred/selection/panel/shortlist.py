@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy.spatial.distance import cdist
 
 from ..options import SelectionOptions, require_eligible
 from ..ranking import top_columns
@@ -35,6 +34,8 @@ def table_bytes(n_classes: int, n_genes: int) -> int:
 
 def shortlist(sample: CellSample, options: SelectionOptions, allowed: np.ndarray) -> PanelShortlist:
     """Return each class's best genes in turn: against the average class, and against the classes nearest to it."""
+    from scipy.spatial.distance import cdist  # slow to import, and most runs do not need it
+
     n_classes, n_genes = len(sample.classes), sample.values.shape[1]
     means, variances = np.empty((2, n_classes, n_genes), np.float32)
     highest, detection, origin = np.full(n_genes, -np.inf), np.zeros(n_genes), None
