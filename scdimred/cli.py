@@ -6,6 +6,8 @@ import json
 import os
 import sys
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -67,7 +69,7 @@ def _parser() -> argparse.ArgumentParser:
         added.add_argument("--doublets", action="store_true", help="find doublets in each sample, and drop them")
         added.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="such as pca.n_comps=30")
         added.add_argument("--overwrite", action="store_true", help="delete an earlier result in the output folder")
-        added.set_defaults(paths_from=None)
+        added.set_defaults(paths_from=None, config=None)
         if function is _run:
             added.add_argument("--paths-from", type=Path, metavar="DIR", help="by default, the config's own folder")
         if function is _plan:
@@ -122,22 +124,12 @@ def _config(arguments: argparse.Namespace) -> "Config":
 
 def _run(arguments: argparse.Namespace) -> int:
     """Run a config, or the default steps on some data. The same command continues a run that was stopped."""
-    from .pipeline.compile_ahead import compiling_ahead
-
-    # Where the options alone give the resources, the compiling starts before the imports that a config needs.
-    config = _config(arguments) if arguments.set or _names_config(arguments) else None
-    resources = config.compute if config else arguments
-    with compiling_ahead(resources.workers, resources.memory):
-        return _run_config(config or _config(arguments))
-
-
-def _run_config(config: "Config") -> int:
     from .pipeline.runs.output_folder import METRICS
     from .pipeline.runs.runner import run_single
     from .pipeline.runs.scores import summary
     from .pipeline.sweep import TABLE, run_sweep, sweep_summary
 
-    if not config.sweep:
+    if not (config := arguments.config or _config(arguments)).sweep:
         metrics, _ = run_single(config)
         print(f"{summary(metrics)}\nIn {config.output}: {', '.join([*metrics['files'], METRICS])}")
         return 0
@@ -220,20 +212,33 @@ def _schema(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _start_process() -> None:
+def _start_process(arguments: argparse.Namespace, until_done: ExitStack) -> None:
     """Import the libraries quickly, with settings that only a process of our own may change."""
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # steps use one BLAS thread, so start no others
-    # Imports make half a million lasting objects, which the collector would visit again and again.
-    gc.set_threshold(1_000_000)
+    gc.disable()  # imports make half a million lasting objects, which the collector would visit again and again
+    if arguments.command is _run:
+        from .pipeline.compile_ahead import compiling_ahead
+
+        # A config may limit the resources. Without one, compiling need not wait for the imports that checking it takes.
+        if arguments.set or _names_config(arguments):
+            arguments.config = _config(arguments)
+        if not (config := arguments.config):
+            until_done.enter_context(compiling_ahead(arguments.workers, arguments.memory))
+        elif any(step.name == "neighbors" for step in config.steps):
+            until_done.enter_context(compiling_ahead(config.compute.workers, config.compute.memory))
+    import_module(".pipeline.runs.runner" if arguments.command is _run else ".files.reading", __package__)
+    gc.freeze()
+    gc.set_threshold(100_000)  # compiling and later imports make many more
+    gc.enable()
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit code. With no `argv`, it also tunes the process for that command."""
     arguments = _parser().parse_args(argv)
     try:
-        with stoppable():
+        with stoppable(), ExitStack() as until_done:
             if argv is None:
-                _start_process()
+                _start_process(arguments, until_done)
             return int(arguments.command(arguments))
     except InputError as error:
         print(f"scdimred: {error}", file=sys.stderr)

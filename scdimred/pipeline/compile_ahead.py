@@ -34,7 +34,7 @@ EXIT_SECONDS = 2.0
 @contextmanager
 def compiling_ahead(workers: int | None, memory: int | str | None) -> Iterator[None]:
     """Run the second process during a `with` block, if it has not finished before and there is a core and memory."""
-    with settings.on_this_thread(workers=workers or settings.workers, memory=memory or settings.memory):
+    with settings.on_this_thread(workers=workers, memory=memory):
         has_core, allowance = settings.workers > 1, int(BUDGET_SHARE * settings.memory)
     with ExitStack() as stack:
         # RuntimeError: no cache is writable. OSError: no file locks, or a limit on processes.
@@ -78,7 +78,8 @@ def compile_later_steps() -> None:
 
     Leiden comes last: the run reaches UMAP, whose start needs most of its kernels, while this compiles the layout's.
     """
-    from ..clustering.borders import redraw_borders
+    from scipy.sparse import csr_matrix
+
     from ..clustering.leiden import leiden
     from ..graph.build import whole_graph
     from ..graph.layout import optimize_layout
@@ -91,8 +92,7 @@ def compile_later_steps() -> None:
     halves = Groups(np.arange(len(points), dtype=np.int32) % 2, 2)
     graph = whole_graph(points, 5, "euclidean", seed=0)[0].connectivities
     optimize_layout(graph, points.copy(), a=1.0, b=1.0, n_epochs=1)
-    list(exact_rank_sums(Matrix.of(array_source("made-up cells", points)), halves))
-    redraw_borders(graph, points, halves)
+    list(exact_rank_sums(Matrix.of(array_source("made-up cells", csr_matrix(points))), halves))
     leiden(graph)
 
 
@@ -109,7 +109,7 @@ def _exit_when_unwanted(run: int, allowance: int) -> None:
 
 def _main(turns: int, run: int, allowance: int) -> None:
     threading.Thread(target=_exit_when_unwanted, args=(run, allowance), daemon=True).start()
-    gc.disable()  # it lives for seconds, and collecting would take a tenth of them
+    gc.disable()  # this process lives for seconds
     KernelCache.turns, settings.workers = os.fdopen(turns, "r+b"), 1
     compile_later_steps()
     _finished_mark().touch()
