@@ -60,6 +60,7 @@ def _second_process(allowance: int) -> Iterator[None]:
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
             pass_fds=[turns.fileno()],
+            process_group=0,  # or Ctrl-C could interrupt it as it saves
             env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"},
         )
         try:

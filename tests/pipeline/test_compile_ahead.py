@@ -6,10 +6,10 @@ import time
 
 import psutil
 import pytest
+from support.runs import start, write_cells
 
 from scdimred.engine.jit import KernelCache
 from scdimred.pipeline import compile_ahead
-from support.runs import start, write_cells
 
 LIST_KERNELS = """
 for name, module in list(sys.modules.items()):
@@ -26,7 +26,8 @@ def kernels_called_by(code):
 
 
 def second_process(parent):
-    return next((each for each in parent.children() if compile_ahead.__name__ in each.cmdline()), None)
+    commands = {each: each.as_dict(["cmdline"])["cmdline"] or [] for each in parent.children()}
+    return next((each for each, words in commands.items() if compile_ahead.__name__ in words), None)
 
 
 def has_ended(process):
@@ -58,7 +59,7 @@ def test_it_compiles_only_kernels_that_a_default_run_calls_and_with_the_same_typ
     ahead = kernels_called_by(f"from {compile_ahead.__name__} import compile_later_steps; compile_later_steps()")
     names = {line.split()[1].rpartition(".")[2] for line in ahead}
     assert names >= {"search_homes", "_memberships", "_epoch", "_walk", "propose_moves"}
-    assert not {line for line in ahead - in_run if "scdimred.matrix." not in line}
+    assert not ahead - in_run
 
 
 def test_it_marks_that_it_finished_and_then_does_not_start():
