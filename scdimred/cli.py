@@ -212,23 +212,25 @@ def _schema(arguments: argparse.Namespace) -> int:
     return 0
 
 
+def _compile_ahead(arguments: argparse.Namespace, until_done: ExitStack) -> bool:
+    """Start the second process of a first run, and return whether it started."""
+    from .pipeline.compile_ahead import compiling_ahead
+
+    if not (arguments.set or _names_config(arguments)):  # no need to wait for the imports that a config takes
+        return until_done.enter_context(compiling_ahead(arguments.workers, arguments.memory))
+    config = arguments.config = _config(arguments)
+    is_useful = any(step.name == "neighbors" for step in config.steps)
+    return is_useful and until_done.enter_context(compiling_ahead(config.compute.workers, config.compute.memory))
+
+
 def _start_process(arguments: argparse.Namespace, until_done: ExitStack) -> None:
     """Import the libraries quickly, with settings that only a process of our own may change."""
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # steps use one BLAS thread, so start no others
     gc.disable()  # imports make half a million lasting objects, which the collector would visit again and again
-    if arguments.command is _run:
-        from .pipeline.compile_ahead import compiling_ahead
-
-        # A config may limit the resources. Without one, compiling need not wait for the imports that checking it takes.
-        if arguments.set or _names_config(arguments):
-            arguments.config = _config(arguments)
-        if not (config := arguments.config):
-            until_done.enter_context(compiling_ahead(arguments.workers, arguments.memory))
-        elif any(step.name == "neighbors" for step in config.steps):
-            until_done.enter_context(compiling_ahead(config.compute.workers, config.compute.memory))
+    is_compiling = arguments.command is _run and _compile_ahead(arguments, until_done)
     import_module(".pipeline.runs.runner" if arguments.command is _run else ".files.reading", __package__)
     gc.freeze()
-    gc.set_threshold(100_000)  # compiling and later imports make many more
+    gc.set_threshold(1_000_000 if is_compiling else 100_000)  # compiling makes as many again
     gc.enable()
 
 

@@ -32,8 +32,11 @@ EXIT_SECONDS = 2.0
 
 
 @contextmanager
-def compiling_ahead(workers: int | None, memory: int | str | None) -> Iterator[None]:
-    """Run the second process during a `with` block, if it has not finished before and there is a core and memory."""
+def compiling_ahead(workers: int | None, memory: int | str | None) -> Iterator[bool]:
+    """Run the second process during a `with` block, and yield whether it started.
+
+    It needs a spare core and room in the budget, and does not start once it has finished on this install.
+    """
     with settings.on_this_thread(workers=workers, memory=memory):
         has_core, allowance = settings.workers > 1, int(BUDGET_SHARE * settings.memory)
     with ExitStack() as stack:
@@ -41,11 +44,11 @@ def compiling_ahead(workers: int | None, memory: int | str | None) -> Iterator[N
         with suppress(RuntimeError, OSError):
             if has_core and allowance >= 2 * RUNTIME and not _finished_mark().exists():
                 stack.enter_context(_second_process(allowance))
-        yield
+        yield KernelCache.turns is not None
 
 
 def _finished_mark() -> Path:
-    """Return the file that says that the second process once finished, for these versions and this CPU."""
+    """Return the file that the second process leaves when it finishes, named for the versions and the CPU."""
     parts = __version__, numba.__version__, sys.implementation.cache_tag, llvmlite.binding.get_host_cpu_name()
     return Path(KernelCache(compile_later_steps).cache_path, f"compiled-{'-'.join(map(str, parts))}")
 

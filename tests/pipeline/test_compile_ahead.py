@@ -8,7 +8,6 @@ import psutil
 import pytest
 from support.runs import start, write_cells
 
-from scdimred.engine.jit import KernelCache
 from scdimred.pipeline import compile_ahead
 
 LIST_KERNELS = """
@@ -67,21 +66,21 @@ def test_it_marks_that_it_finished_and_then_does_not_start():
     with compile_ahead.compiling_ahead(2, "4GB"):
         process = wait_for(lambda: second_process(psutil.Process()))
         wait_for(lambda: has_ended(process))
-    with compile_ahead.compiling_ahead(2, "4GB"):
-        assert KernelCache.turns is None
+    with compile_ahead.compiling_ahead(2, "4GB") as has_started:
+        assert not has_started
 
 
 @pytest.mark.parametrize(("workers", "memory"), [(1, "4GB"), (2, "1GB")])
 def test_it_does_not_start_without_a_core_or_the_memory(mark, workers, memory):
-    with compile_ahead.compiling_ahead(workers, memory):
-        assert KernelCache.turns is None
+    with compile_ahead.compiling_ahead(workers, memory) as has_started:
+        assert not has_started
         assert not second_process(psutil.Process())
 
 
 def test_a_run_goes_on_if_it_cannot_start(mark, monkeypatch):
     monkeypatch.setattr(sys, "executable", str(mark.with_name("missing")))
-    with compile_ahead.compiling_ahead(2, "4GB"):
-        assert KernelCache.turns is None
+    with compile_ahead.compiling_ahead(2, "4GB") as has_started:
+        assert not has_started
 
 
 def test_it_ends_with_a_run_that_fails(mark):
