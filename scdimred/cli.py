@@ -15,6 +15,7 @@ from . import __version__
 from .engine.settings import settings
 from .errors import InputError
 from .pipeline.runs.signals import Stopped, stoppable
+from .pipeline.stack import with_stack_room
 
 if TYPE_CHECKING:
     from .pipeline.config.model import Config
@@ -234,6 +235,7 @@ def _start_process(arguments: argparse.Namespace, until_done: ExitStack) -> None
     gc.enable()
 
 
+@with_stack_room
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit code. With no `argv`, it also tunes the process for that command."""
     arguments = _parser().parse_args(argv)

@@ -25,6 +25,7 @@ from .. import __version__
 from ..engine.budget import RUNTIME
 from ..engine.jit import KernelCache
 from ..engine.settings import settings
+from .stack import with_stack_room
 
 BUDGET_SHARE = 0.5  # the second process ends once the two hold this much of the budget together
 POLL_SECONDS = 0.02
@@ -111,6 +112,7 @@ def _exit_when_unwanted(run: int, allowance: int) -> None:
         os._exit(0)
 
 
+@with_stack_room
 def _main(turns: int, run: int, allowance: int) -> None:
     threading.Thread(target=_exit_when_unwanted, args=(run, allowance), daemon=True).start()
     gc.disable()  # this process lives for seconds
