@@ -6,6 +6,7 @@ import json
 import os
 import sys
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,6 +15,7 @@ from . import __version__
 from .engine.settings import settings
 from .errors import InputError
 from .pipeline.runs.signals import Stopped, stoppable
+from .pipeline.stack import with_stack_room
 
 if TYPE_CHECKING:
     from .pipeline.config.model import Config
@@ -68,7 +70,7 @@ def _parser() -> argparse.ArgumentParser:
         added.add_argument("--doublets", action="store_true", help="find doublets in each sample, and drop them")
         added.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="such as pca.n_comps=30")
         added.add_argument("--overwrite", action="store_true", help="delete an earlier result in the output folder")
-        added.set_defaults(paths_from=None)
+        added.set_defaults(paths_from=None, config=None)
         if function is _run:
             added.add_argument("--paths-from", type=Path, metavar="DIR", help="by default, the config's own folder")
         if function is _plan:
@@ -97,6 +99,10 @@ def _data(arguments: argparse.Namespace) -> str | list[str]:
     return arguments.source[0] if len(arguments.source) == 1 else arguments.source
 
 
+def _names_config(arguments: argparse.Namespace) -> bool:
+    return any(Path(each).suffix.lower() in CONFIG_SUFFIXES for each in arguments.source)
+
+
 def _config(arguments: argparse.Namespace) -> "Config":
     from .pipeline.config.model import load_config
     from .pipeline.config.overrides import from_command_line, parse_override
@@ -108,7 +114,7 @@ def _config(arguments: argparse.Namespace) -> "Config":
     overrides |= {key: value for key, value in (("output", arguments.out), ("overwrite", arguments.overwrite)) if value}
     overrides |= {"doublets": True} if arguments.doublets else {}
     changes = [*from_command_line(overrides).items(), *map(parse_override, arguments.set)]
-    if not any(Path(each).suffix.lower() in CONFIG_SUFFIXES for each in arguments.source):
+    if not _names_config(arguments):
         if not any(key == "output" for key, _ in changes):
             raise InputError("Say where the results go, with --out DIR. A config's name must end in .yaml.")
         return load_config({"input": _data(arguments)}, changes)
@@ -124,7 +130,7 @@ def _run(arguments: argparse.Namespace) -> int:
     from .pipeline.runs.scores import summary
     from .pipeline.sweep import TABLE, run_sweep, sweep_summary
 
-    if not (config := _config(arguments)).sweep:
+    if not (config := arguments.config or _config(arguments)).sweep:
         metrics, _ = run_single(config)
         print(f"{summary(metrics)}\nIn {config.output}: {', '.join([*metrics['files'], METRICS])}")
         return 0
@@ -207,23 +213,36 @@ def _schema(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _start_process() -> None:
+def _compile_ahead(arguments: argparse.Namespace, until_done: ExitStack) -> bool:
+    """Start the second process of a first run, and return whether it started."""
+    from .pipeline.compile_ahead import compiling_ahead
+
+    if not (arguments.set or _names_config(arguments)):  # no need to wait for the imports that a config takes
+        return until_done.enter_context(compiling_ahead(arguments.workers, arguments.memory))
+    config = arguments.config = _config(arguments)
+    is_useful = any(step.name == "neighbors" for step in config.steps)
+    return is_useful and until_done.enter_context(compiling_ahead(config.compute.workers, config.compute.memory))
+
+
+def _start_process(arguments: argparse.Namespace, until_done: ExitStack) -> None:
     """Import the libraries quickly, with settings that only a process of our own may change."""
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # steps use one BLAS thread, so start no others
     gc.disable()  # imports make half a million lasting objects, which the collector would visit again and again
-    import_module(".files.reading", __package__)
+    is_compiling = arguments.command is _run and _compile_ahead(arguments, until_done)
+    import_module(".pipeline.runs.runner" if arguments.command is _run else ".files.reading", __package__)
     gc.freeze()
-    gc.set_threshold(100_000)  # the steps and the report import nearly as many again
+    gc.set_threshold(1_000_000 if is_compiling else 100_000)  # compiling makes as many again
     gc.enable()
 
 
+@with_stack_room
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit code. With no `argv`, it also tunes the process for that command."""
     arguments = _parser().parse_args(argv)
     try:
-        with stoppable():
+        with stoppable(), ExitStack() as until_done:
             if argv is None:
-                _start_process()
+                _start_process(arguments, until_done)
             return int(arguments.command(arguments))
     except InputError as error:
         print(f"scdimred: {error}", file=sys.stderr)

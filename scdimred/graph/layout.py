@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..engine.checkpoints import resumable_loop
-from ..engine.jit import kernel
+from ..engine.jit import kernel, zeros
 from ..engine.progress import Progress
 from ..engine.settings import settings
 from ..engine.threads import spans
@@ -25,10 +25,13 @@ TASK_NODES = 32 * TILE  # a task is a multiple of this; the layout does not depe
 MOST_TASK_BLOCKS = 16
 CROWD = 2**15  # the pool of negative samples, drawn anew in each epoch; a tile reads runs of it
 LONGEST_PUSH = 4.0
+DEFAULT_CURVE = 0.5830300203414425, 1.3341669924314914  # the fit for UMAP's defaults, to spare a slow import
 
 
 def curve_parameters(spread: float, min_dist: float) -> tuple[float, float]:
     """Fit a and b so that 1 / (1 + a d²ᵇ) is about 1 up to `min_dist`, and then decays on the scale `spread`."""
+    if (spread, min_dist) == (1, 0.5):
+        return DEFAULT_CURVE
     from scipy.optimize import curve_fit
 
     lengths = np.linspace(0, 3, 300)  # in units of spread, where the fit converges from a = b = 1
@@ -158,8 +161,8 @@ def _epoch(
     n_dims, one, tiny, limit = now.shape[1], np.float32(1), np.float32(1e-12), np.float32(LONGEST_PUSH)
     # An edge pulls both its ends, and is stored twice. A node that moves only itself must feel it twice.
     pull, push = np.float32(-4) * a * b, np.float32(2) * gamma * b
-    places, gaps = np.zeros((n_dims, TILE), np.float32), np.zeros((n_dims, TILE), np.float32)
-    forces, rates = np.zeros(TILE, np.float32), np.zeros(TILE, np.float32)
+    places, gaps = zeros((n_dims, TILE), np.float32), zeros((n_dims, TILE), np.float32)
+    forces, rates = zeros(TILE, np.float32), zeros(TILE, np.float32)
     for tile in range(len(partners)):
         start, size = first + tile * TILE, min(TILE, len(moved) - tile * TILE)
         state = key ^ (np.uint64(start) * np.uint64(0x9E3779B97F4A7C15))

@@ -105,7 +105,8 @@ class Search:
         search_homes(*self.queries, *self._state, tuple(lists))
         misfit = self._state[0] / np.float32(MISFIT * lists.usual_square() + 1e-30)
         self.reaches = np.float32(reach) * np.clip(misfit, 1, sqrt(MOST_STRETCH)) ** 2
-        self._scan(self.queries, lists, np.arange(len(self.found)))
+        if len(lists.centers) > 1:  # or there is no other list, and a kernel less to compile
+            self._scan(self.queries, lists, np.arange(len(self.found)))
         return self
 
     def visit(self, lists: Lists, chosen: np.ndarray) -> None:
