@@ -18,7 +18,7 @@ from .leiden_kernels import weight_inside
 from .levels import BYTES_PER_EDGE, BYTES_PER_NODE, ROUGH_NODES, Level, iterate
 from .partitioned_levels import TASK_BYTES_PER_EDGE, coarsened, label_strengths
 
-ROUGH_RESOLUTION = 1.8  # higher in the rough iteration, since the next one merges far more easily than it splits
+ROUGH_RESOLUTION = 1.2  # higher in the rough iteration, since the next one merges far more easily than it splits
 LABEL_BYTES = 20  # for each node of a partitioned graph: its order, and its labels before and after a pass
 
 
