@@ -8,7 +8,9 @@ import argparse
 import logging
 from collections.abc import Iterator
 from contextlib import ExitStack
+from itertools import combinations
 from pathlib import Path
+from typing import Any
 from unittest.mock import patch
 
 import numpy as np
@@ -51,9 +53,8 @@ def layout_scores(points: np.ndarray, layout: np.ndarray, labels: pd.Series) -> 
     return {"trustworthiness": 1 - penalty, "purity": (codes[near] == codes[:, None])[codes >= 0].mean()}
 
 
-def seam_ratio(adata: AnnData, partition: np.ndarray) -> float:
-    """The length in the layout of edges between partitions over that of edges within them, as geometric means."""
-    edges, layout = adata.obsp["distances"].tocoo(), adata.obsm["X_umap"]
+def seam_ratio(edges: Any, layout: np.ndarray, partition: np.ndarray) -> float:
+    """The length in the layout of true edges between partitions over that of edges within them, as geometric means."""
     lengths = np.log(np.linalg.norm(layout[edges.row] - layout[edges.col], axis=1) + 1e-3)
     crosses = partition[edges.row] != partition[edges.col]
     return float(np.exp(lengths[crosses].mean() - lengths[~crosses].mean()))
@@ -62,6 +63,7 @@ def seam_ratio(adata: AnnData, partition: np.ndarray) -> float:
 def scores(prepared: AnnData, labels: pd.Series, seed: int) -> Iterator[dict[str, object]]:
     step = next(each for each in default_steps(None) if each.name == "neighbors")
     arguments = step.adapt(prepared) if prepared.X is not None else {}
+    exact = sd.pp.neighbors(prepared, **arguments, recall=1, copy=True).obsp["distances"].tocoo()
     partition, shares = None, labels.value_counts(normalize=True)
     for way, recall in (("forced", None), ("forced, recall 0.8", 0.8), ("plain", None)):
         with ExitStack() as stack:
@@ -81,16 +83,33 @@ def scores(prepared: AnnData, labels: pd.Series, seed: int) -> Iterator[dict[str
             "ARI at resolution 1": ari(labels, adata.obs["at 1"]),
             "rare F1": type_f1(labels, adata.obs["leiden"])[shares < RARE_SHARE].mean(),
             **layout_scores(adata.obsm["X_pca"], adata.obsm["X_umap"], labels.reindex(adata.obs_names)),
-            "seam ratio": seam_ratio(adata, partition) if partition.any() else np.nan,
+            "seam ratio": seam_ratio(exact, adata.obsm["X_umap"], partition) if partition.any() else np.nan,
         }
+
+
+def agreement(pcs: np.ndarray) -> None:
+    """Print the ARI between clusters from the default search and from two seeds of one at a recall of 0.95."""
+    adata, found = AnnData(obs=pd.DataFrame(index=np.arange(len(pcs)).astype(str)), obsm={"X_pca": pcs}), {}
+    for name, recall, seed in (("default", None, 2), ("0.95, seed 0", 0.95, 0), ("0.95, seed 1", 0.95, 1)):
+        sd.pp.neighbors(adata, recall=recall, random_state=seed)
+        for resolution in (1, "auto"):
+            sd.tl.leiden(adata, resolution, random_state=seed)
+            found.setdefault(resolution, {})[name] = adata.obs["leiden"]
+    for resolution, labels in found.items():
+        for one, other in combinations(labels, 2):
+            print(
+                f"At {resolution}, {one} and {other}: {sd.metrics.adjusted_rand_index(labels[one], labels[other]):.4f}"
+            )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
+    parser.add_argument("folder", type=Path, help="or a .npy file of millions of PCs, to compare the two searches")
     parser.add_argument("--seeds", type=int, default=3)
     options, rows = parser.parse_args(), []
     logging.getLogger("scdimred").setLevel(logging.ERROR)
+    if options.folder.suffix == ".npy":
+        return agreement(np.load(options.folder, mmap_mode="r")[:5_000_000])
     for each in [*labelled_sets(options.folder), None]:
         adata, labels = each.read() if each else continuum()
         prepared = run_defaults(adata, 0, until="pca") if each else adata

@@ -29,9 +29,10 @@ from scdimred.graph import layout
 from scdimred.matrix.source import PARTITION_ROWS
 from scdimred.partitions.adjacency import partition_bounds
 from scdimred.pipeline.config.compute import Compute
-from scdimred.pipeline.config.defaults import default_steps
+from scdimred.pipeline.runs import execution, runner
 
 WORKERS = (16, 32, 64, 128, 256)
+COMPUTE = {"cluster": "local", "workers": 2, "memory": "6GB"}
 
 
 def meters() -> pd.Series:
@@ -43,24 +44,36 @@ def meters() -> pd.Series:
     return pd.Series({"driver": time.process_time(), "workers": work, "sent": sent, "written": written})
 
 
-def measure(data: Path, n_cells: int) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """Run the default steps. Return the meters of each step, and of each pass that went to the workers."""
-    steps, passes, reduce_on_cluster = {}, [], subtrees.reduce_on_cluster
+def measure(data: Path) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Make the default run. Return the meters of each step, and of each pass that went to the workers."""
+    readings, passes = [("start", meters())], []
+    reduce_on_cluster, take_step, write_outputs = subtrees.reduce_on_cluster, execution.take_step, runner.write_outputs
 
-    def metered(client: Any, tree: MergeTree[Any], task: Callable[[int], Any], *arguments: Any) -> None:
+    def metered_pass(client: Any, tree: MergeTree[Any], task: Callable[[int], Any], *arguments: Any) -> None:
         is_epoch = getattr(task(0).args[0], "func", None) is layout._move
         before = None if is_epoch else meters()  # measuring would cost as much as an epoch; they get the step's rest
         reduce_on_cluster(client, tree, task, *arguments)
-        passes.append({"step": step.name, "leaves": tree.n_leaves, **({} if is_epoch else meters() - before)})
+        passes.append({"step": readings[-1][0], "leaves": tree.n_leaves, **({} if is_epoch else meters() - before)})
 
-    adata = sd.read(data)[:n_cells].copy()
-    with patch.object(subtrees, "reduce_on_cluster", metered):
-        for step in default_steps(None):
-            before = meters()
-            if (adapted := step.adapt(adata) if step.adapt else {}) is not None:
-                step.call(adata, adapted | step.arguments)
-            steps[step.name] = steps.get(step.name, 0) + meters() - before
-    return pd.DataFrame(steps).T, pd.DataFrame(passes)
+    def metered_step(step: Any, state: Any) -> None:
+        readings.append((step.name, meters()))
+        take_step(step, state)
+
+    def metered_outputs(*arguments: Any) -> Any:
+        readings.append(("outputs", meters()))
+        metrics = write_outputs(*arguments)
+        readings.append(("end", meters()))
+        return metrics
+
+    with (
+        patch.object(subtrees, "reduce_on_cluster", metered_pass),
+        patch.object(execution, "take_step", metered_step),
+        patch.object(runner, "write_outputs", metered_outputs),
+        tempfile.TemporaryDirectory() as folder,
+    ):
+        sd.run({"input": data, "output": Path(folder, "out"), "compute": COMPUTE})
+    steps = pd.DataFrame([each for _, each in readings]).diff()[1:]
+    return steps.groupby(np.array([name for name, _ in readings[:-1]]), sort=False).sum(), pd.DataFrame(passes)
 
 
 def measure_link() -> tuple[float, float, float]:
@@ -92,14 +105,18 @@ def serial_seconds(steps: pd.DataFrame, passes: pd.DataFrame, per_subtree: float
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="of distinct cells: the driver's part is fitted on it and its half")
+    parser.add_argument("data", type=Path, help="of distinct cells; the more the better")
+    parser.add_argument(
+        "smaller", type=Path, help="of over 65,536 cells, to tell the driver's fixed costs from the rest"
+    )
     parser.add_argument("--cells", type=float, default=63.5e6, help="the size to model")
     parser.add_argument("--search-growth", type=float, default=1.0, help="a cell's search at that size, over this one")
-    options, n_cells = parser.parse_args(), sd.read(parser.parse_args().data).n_obs
+    options = parser.parse_args()
+    n_cells, n_fewer = (sd.read(each).n_obs for each in (options.data, options.smaller))
     logging.getLogger("scdimred").setLevel(logging.ERROR)
-    with tempfile.TemporaryDirectory() as folder, Compute(cluster="local", workers=2, memory="8GB").apply(Path(folder)):
+    smaller, (steps, passes) = measure(options.smaller), measure(options.data)
+    with tempfile.TemporaryDirectory() as folder, Compute(**COMPUTE).apply(Path(folder)):
         active_client().wait_for_workers(2)
-        _, half, (steps, passes) = (measure(options.data, size) for size in (70_000, n_cells // 2, n_cells))
         per_subtree, latency, rate = measure_link()
 
     table = steps.assign(sent=steps["sent"] / n_cells, written=steps["written"] / n_cells)
@@ -109,7 +126,8 @@ def main() -> None:
     print(f"A subtree: {1e3 * per_subtree:.1f} ms, a pass {1e3 * latency:.0f} ms. Link: {rate / 1e6:.0f} MB/s.")
 
     growth, serial = options.cells / n_cells, serial_seconds(steps, passes, per_subtree)
-    serial += 2 * (serial - serial_seconds(*half, per_subtree)).clip(lower=0) * (growth - 1)
+    per_cell = serial.sub(serial_seconds(*smaller, per_subtree), fill_value=0).clip(lower=0) / (n_cells - n_fewer)
+    serial += per_cell * (options.cells - n_cells)
     epochs, measured = passes["workers"].isna(), passes.groupby("step")["workers"].sum()
     passes.loc[epochs, ["workers", "sent"]] = (steps["workers"]["umap"] - measured["umap"]) / epochs.sum(), 0
     work = passes["workers"] * growth * np.where(passes["step"] == "neighbors", options.search_growth, 1)

@@ -1,6 +1,6 @@
 """The one resolver of gene names: by symbol or by id, with or without the id's version."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 import pandas as pd
@@ -48,12 +48,18 @@ def with_symbols(table: pd.DataFrame, var: pd.DataFrame, *columns: str) -> pd.Da
     symbols = gene_symbols(var)
     if (symbols == var.index).all():
         return table
-    table, symbol_of = table.copy(deep=False), dict(zip(var.index, symbols, strict=True))
+    return add_symbols(table, dict(zip(var.index, symbols, strict=True)), columns)
+
+
+def add_symbols(table: pd.DataFrame, symbol_of: Mapping[str, str], columns: Sequence[str]) -> pd.DataFrame:
+    """Return a table with the columns that `with_symbols` describes, in place of any that it has."""
+    added = {column: "symbol" if column == "gene" else f"{column}_symbol" for column in columns}
+    table = table.drop(columns=list(added.values()), errors="ignore")
     if not columns:
         table.insert(0, "symbol", table.index.map(symbol_of).to_numpy(object))
-    for column in columns:
-        shown = table[column].map(symbol_of).fillna("").astype(table[column].dtype)
-        table.insert(table.columns.get_loc(column) + 1, "symbol" if column == "gene" else f"{column}_symbol", shown)
+    for column, name in added.items():
+        shown = table[column].astype(object).map(symbol_of).fillna("")
+        table.insert(table.columns.get_loc(column) + 1, name, shown)
     return table
 
 

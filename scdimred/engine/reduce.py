@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 
-from .checkpoints import Rows, checkpointed
 from .cluster.broadcast import BoundToProcess
 from .cluster.client import active_client
 from .merge_tree import MergeTree, Partial
+from .saving.checkpoints import Rows, checkpointed
 from .threads import thread_map
 
 Task = Callable[[], tuple[Partial, Rows]]  # returns a partial result to merge, and rows to deliver

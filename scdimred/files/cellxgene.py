@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..adapter.genes import gene_aliases
+from ..adapter.genes import gene_aliases, naming_columns
 from ..io.combine.gene_alignment import ENSEMBL, without_version
 from ..io.write.elements import Frame
 
@@ -45,7 +45,7 @@ def indexed_by_id(var: pd.DataFrame) -> pd.DataFrame:
     ids = max((each for each in map(without_version, aliases) if each.is_unique), key=_n_ids, default=None)
     if ids is None or 2 * _n_ids(ids) <= len(ids) or ids.equals(aliases[0]):
         return var
-    if not any(aliases[0].equals(each) for each in aliases[1:]):
+    if not any(var[name].astype(str).tolist() == aliases[0].tolist() for name in naming_columns(var)):
         var = var.assign(**{"original_name" if _n_ids(without_version(aliases[0])) else "gene_symbols": var.index})
     return var.set_axis(ids.rename(None))
 

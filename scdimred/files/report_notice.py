@@ -4,7 +4,7 @@ import re
 import shutil
 from pathlib import Path
 
-from ..engine.archive import replacing
+from ..engine.saving.archive import replacing
 
 RESULT, REPORT = "result.zarr", "report.html"
 NOTICE = (

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..engine.checkpoints import resumable_loop
 from ..engine.jit import kernel, zeros
 from ..engine.progress import Progress
+from ..engine.saving.checkpoints import resumable_loop
 from ..engine.settings import settings
 from ..engine.threads import spans
 from ..partitions.adjacency import CHUNK_NODES, Adjacency

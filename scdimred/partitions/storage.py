@@ -11,7 +11,7 @@ from uuid import uuid4
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ..engine.archive import bytes_of, raw_dtype
+from ..engine.saving.archive import bytes_of, raw_dtype
 from ..engine.scratch import ScratchArray, allocate, read_rows, scratch_folder, stays_in_memory
 from ..engine.threads import spans, thread_map
 from ..matrix.row_arrays import RowArray

@@ -59,7 +59,7 @@ def neighbors(
 
     Writes `obsp["distances"]`, `obsp["connectivities"]` and `uns["neighbors"]`, which holds the search's measured
     `recall` and `distance_ratio`, and the `route`: "whole", or "sketch" with `sketch_size`. The two matrices are lazy
-    if they would take over a quarter of the memory budget. With more than 65,536 cells, `obsm["neighbors_order"]`
+    if they would take too much of the memory budget. With more than 65,536 cells, `obsm["neighbors_order"]`
     numbers the cells by neighbourhood, for the steps that read the graph in partitions.
 
     Parameters

@@ -7,6 +7,7 @@ from pathlib import Path
 import pandas as pd
 from anndata import AnnData
 
+from ..adapter.genes import add_symbols
 from ..adapter.records.summaries import top_markers
 from ..io.delimited import write_csv
 from .cell_table import write_cell_table
@@ -20,13 +21,10 @@ SAMPLE_TABLES = {"call_cells": "droplets.csv", "filter_damaged": "sample_quality
 BEFORE_FILTERS = r"(log1p_)?(n_cells|n_counts|n_cells_by_counts|mean_counts|total_counts|pct_dropout_by_counts)"
 
 
-def with_symbols(table: pd.DataFrame, symbols: Mapping[str, str]) -> pd.DataFrame:
-    """Return the table with a column of symbols after each column of genes, if the genes are named otherwise."""
-    for column, added in (("gene", "symbol"), ("spare", "spare_symbol")) if symbols else ():
-        if column in table:
-            table = table.drop(columns=added, errors="ignore")
-            table.insert(table.columns.get_loc(column) + 1, added, table[column].map(symbols))
-    return table
+def for_readers(table: pd.DataFrame, symbols: Mapping[str, str]) -> pd.DataFrame:
+    """Return the table with symbols beside its columns of genes, if it has any and the genes are named otherwise."""
+    columns = [column for column in ("gene", "spare") if column in table]
+    return add_symbols(table, symbols, columns) if symbols and columns else table
 
 
 def _annotations(var: pd.DataFrame) -> pd.DataFrame:
@@ -66,4 +64,4 @@ def write_tables(adata: AnnData, metrics: Metrics, folder: Path) -> None:
     if "unseparated" in (record := adata.uns.get("select_features", {})):
         write_csv(record["unseparated"], folder / "unseparated_classes.csv", index=False)
     for name, table in _gene_tables(run).items():
-        write_csv(with_symbols(table, run.symbols), folder / name, index=False)
+        write_csv(for_readers(table, run.symbols), folder / name, index=False)

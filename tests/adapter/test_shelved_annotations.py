@@ -8,7 +8,7 @@ from support import counts
 
 import scdimred as sd
 from scdimred.adapter.memory import held_by
-from scdimred.engine import archive
+from scdimred.engine.saving import archive
 from scdimred.engine.shelves import is_shelved, release_shelves, shelved_copy
 from scdimred.io.formats import anndata_layout
 from scdimred.pipeline.resume.array_files import ArrayFiles

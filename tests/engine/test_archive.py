@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 import scipy.sparse as sp
 
-from scdimred.engine import archive
+from scdimred.engine.saving import archive
 from scdimred.pipeline.resume.array_files import ArrayFiles
 from scdimred.pipeline.resume.frame_kinds import FRAME_KINDS
 

@@ -25,7 +25,6 @@ from support.batch_systems import wait_until, write_counts
 import scdimred as sd
 from scdimred.adapter.lazy.array import matrix_in
 from scdimred.adapter.values.matrices import matrix_of
-from scdimred.engine.checkpoints import Journal
 from scdimred.engine.cluster.broadcast import Broadcast, TaskUnpickler
 from scdimred.engine.cluster.client import active_client
 from scdimred.engine.cluster.subtrees import (
@@ -37,7 +36,8 @@ from scdimred.engine.cluster.subtrees import (
 )
 from scdimred.engine.merge_tree import MergeTree
 from scdimred.engine.reduce import tree_reduce
-from scdimred.engine.save_meter import Meter
+from scdimred.engine.saving.checkpoints import Journal
+from scdimred.engine.saving.save_meter import Meter
 from scdimred.engine.scratch import ScratchArray
 from scdimred.matrix.scan import load_dense, scan
 from scdimred.pipeline.config.compute import Compute

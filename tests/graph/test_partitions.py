@@ -24,8 +24,9 @@ from support.runs import assert_same_bits
 import scdimred as sd
 from scdimred.adapter.records import graph as graph_records
 from scdimred.clustering import kmeans, partitioned_levels
-from scdimred.engine import checkpoints, save_meter, scratch
+from scdimred.engine import scratch
 from scdimred.engine.cluster.client import active_client
+from scdimred.engine.saving import checkpoints, save_meter
 from scdimred.graph import effort, layout, regions
 from scdimred.graph.connectivities import memberships
 from scdimred.partitions import adjacency, storage, tasks

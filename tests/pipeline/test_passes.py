@@ -74,7 +74,9 @@ def test_the_default_steps_read_the_input_three_times(data, finished):
     folder, n_bytes = finished
     metrics = metrics_in(folder)
     assert (ad.read_zarr(folder / "result.zarr").uns["filters"]["failed"] > 0).tolist() == [True] * 3
-    assert whole_passes(folder) == THREE and 3 <= metrics["passes"] < 3.3
+    in_steps = sum(step["passes"] for step in metrics["provenance"]["steps"])
+    assert whole_passes(folder) == THREE and 3 <= in_steps < 3.3
+    assert metrics["passes"] == pytest.approx(in_steps + 1, abs=0.03)  # the report reads the cells that it draws
     by_steps = sum(step["bytes_read"] for step in metrics["provenance"]["steps"])
     assert by_steps / data.stat().st_size == pytest.approx(3, abs=0.3)
     assert metrics["bytes_read"] == pytest.approx(n_bytes, rel=0.01)

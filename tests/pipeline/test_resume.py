@@ -20,7 +20,8 @@ from support.runs import PREPROCESSING, assert_same_bits, computed_steps, metric
 import scdimred as sd
 from scdimred.adapter.lazy import names
 from scdimred.adapter.steps.decorator import step
-from scdimred.engine import archive, checkpoints, save_meter, scratch
+from scdimred.engine import scratch
+from scdimred.engine.saving import archive, checkpoints, save_meter
 from scdimred.matrix.matrix import Matrix
 from scdimred.matrix.scan import scan
 from scdimred.matrix.source import array_source

@@ -15,10 +15,10 @@ from weakref import WeakKeyDictionary
 from dask.task_spec import Task
 from distributed import Client, Future, KilledWorker
 
-from ..checkpoints import Rows
 from ..merge_tree import MergeTree, Node, Partial
 from ..progress import Progress, log
 from ..read_meter import note_read
+from ..saving.checkpoints import Rows
 from .broadcast import Broadcast
 from .worker import SharedObjects, merge_outcomes, reduce_subtree
 

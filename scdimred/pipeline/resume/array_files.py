@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ...engine.archive import Kind, bytes_of, expect, instance_of, replacing
+from ...engine.saving.archive import Kind, bytes_of, expect, instance_of, replacing
 from ...engine.scratch import ScratchArray
 from ...engine.shelves import is_shelved, pieces_of, release_shelves, shelved
 from ...io.write.atomic import link_or_copy

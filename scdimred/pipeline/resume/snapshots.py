@@ -12,10 +12,10 @@ from anndata import AnnData
 from dask.sizeof import sizeof
 
 from ...adapter.lazy.array import from_element, matrix_in
-from ...engine import archive
-from ...engine.checkpoints import Journal
 from ...engine.progress import log, progress_log
-from ...engine.save_meter import Meter
+from ...engine.saving import archive
+from ...engine.saving.checkpoints import Journal
+from ...engine.saving.save_meter import Meter
 from ...engine.scratch import ScratchArray
 from ...io.write.atomic import is_disk_full
 from ...partitions.reordering import AdjacencySource

@@ -16,7 +16,7 @@ from anndata import AnnData
 from ...adapter.lazy.array import as_element, from_element, lazy_array, matrix_in
 from ...adapter.lazy.names import frame_at, names_on_disk, source_rows
 from ...adapter.lazy.opened import adopt
-from ...engine.archive import Kind, expect, instance_of
+from ...engine.saving.archive import Kind, expect, instance_of
 from ...graph.edges import survey_edges
 from ...io.formats.anndata_layout import ALIGNED
 from ...matrix.matrix import Matrix

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ...engine.archive import bytes_of
+from ...engine.saving.archive import bytes_of
 from ...engine.threads import thread_map
 from ...matrix.gene_copy import GeneCopy
 from ...matrix.source import Source

@@ -17,7 +17,7 @@ from ...files.writing import write
 from ...io.delimited import write_csv
 from ...report.page import write_report
 from ...report.run_metrics import Metrics, StepRecord
-from ...report.tables import with_symbols, write_tables
+from ...report.tables import for_readers, write_tables
 from ..resume.state import State
 from .output_folder import METRICS, RESULT
 from .run_record import json_safe, measured
@@ -62,7 +62,7 @@ def _save_returned(value: object, folder: Path, name: str, symbols: Mapping[str,
         write(value, folder / f"{name}.h5ad")
         return f"{name}.h5ad"
     if isinstance(value, pd.DataFrame | pd.Series):
-        table = with_symbols(pd.DataFrame(value), symbols)
+        table = for_readers(pd.DataFrame(value), symbols)
         write_csv(table, folder / f"{name}.csv", index=not isinstance(value.index, pd.RangeIndex))
         return f"{name}.csv"
     if is_dataclass(value):

@@ -12,8 +12,8 @@ from itertools import count
 from pathlib import Path
 from typing import TypeVar, cast
 
-from ...engine.archive import replacing
 from ...engine.progress import progress_log
+from ...engine.saving.archive import replacing
 from ...engine.settings import settings
 from ...errors import InputError
 from ...files.report_notice import NOTICE, REPORT, RESULT

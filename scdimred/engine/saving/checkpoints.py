@@ -18,11 +18,11 @@ from typing import Any, TypeVar
 import numpy as np
 from dask.sizeof import sizeof
 
+from ..merge_tree import MergeTree, Partial
+from ..progress import progress_log
+from ..threads import in_task
 from .archive import expect, load, save
-from .merge_tree import MergeTree, Partial
-from .progress import progress_log
 from .save_meter import Meter
-from .threads import in_task
 
 PATIENCE = 50.0  # a pass is saved once its unsaved work has taken this many times the cost of saving it
 LEAST_COST = 0.05  # seconds assumed for any save, so that short passes leave the meter's allowance to whole steps
