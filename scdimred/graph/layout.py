@@ -7,7 +7,6 @@ epoch. So tasks share nothing, their order does not matter, and a tile of nodes 
 from contextlib import closing
 from functools import partial
 from math import ceil
-from typing import NamedTuple
 
 import numpy as np
 
@@ -74,12 +73,10 @@ def optimize_layout(
         if loop.n_done:
             now[0:n_nodes] = loop.state
         for epoch in range(loop.n_done, n_epochs):
-            rng = np.random.default_rng([seed, 1, epoch])
             numbers = np.array([a, b, gamma, alpha * (1 - epoch / n_epochs)], np.float32)
-            forces = _Forces(negative_sample_rate, numbers, rng.integers(2**63, dtype=np.uint64))
-            crowd = rng.integers(n_nodes, size=min(CROWD, 4 * n_nodes) + TILE, dtype=np.uint32)
-            pool = crowd, now.whole().take(crowd, axis=0).T.copy()
-            task_map(partial(_move, partners, epoch, forces, pool, now, following), tasks)
+            draws = None if threads else _draws(now, seed, epoch)  # workers draw their own, which spares the driver
+            move = partial(_move, partners, now, following, negative_sample_rate, numbers, seed, epoch, draws)
+            task_map(move, tasks)
             now, following = following, now
             loop.record(epoch + 1, now.whole)
             progress.advance()
@@ -95,27 +92,30 @@ def _fill_box(places: np.ndarray, rng: np.random.Generator) -> None:
         places[rows] += 1e-4 * rng.standard_normal(places[rows].shape, np.float32)
 
 
-class _Forces(NamedTuple):
-    """The settings of one epoch."""
-
-    n_negatives: int
-    numbers: np.ndarray  # a, b, gamma and the learning rate
-    key: np.uint64  # of the random choice of pushes
+def _draws(now: SharedArray, seed: int, epoch: int) -> tuple[np.uint64, np.ndarray, np.ndarray]:
+    """Return an epoch's key for choosing pushes, its pool of negative samples, and their positions."""
+    rng, n_nodes = np.random.default_rng([seed, 1, epoch]), now.shape[0]
+    key = rng.integers(2**63, dtype=np.uint64)
+    crowd = rng.integers(n_nodes, size=min(CROWD, 4 * n_nodes) + TILE, dtype=np.uint32)
+    return key, crowd, now.whole().take(crowd, axis=0).T.copy()
 
 
 def _move(
     partners: Partners,
-    epoch: int,
-    forces: _Forces,
-    pool: tuple[np.ndarray, np.ndarray],
     now: SharedArray,
     following: SharedArray,
+    n_negatives: int,
+    numbers: np.ndarray,
+    seed: int,
+    epoch: int,
+    draws: tuple[np.uint64, np.ndarray, np.ndarray] | None,
     nodes: slice,
 ) -> None:
-    places = now.whole()
+    """Move some nodes for one epoch. `numbers` are a, b, gamma and the learning rate."""
+    places, draws = now.whole(), draws or _draws(now, seed, epoch)
     for run, table, paces in partners.at(epoch, nodes):
         moved = np.empty_like(places[run])
-        _epoch(run.start, table, paces, *forces, *pool, places, moved)
+        _epoch(run.start, table, paces, n_negatives, numbers, *draws, places, moved)
         following[run] = moved
 
 
