@@ -92,9 +92,14 @@ def room(beside: float = 0) -> float:
     return max(min(free() - beside, left), left / 6, min(SPARE, usable()) / 3)
 
 
+def is_filling() -> bool:
+    """Whether the process uses enough of its budget for freeing memory to be worth the time."""
+    return free() < 0.7 * usable()
+
+
 def give_back(collect: bool = True) -> None:
     """When the budget is filling, return freed memory: glibc keeps it for each thread, where no large array fits."""
-    if free() < 0.7 * usable():
+    if is_filling():
         if collect and usable() > RUNTIME:
             gc.collect()
         if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):

@@ -12,6 +12,7 @@ from ...adapter.lazy.provenance import fingerprint_while_reading
 from ...adapter.sample_columns import finer_key
 from ...adapter.steps.declaration import Key, entries_in
 from ...adapter.steps.outdating import OUTDATED, OWN_NAMES, retire_outdated
+from ...engine import budget
 from ...engine.progress import progress_log
 from ...errors import InputError
 from ...files.reading import read_counts
@@ -171,5 +172,5 @@ class Executor:
 
     def _collect(self) -> None:
         """Free discarded AnnData objects now. Their reference cycles keep them until the garbage collector runs."""
-        if self._n_cells >= MANY_CELLS:
+        if self._n_cells >= MANY_CELLS and budget.is_filling():  # a collection takes 0.1 s or more
             gc.collect()
