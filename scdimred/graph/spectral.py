@@ -22,10 +22,11 @@ def spectral_start(graph: Adjacency, n_dims: int, seed: int = 0) -> np.ndarray:
     rng, penalty = np.random.default_rng(seed), RESOLUTION / (total_weight(graph) or 1.0)
     coarse, region_of, node_of = coarsened(graph, None, penalty, rng)
     level = aggregate(Level.of(Rows(*coarse.parts[0])), region_of)
-    while (count := len(level.strengths)) > REGIONS:
+    n_components = connected_components(level.to_csr(), directed=False)[0]
+    while (excess := (count := len(level.strengths)) - n_components) >= REGIONS:
         merged = refine(level, np.zeros(count, np.uint32), shuffled(count, rng), penalty, 1.0)
-        if merged.max() + 1 == count:
-            break
+        if count - int(merged.max()) - 1 < excess / 4:  # the penalty holds merges back, as it does around hubs
+            penalty /= 8
         level, region_of = aggregate(level, merged), merged[region_of]
     links = level.to_csr()
     components = connected_components(links, directed=False)[1]

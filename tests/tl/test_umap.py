@@ -9,6 +9,7 @@ from support import shared
 from support.embeddings import as_cells, blobs
 
 import scdimred as sd
+from scdimred.graph import spectral
 from scdimred.graph.layout import curve_parameters
 from scdimred.graph.placement import place_points, vote_labels
 from scdimred.graph.spectral import spectral_start
@@ -81,6 +82,15 @@ def test_duplicates_tiny_graphs_and_isolated_cells_get_finite_places():
         layout = sd.tl.umap(adata, n_components=3, copy=True).obsm["X_umap"]
         assert np.isfinite(layout).all()
         assert len(np.unique(layout, axis=0)) == adata.n_obs
+
+
+def test_a_star_is_merged_before_its_eigenvectors_are_taken(monkeypatch):
+    sizes, eigenvectors = [], spectral._eigenvectors
+    monkeypatch.setattr(
+        spectral, "_eigenvectors", lambda links, *rest: sizes.append(len(links)) or eigenvectors(links, *rest)
+    )
+    start = spectral_start(Adjacency.of(with_graph(np.ones((3000, 2), "f4")).obsp["connectivities"]), 2)
+    assert np.isfinite(start).all() and max(sizes, default=0) <= spectral.REGIONS
 
 
 def test_starts_seeds_and_distances_take_effect():
