@@ -63,7 +63,13 @@ def _draw(period: int, n_steps: int, heaviest: float, seed: int, parts: Parts, p
     n_nodes, rng = len(level.strengths), np.random.default_rng([seed, 2, part.number])
     table, phases = np.empty((period, ceil(n_nodes / TILE), n_steps, TILE), np.uint32), rng.random(n_nodes, np.float32)
     turns = np.argsort(np.argsort(np.arange(period) * GOLDEN % 1)).astype(np.float32) / period
-    thread_map(lambda epoch: _choose(*level, part.nodes.start, phases, turns[epoch], table[epoch]), range(period))
+    starts = rng.integers(n_steps, size=table.shape[1] * TILE, dtype=np.uint8)
+
+    def choose(epoch: int) -> None:
+        first_steps = (starts + np.uint8(epoch % n_steps)) % np.uint8(n_steps)
+        _choose(*level, part.nodes.start, phases, turns[epoch], first_steps, table[epoch])
+
+    thread_map(choose, range(period))
     parts[part.number] = table, np.minimum(level.strengths / (heaviest * n_steps), 1).astype(np.float32)
 
 
@@ -77,9 +83,14 @@ def _choose(
     first: int,
     phases: np.ndarray,
     turn: np.float32,
+    first_steps: np.ndarray,
     table: np.ndarray,
 ) -> None:
-    """Choose the neighbour that attracts each node at each step, by systematic sampling of its edges by weight."""
+    """Choose the neighbour that attracts each node at each step, by systematic sampling of its edges by weight.
+
+    The last pull moves a node most, and its edges are sorted. So each node begins at its own one of `first_steps`, or
+    all would drift towards the higher numbers, and tear the layout where those jump.
+    """
     n_steps = table.shape[1]
     partners = empty((n_steps + 1, TILE), np.uint32)  # the last row takes what lies past the last step
     for tile in range(len(table)):
@@ -96,4 +107,5 @@ def _choose(
             for lane in range(TILE):
                 if step and partners[step, lane] == NOBODY:  # a heavy edge gets several steps
                     partners[step, lane] = partners[step - 1, lane]
-                table[tile, step, lane] = partners[step, lane]
+                place = step + first_steps[tile * TILE + lane]
+                table[tile, np.uint64(place - n_steps * (place >= n_steps)), lane] = partners[step, lane]

@@ -171,6 +171,15 @@ def test_the_types_are_found_and_the_rare_one_gets_its_own_cluster_and_island(ce
     np.testing.assert_array_equal(guessed == RARE, types == RARE)
 
 
+def test_a_continuum_is_drawn_without_seams():
+    rng = np.random.default_rng(0)
+    along = np.sort(rng.random(N_CELLS))
+    adata = linked((np.outer(along, np.full(10, 15)) + rng.normal(size=(N_CELLS, 10))).astype("f4"))
+    places = sd.tl.umap(adata, copy=True).obsm["X_umap"]
+    steps = np.linalg.norm(np.diff(places.reshape(30, -1, 2).mean(axis=1), axis=0), axis=1)
+    assert steps.max() < 1.6 * np.median(steps)
+
+
 def test_same_bits_from_scratch_on_one_thread_and_after_saving(cells, whole, out_of_core, tmp_path):
     np.save(tmp_path / "pcs.npy", cells[0])
     with sd.settings.override(workers=1, scratch=tmp_path / "scratch"):
