@@ -92,6 +92,7 @@ def _take(
     data: np.ndarray,
     rows: np.ndarray,
     new_index: np.ndarray,
+    is_kept: np.ndarray,
     out_indptr: np.ndarray,
     out_indices: np.ndarray,
     out_data: np.ndarray,
@@ -117,10 +118,12 @@ def _take(
             filled += np.uint64(len(genes))
         else:
             kept = np.uint64(0)
-            for entry in range(len(genes)):  # always write, and advance only on a kept gene: no branch to mispredict
-                gene = new_index[genes[entry]]
-                to_genes[kept], to_values[kept] = gene, values[entry]
-                kept += np.uint64(gene >= 0)
+            for entry in range(len(genes)):  # list the kept entries, with no branch to mispredict
+                to_genes[kept] = entry
+                kept += is_kept[genes[entry]]
+            for place in range(kept):
+                entry = to_genes[place]
+                to_genes[place], to_values[place] = new_index[genes[entry]], values[entry]
             filled, all_kept = filled + kept, bool(kept == len(genes))
         out_indptr[number + 1] = filled
 
@@ -133,7 +136,7 @@ def take(block: Block, rows: np.ndarray, new_index: np.ndarray, buffers: Buffers
     room = int(np.diff(block.indptr)[rows].sum()) + 1
     indptr = np.empty(len(rows) + 1, np.int64)
     indices, data = buffers.get("taken indices", room, np.uint32), buffers.get("taken data", room, block.data.dtype)
-    _take(*block, rows, new_index, indptr, indices, data)
+    _take(*block, rows, new_index, (new_index >= 0).view(np.uint8), indptr, indices, data)
     return Block(indptr, indices[: indptr[-1]], data[: indptr[-1]])
 
 

@@ -208,16 +208,15 @@ def log1p(values: np.ndarray, out: np.ndarray) -> np.ndarray:
     """log(1 + x) of finite values that are not negative."""
     if values.dtype != np.float32:
         return np.log1p(values, out=out)
-    if out is not values:
-        np.copyto(out, values)
-    _log1p_float32(out)
+    _log1p_float32(values, None if out is values else out)
     return out
 
 
 @kernel
-def _log1p_float32(values: np.ndarray) -> None:
+def _log1p_float32(values: np.ndarray, out: np.ndarray | None) -> None:
     """Within 3e-7 of log1p, in a loop that vectorises on any CPU; numpy's does so only with AVX-512."""
     f32, root_half = np.float32, np.int32(0x3F3504F3)
+    target = values if out is None else out  # two names for one array would keep the loop from vectorising
     for entry in range(len(values)):
         x = values[entry]
         # 1 + x = 2^k m with m in [√½, √2), and log m = 2 atanh(s) for s = (m − 1) / (m + 1).
@@ -227,4 +226,4 @@ def _log1p_float32(values: np.ndarray) -> None:
         s = excess / (excess + f32(2))
         z = s * s
         series = f32(2 / 3) + z * (f32(2 / 5) + z * (f32(2 / 7) + z * f32(2 / 9)))
-        values[entry] = f32(min(k, 126)) * f32(0.6931471805599453) + (s + s + s * z * series)
+        target[entry] = f32(min(k, 126)) * f32(0.6931471805599453) + (s + s + s * z * series)

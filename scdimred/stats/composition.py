@@ -11,11 +11,17 @@ from ..matrix.block import Block
 
 @kernel(fast=True)
 def _sum_members(
-    indptr: np.ndarray, indices: np.ndarray, data: np.ndarray, member: np.ndarray, out: np.ndarray
+    indptr: np.ndarray, indices: np.ndarray, data: np.ndarray, member: np.ndarray, low: int, high: int, out: np.ndarray
 ) -> None:
+    """Members lie from gene `low` to gene `high`. Looking each gene up is slow, so find that part of a row first."""
     for row in range(len(out)):
         genes, values, total = indices[indptr[row] : indptr[row + 1]], data[indptr[row] : indptr[row + 1]], 0.0
+        start, stop = np.uint32(len(genes)), np.uint32(0)
         for entry in range(len(genes)):
+            inside = (genes[entry] >= low) & (genes[entry] <= high)
+            start = min(start, np.uint32(entry) if inside else np.uint32(2**32 - 1))
+            stop = max(stop, np.uint32(entry + 1) if inside else np.uint32(0))
+        for entry in range(start, stop):
             total += values[entry] * member[genes[entry]]
         out[row] = total
 
@@ -59,6 +65,7 @@ class Composition:
 
     def measure(self, block: Block, out: Sequence[np.ndarray]) -> None:
         for members, sums in zip(self.gene_sets, out, strict=False):
-            _sum_members(*block, members.astype(np.float32), sums)
+            low, high = np.uint32([members.argmax(), len(members) - 1 - members[::-1].argmax()])
+            _sum_members(*block, members.astype(np.uint8), low, high, sums)
         for top, sums in zip(self.tops, out[len(self.gene_sets) :], strict=True):
             _sum_largest(block.indptr, block.data, int(top), sums)
