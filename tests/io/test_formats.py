@@ -26,6 +26,7 @@ from scdimred.files.info import describe
 from scdimred.files.reading import read_counts
 from scdimred.io.formats import matrix_market
 from scdimred.io.storage import decode_cache, hdf5_strings, spool
+from scdimred.io.storage.input_file import InputFile
 from scdimred.matrix.matrix import Matrix
 from scdimred.matrix.scan import load_dense
 
@@ -371,3 +372,19 @@ def test_refusals(name, arguments, message, tmp_path):
     (tmp_path / "a.rds").touch()
     with pytest.raises(sd.InputError, match=message):
         sd.read(tmp_path / name, **arguments)
+
+
+@pytest.mark.skipif(not hasattr(os, "posix_fadvise"), reason="needs posix_fadvise")
+def test_reading_a_file_in_order_prefetches_each_byte_once_and_skipping_about_prefetches_none(tmp_path, monkeypatch):
+    (path := tmp_path / "bytes").write_bytes(bytes(2**25))
+    asked, advise, piece = [], os.posix_fadvise, np.empty(2**21, np.uint8)
+    monkeypatch.setattr(os, "posix_fadvise", lambda *words: (asked.append(words[1:3]), advise(*words)))
+    with InputFile(path).open() as read_into:
+        for offset in (2**24, 0, 2**23):
+            read_into(offset, piece)
+        assert not asked
+        for offset in range(2**23 + 2**21, 2**24, 2**21):
+            read_into(offset, piece)
+    starts, lengths = np.transpose(asked)
+    np.testing.assert_array_equal(starts[1:], (starts + lengths)[:-1])
+    assert starts[0] <= 2**23 + 2**22 and starts[-1] + lengths[-1] >= 2**24 + 2**22

@@ -1,10 +1,12 @@
 """Reads a local input file in place, and notices if it has changed since it was opened."""
 
 import os
+import sys
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
@@ -13,7 +15,15 @@ from ...errors import InputError
 from ...matrix.block import Buffers
 from ...matrix.source import Read, Vector
 
+AHEAD_BYTES, REQUEST_BYTES = 2**23, 2**20  # Linux cuts a longer request to what the disk takes at once
+
 ReadInto = Callable[[int, np.ndarray], None]
+
+
+def start_fetching(file: BinaryIO, offset: int, length: int) -> None:
+    """Have the disk fetch these bytes while we compute. A `length` of 0 means the rest of the file."""
+    with suppress(OSError, AttributeError):  # macOS has no such call
+        os.posix_fadvise(file.fileno(), offset, length, os.POSIX_FADV_WILLNEED)
 
 
 class InputFile:
@@ -36,11 +46,17 @@ class InputFile:
 
     @contextmanager
     def open(self) -> Iterator[ReadInto]:
-        """Yield `read_into(offset, out)`, which fills the array `out` without holding the GIL."""
+        """Yield `read_into(offset, out)`, which fills `out` without the GIL. Reading in order prefetches the next."""
 
         def read_into(offset: int, out: np.ndarray) -> None:
+            nonlocal stop, asked
             rest = out.view(np.uint8)
             note_read(n_bytes=len(rest))
+            in_order, stop = 0 <= offset - stop < len(rest), offset + len(rest)
+            asked = max(asked, offset) if in_order else stop
+            while in_order and asked < stop + AHEAD_BYTES:
+                start_fetching(file, asked, REQUEST_BYTES)
+                asked += REQUEST_BYTES
             while len(rest):
                 count = os.preadv(file.fileno(), [rest.data], offset)
                 if not count:
@@ -48,6 +64,7 @@ class InputFile:
                 rest, offset = rest[count:], offset + count
 
         self.check_unchanged()
+        stop = asked = sys.maxsize  # the ends of the last read, and of what has been prefetched
         with self.path.open("rb", buffering=0) as file:
             yield read_into
 

@@ -23,7 +23,7 @@ from ...engine.progress import log
 from ...engine.read_meter import note_read
 from ...errors import InputError, import_extra
 from ...matrix.block import Buffers
-from .input_file import InputFile
+from .input_file import InputFile, start_fetching
 
 WHOLE = slice(0, None)
 ROOT_FILES = ("zarr.json", ".zgroup")
@@ -133,9 +133,8 @@ class FolderLocation(Location):
                 raise InputError(f"{self.name}: {key} cannot be read: {error.strerror}.") from error
 
         def prefetch(key: str, part: slice) -> None:
-            with suppress(OSError, AttributeError), open(f"{self.name}/{key}", "rb", 0) as file:  # noqa: PTH123
-                length = part.stop - part.start if part.stop else 0
-                os.posix_fadvise(file.fileno(), part.start, length, os.POSIX_FADV_WILLNEED)  # not on macOS
+            with suppress(OSError), open(f"{self.name}/{key}", "rb", 0) as file:  # noqa: PTH123
+                start_fetching(file, part.start, part.stop - part.start if part.stop else 0)
 
         try:
             yield FileReader(read, prefetch)
