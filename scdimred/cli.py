@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from . import __version__
 from .engine.settings import settings
-from .errors import InputError
+from .errors import InputError, called_with
 from .pipeline.runs.signals import Stopped, stoppable
 from .pipeline.stack import with_stack_room
 
@@ -26,24 +26,25 @@ CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
 
 _Options = dict[str, tuple[str, str]]  # by name: the placeholder for its value, and its help
 
+_DATA = "files, folders, globs or a sample sheet"
 _READING = {
-    "layer": ("NAME", "the layer to use as X, or raw"),
-    "obs": ("TABLE", "a table of annotations, joined on the names of the cells"),
+    "layer": ("NAME", "read this layer in place of X; raw reads raw.X"),
+    "obs": ("TABLE", "a CSV or TSV table of cell annotations, matched by cell name"),
     "values": ("KIND", "what X holds: counts, normalized, log or continuous"),
-    "orientation": ("WAY", "of a table: cells_by_genes or genes_by_cells"),
-    "join": ("HOW", "the genes to keep of many files: inner (the default) or outer"),
+    "orientation": ("WAY", "for a table: cells_by_genes if its rows are cells, or genes_by_cells"),
+    "join": ("HOW", "for many files: keep the genes that all have (inner, the default) or that any has (outer)"),
 }
 _COLUMNS = {
-    "labels": ("COLUMN", "true cell types, to score the clusters against"),
-    "batch": ("COLUMN", "batches, to choose genes within and to correct with Harmony"),
-    "donor": ("COLUMN", "donors: the replicates of --condition, and kept within one fold by supervised steps"),
-    "condition": ("COLUMN", "conditions, between which to test expression and abundance in each cluster"),
-    "reference": ("NAME", "the condition that the others are compared with; by default the first category"),
+    "labels": ("COLUMN", "the column of known cell types, to score the clusters against"),
+    "batch": ("COLUMN", "the column of batches: variable genes are chosen within each, and Harmony corrects for them"),
+    "donor": ("COLUMN", "the column of donors: the replicates of --condition, held out whole in cross-validation"),
+    "condition": ("COLUMN", "the column of conditions, to test for differential expression and abundance by cluster"),
+    "reference": ("NAME", "the condition that the others are compared with (default: the first)"),
 }
 _RESOURCES = {
-    "workers": ("N", "threads; by default the cores that this process was given"),
-    "memory": ("SIZE", "the memory budget, such as 4GB"),
-    "scratch": ("DIR", "a folder for what does not fit the budget"),
+    "workers": ("N", "the number of threads (default: all available cores)"),
+    "memory": ("SIZE", "the most memory to use, such as 4GB (default: 80%% of what is allowed)"),
+    "scratch": ("DIR", "a folder for temporary files that do not fit in memory (default: the system's)"),
 }
 
 
@@ -64,28 +65,47 @@ def _parser() -> argparse.ArgumentParser:
     for function in (_run, _plan, _submit):
         added = command(function, {"out": ("DIR", "the output folder")}, _COLUMNS, _READING, _RESOURCES)
         added.add_argument(
-            "source", nargs="+", metavar="CONFIG|DATA", help="a YAML file, or data for the default steps"
+            "source",
+            nargs="+",
+            metavar="CONFIG|DATA",
+            help="a YAML config; or files, folders or a sample sheet to run the default steps on",
         )
-        added.add_argument("--covariates", action="append", metavar="A,B", help="columns that --condition adjusts for")
+        added.add_argument(
+            "--covariates",
+            action="append",
+            metavar="A,B",
+            help="columns to adjust the tests of --condition for, such as sex,age",
+        )
         added.add_argument("--doublets", action="store_true", help="find doublets in each sample, and drop them")
-        added.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="such as pca.n_comps=30")
+        added.add_argument(
+            "--set",
+            action="append",
+            default=[],
+            metavar="KEY=VALUE",
+            help="change a key of the config or an argument of a step, such as pca.n_comps=30; repeatable",
+        )
         added.add_argument("--overwrite", action="store_true", help="delete an earlier result in the output folder")
         added.set_defaults(paths_from=None, config=None)
         if function is _run:
-            added.add_argument("--paths-from", type=Path, metavar="DIR", help="by default, the config's own folder")
+            added.add_argument(
+                "--paths-from",
+                type=Path,
+                metavar="DIR",
+                help="where the config's relative paths start (default: its own folder)",
+            )
         if function is _plan:
             added.add_argument("--json", action="store_true", help="print the plan as JSON")
     added = command(_convert, _READING, _RESOURCES)
-    added.add_argument("source", nargs="+", metavar="SOURCE", help="files, folders, globs or a sample sheet")
-    added.add_argument("store", metavar="STORE.zarr", help="or a .h5ad file")
+    added.add_argument("source", nargs="+", metavar="SOURCE", help=_DATA)
+    added.add_argument("store", metavar="STORE.zarr", help="the store to write, or a .h5ad file")
     added.add_argument("--overwrite", action="store_true", help="replace the store if it exists")
     added = command(_export, {"input": ("DATA", "where the run's input now is, if it has moved")}, _RESOURCES)
     added.add_argument("result", metavar="RESULT", help="a run's output folder, or its result.zarr")
-    added.add_argument("path", metavar="FILE.h5ad", help="or a .zarr store")
+    added.add_argument("path", metavar="FILE.h5ad", help="the file to write, or a .zarr store")
     added.add_argument("--cellxgene", action="store_true", help="put the counts in raw, and list what CELLxGENE needs")
     added.add_argument("--overwrite", action="store_true", help="replace the file if it exists")
-    command(_info, _READING).add_argument("source", nargs="+", metavar="DATA")
-    command(_verify, _RESOURCES).add_argument("store", metavar="STORE.zarr")
+    command(_info, _READING).add_argument("source", nargs="+", metavar="DATA", help=_DATA)
+    command(_verify, _RESOURCES).add_argument("store", metavar="STORE.zarr", help="the store to check")
     command(_schema)
     return parser
 
@@ -116,7 +136,9 @@ def _config(arguments: argparse.Namespace) -> "Config":
     changes = [*from_command_line(overrides).items(), *map(parse_override, arguments.set)]
     if not _names_config(arguments):
         if not any(key == "output" for key, _ in changes):
-            raise InputError("Say where the results go, with --out DIR. A config's name must end in .yaml.")
+            raise InputError(
+                "Say where the results go, with --out DIR. If you meant to give a config, end its name in .yaml."
+            )
         return load_config({"input": _data(arguments)}, changes)
     if len(arguments.source) > 1:
         raise InputError("Give one config, or data. To run a config on other data, add --set input=DATA.")
@@ -140,7 +162,7 @@ def _run(arguments: argparse.Namespace) -> int:
 
 
 def _plan(arguments: argparse.Namespace) -> int:
-    """Estimate the passes, time, memory and disk of a run from a short sample, without running it."""
+    """Estimate the time, memory and disk space of a run from a small sample of its cells."""
     from .pipeline.plan import plan, plan_summary
 
     planned = plan(_config(arguments))
@@ -149,7 +171,7 @@ def _plan(arguments: argparse.Namespace) -> int:
 
 
 def _submit(arguments: argparse.Namespace) -> int:
-    """Send a run to the batch system, as a job that goes back to the queue and resumes at its wall time."""
+    """Submit a run as a cluster job. If it reaches its time limit, it is queued again and continues."""
     from .pipeline.submit import submit
 
     config, file = _config(arguments), Path(arguments.source[0]).expanduser()
@@ -165,7 +187,7 @@ def _submit(arguments: argparse.Namespace) -> int:
 
 
 def _convert(arguments: argparse.Namespace) -> int:
-    """Write any input, or many as one, as a store that is fast to read and checksummed."""
+    """Convert one or more inputs into one zarr store, which is fast to read and has checksums."""
     from .files.conversion import convert
 
     with settings.override(**_given(arguments, _RESOURCES)):
@@ -197,7 +219,7 @@ def _info(arguments: argparse.Namespace) -> int:
 
 
 def _verify(arguments: argparse.Namespace) -> int:
-    """Check every chunk of a store."""
+    """Check that no part of a zarr store is missing or damaged."""
     from .io.verification import verify
 
     with settings.override(**_given(arguments, _RESOURCES)):
@@ -241,6 +263,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
         with stoppable(), ExitStack() as until_done:
+            until_done.enter_context(called_with(flags=set(vars(arguments)), config="set" in arguments))
             if argv is None:
                 _start_process(arguments, until_done)
             return int(arguments.command(arguments))
@@ -251,7 +274,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(stopped, file=sys.stderr)
         return 128 + stopped.signal
     except (OSError, MemoryError) as error:
-        print(f"scdimred: failed: {error or 'out of memory'}", file=sys.stderr)
+        print(f"scdimred: failed: {str(error) or 'out of memory'}", file=sys.stderr)
         return FAILED
     finally:
         if argv is None:

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from ..errors import InputError
+from ..errors import InputError, counted, option
 from ..stats.moments import Groups
 from .lazy.names import columns_on_disk
 from .steps.declaration import Key, hint_for
@@ -13,7 +13,7 @@ from .steps.declaration import Key, hint_for
 def column_of(frame: pd.DataFrame, key: str, where: str = "obs") -> pd.Series:
     """`frame[key]`, or an error that names the step that makes it, or the nearest column."""
     if key in columns_on_disk(frame):
-        raise InputError(f"{where}[{key!r}] was too large to load. Raise sd.settings.memory, or --memory.")
+        raise InputError(f"{where}[{key!r}] was too large to load. Raise the memory budget with {option('memory')}.")
     if key not in frame.columns:
         raise InputError(f"There is no column {key!r} in {where}. {hint_for(Key(where, str(key)), frame.columns)}")
     return frame[key]
@@ -23,7 +23,9 @@ def batches_of(adata: AnnData, key: str) -> tuple[Groups, pd.Index]:
     """A column that gives every cell a batch, and the batches' names."""
     column = column_of(adata.obs, key)
     if missing := int(column.isna().sum()):
-        raise InputError(f"obs[{key!r}] is missing for {missing} cells. Give them a batch, or leave them out.")
+        raise InputError(
+            f"obs[{key!r}] is missing for {counted(missing, 'cell')}. Give every cell a batch, or drop those without."
+        )
     if column.dtype.kind == "f" and (column % 1 != 0).any():
         raise InputError(f"obs[{key!r}] is continuous, so it cannot name batches. Choose another column.")
     batches = pd.Categorical(column).remove_unused_categories()

@@ -10,7 +10,7 @@ from anndata import AnnData
 from ..differential.design import Comparison, Study, Untestable, comparison_of
 from ..engine import budget
 from ..engine.progress import log
-from ..errors import InputError, suggest
+from ..errors import InputError, counted, suggest
 from ..metrics.labels import encode_labels
 from ..stats.grouped import cross_table, crossed
 from ..stats.moments import Groups
@@ -107,8 +107,8 @@ def donor_samples(
     for key, missing in blanks + [(key, _lacks_value(adata, key)) for key in covariates]:
         if missing.any():
             whose = [donor_names[each] for each in np.unique(donors.codes[missing]) if each >= 0]
-            listed = f" They are of {donor} {', '.join(whose[:10])}{', …' * (len(whose) > 10)}." if whose else ""
-            log.warning(f"{missing.sum()} cells have no value in obs[{key!r}], and are left out of the test.{listed}")
+            listed = f" Affected in {donor}: {', '.join(whose[:10])}{', …' * (len(whose) > 10)}." if whose else ""
+            log.warning(f"The test leaves out {counted(missing.sum(), 'cell')} with no value in obs[{key!r}].{listed}")
             complete &= ~missing
     samples, members = crossed([donors, conditions, Groups(complete.astype(np.int8) - 1, 1)])
     present, codes = np.unique(members[:, 1], return_inverse=True)
@@ -129,6 +129,6 @@ def donor_samples(
             reasons.append(str(reason))
     raise InputError(
         f"obs[{condition!r}] cannot be tested across obs[{donor!r}]: {'; '.join(list(dict.fromkeys(reasons))[:5])}. "
-        "Each condition needs several donors, and must vary among samples whose covariates are alike. Add donors, "
-        "or name other columns."
+        "Each condition needs several donors, and the covariates must not give away the condition. Add donors, drop a "
+        "covariate, or name other columns."
     )

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from ..engine.progress import log
-from ..errors import InputError, suggest
+from ..errors import InputError, counted, suggest
 from ..io.combine.gene_alignment import ENSEMBL, ID_COLUMNS, SYMBOL_COLUMNS, without_version
 
 BLANK = ("nan", "NA", "None")  # how tools write a name that is missing
@@ -140,7 +140,10 @@ def find_gene_set(var: pd.DataFrame, names: Iterable[str], optional: str | None 
     if len(absent := wanted[np.array([not genes for genes in found], bool)]):
         if not optional or not any(found):
             raise _absence(var, absent)
-        log.warning(f"{optional}: {len(absent)} genes are not in the data, and are left out: {', '.join(absent[:20])}.")
+        log.warning(
+            f"{optional}: left out {counted(len(absent), 'gene')} that the data does not have: "
+            f"{', '.join(absent[:20])}{', …' * (len(absent) > 20)}."
+        )
     if shared := [(name, genes) for name, genes in zip(wanted, found, strict=True) if len(genes) > 1]:
         also = f" The same holds for {len(shared) - 1} more of the names." if len(shared) > 1 else ""
         log.warning(f"{_ambiguity(var, *shared[0])} All of them are used.{also}")

@@ -9,7 +9,7 @@ import pandas as pd
 from anndata import AnnData
 
 from ..engine.progress import log
-from ..errors import InputError
+from ..errors import InputError, counted
 from ..matrix.matrix import Matrix
 from ..metrics.labels import IgnoreLabels, encode_labels
 from ..selection.splits import Cells, Labels, Splitting
@@ -72,7 +72,9 @@ def donors_of(
         return None, None
     codes, names = _encoded(adata, groups, None, "groups")
     if missing := int((codes[rows] < 0).sum()):
-        raise InputError(f"groups= is missing for {missing} cells. Give them a donor, or leave them out.")
+        raise InputError(
+            f"groups= is missing for {counted(missing, 'cell')}. Give every cell a donor, or drop those without."
+        )
     return _used(codes[rows], names)
 
 
@@ -87,14 +89,16 @@ def labelled(
     classes, names = _used(codes[mask], names)
     n = len(classes.codes)
     if classes.count < 2:
-        raise InputError(f"{described} has {classes.count} class(es) among these cells, and two are needed.")
+        raise InputError(
+            f"{described} has {counted(classes.count, 'class', 'classes')} among these cells, and two are needed."
+        )
     if classes.count > n / 2 and (n > 20 or classes.count == n):
         raise InputError(
             f"{described} has {classes.count} different values in {n} cells, so it holds measurements or names, not "
             "classes. Choose a column of labels, or bin it with pandas.cut."
         )
     if n < adata.n_obs:
-        log.info("Left out %s of %s cells, whose label is missing or ignored.", f"{adata.n_obs - n:,}", adata.n_obs)
+        log.info(f"Left out {adata.n_obs - n:,} of {adata.n_obs:,} cells, whose label is missing or ignored.")
     donors, donor_names = donors_of(adata, groups, mask)
     by_appearance = np.argsort(pd.unique(classes.codes)).astype(np.int32)  # so that renaming classes changes nothing
     record: dict[str, Any] = {"labels": name, "classes": np.array([str(each) for each in names], object)}
@@ -118,7 +122,7 @@ def donor_column(adata: AnnData, labels: str, mask: np.ndarray, classes: np.ndar
 def refuse_split_donors(adata: AnnData, found: Labelled, groups: Column | bool | None) -> None:
     if groups is None and (name := donor_column(adata, found.record["labels"], found.mask, found.cells.classes.codes)):
         raise InputError(
-            f"The labels are constant within each group of obs[{name!r}], so a split by cell would only test whether "
-            f"a donor can be recognised. Pass groups={name!r} (in a config, donor: {name}), or groups=False if its "
-            "groups are not donors."
+            f"The labels are constant within each group of obs[{name!r}], so a classifier could score well by "
+            f"recognising the donor alone. Pass groups={name!r} (in a config, donor: {name}) to hold out whole donors, "
+            "or groups=False if its groups are not donors."
         )

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from ..errors import InputError, check_choice
+from ..errors import InputError, check_choice, option
 from ..io.formats.features import FEATURE_TYPES, GENE_EXPRESSION
 
 PEAKS, ANTIBODIES = "Peaks", "Antibody Capture"
@@ -75,7 +75,6 @@ def require_one_modality(var: pd.DataFrame, step: str) -> None:
     types = feature_types(var)
     if len(set(types).intersection(MODALITIES)) > 1:
         raise InputError(
-            f"{step} cannot normalise {listed(types)} together. Keep one type, as with "
-            f"sd.read(path or AnnData, feature_types={main_modality(types)!r}), or `feature_types:` in a config. "
-            "To keep antibodies in obsm, run pp.clr before that."
+            f"{step} cannot normalise {listed(types)} together. Keep one type with "
+            f"{option('feature_types', main_modality(types))}. To keep antibodies in obsm, run pp.clr before that."
         )

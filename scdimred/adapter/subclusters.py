@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from ..errors import InputError
+from ..errors import InputError, counted
 from .annotations import column_of
 from .lazy.names import cell_names, names_on_disk
 
@@ -17,8 +17,9 @@ def _rows_in(whole: AnnData, part: AnnData) -> np.ndarray:
     rows = whole.obs_names.get_indexer(part.obs_names.astype(str) if is_mixed else part.obs_names)
     if len(missing := np.flatnonzero(rows < 0)):
         raise InputError(
-            f"{len(missing):,} cells of the subset are not in the whole, such as {cell_names(part, missing[:1])[0]!r}. "
-            "Pass the whole first, and then the subset, with the names that its cells had there."
+            f"The whole lacks {counted(len(missing), 'cell')} of the subset, such as "
+            f"{cell_names(part, missing[:1])[0]!r}. Pass the whole first, and then the subset, with the names that its "
+            "cells had there."
         )
     return rows
 

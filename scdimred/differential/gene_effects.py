@@ -3,6 +3,7 @@
 import numpy as np
 
 from ..engine.threads import spans
+from ..errors import counted
 from .design import Comparison, Untestable
 from .quasi_likelihood import CHUNK_ENTRIES, Effects, condition_effects
 
@@ -48,7 +49,7 @@ def gene_effects(sums: np.ndarray, comparison: Comparison) -> tuple[np.ndarray, 
     """Test the genes of samples × genes. Return those tested, their mean counts in a sample, and the effects."""
     genes = _expressed(sums, comparison)
     if len(genes) < MIN_GENES:
-        raise Untestable(f"{len(genes)} genes have enough counts, and {MIN_GENES} are needed")
+        raise Untestable(f"only {counted(len(genes), 'gene')} had enough counts, and {MIN_GENES} are needed")
     counts = sums.T[np.ix_(genes, comparison.rows)]
     effects = condition_effects(counts, sample_sizes(counts, comparison.treated), comparison)
     return genes, counts.mean(axis=1, dtype=np.float64), effects

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ..errors import InputError
+from ..errors import InputError, option
 from . import budget
 from .settings import settings
 
@@ -30,8 +30,8 @@ def require_scratch(n_bytes: float) -> None:
             raise OSError("it cannot be written")
     except OSError as error:
         raise InputError(
-            f"Cannot put {budget.format_size(n_bytes)} in the scratch folder {settings.scratch}: {error}. "
-            "Point sd.settings.scratch, or compute.scratch, at another disk."
+            f"Cannot put {budget.format_size(n_bytes)} in the scratch folder {settings.scratch}: {error}. Choose a "
+            f"folder on another disk with {option('scratch')}."
         ) from error
 
 

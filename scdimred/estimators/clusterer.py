@@ -78,7 +78,10 @@ class Leiden(ClusterMixin, MatrixEstimator):
         _, matrix = self._read(X, reset=True, min_cells=2)
         self._seed, self._k = seed_from(self.random_state), min(self.n_neighbors, matrix.shape[0]) - 1
         if self.n_neighbors > matrix.shape[0]:
-            warnings.warn(f"n_neighbors={self.n_neighbors} was lowered to the {matrix.shape[0]} samples.", stacklevel=2)
+            warnings.warn(
+                f"n_neighbors={self.n_neighbors} was lowered to {matrix.shape[0]}, the number of samples in X.",
+                stacklevel=2,
+            )
         reduces = matrix.shape[1] > WIDEST_EMBEDDING if self.n_pcs is None else self.n_pcs > 0
         self._pca = PCA(self.n_pcs, seed=self._seed) if reduces else None
         with renaming(n_comps="n_pcs"):

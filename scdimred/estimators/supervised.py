@@ -11,7 +11,7 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import column_or_1d
 
 from ..adapter.records.selections import GENE_LISTS, named_genes
-from ..errors import InputError, check_choice, check_count
+from ..errors import InputError, check_choice, check_count, counted
 from ..matrix.matrix import Matrix
 from ..selection.classifiers.models import RIDGE, Classifier, Priors
 from ..selection.options import DEFAULT_SIZE, WRAPPERS, SelectionOptions
@@ -57,7 +57,7 @@ def _one_each(name: str, values: Any, n_cells: int) -> Labels:
     if len(column) != n_cells:
         raise InputError(f"X has {n_cells} samples, but {name} has {len(column)}. Give one value for each sample.")
     if missing := int(pd.isna(column).sum()):
-        raise InputError(f"{name} is NaN or None for {missing} samples. Leave those out of X and {name}.")
+        raise InputError(f"{name} is NaN or None for {counted(missing, 'sample')}. Drop such rows from X and {name}.")
     return column
 
 

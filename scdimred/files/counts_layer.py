@@ -10,7 +10,7 @@ from ..adapter.values.counts import choose_counts
 from ..adapter.values.expression import SPLICING_LAYER
 from ..adapter.values.held import DECLARABLE, held_in, write_note
 from ..adapter.values.notes import Element, add_note, recorded_kinds
-from ..errors import InputError
+from ..errors import InputError, option
 from ..io.dataset import Dataset, names_fit
 from ..matrix.matrix import Matrix
 from ..matrix.source import array_source
@@ -101,13 +101,14 @@ def find_counts_layer(dataset: Dataset, layer: str | None) -> str | None:
     if doubtful:
         raise InputError(
             f"It is unclear where the counts of {dataset.name} are: {listed}. A layer may hold corrected or ambient "
-            "counts, so name the right one with `layer:` (--layer), or say what X holds with `values:` (--values)."
+            f"counts, so name the right one with {option('layer')}, or say what X holds with {option('values')}."
         )
     held = found.get(layer)
     if held and held.known_by in ("record", "mark") and (held.kind in DECLARABLE or held.is_new_kind):
         return layer
-    choose = " Choose another matrix with `layer:` (--layer)." if len(dataset.matrices()) > 1 else ""
+    choose = f" Or choose another matrix with {option('layer')}." if len(dataset.matrices()) > 1 else ""
     raise InputError(
-        f"No counts were found in {dataset.name}: {listed}. Say what it holds with `values:` (--values): log for "
-        "logged values, normalized, counts for fractional counts, or continuous for scaled values and ratios." + choose
+        f"No counts were found in {dataset.name}: {listed}. Say what it holds with {option('values')}: log for logged "
+        "values, normalized for normalised ones, counts for fractional counts, or continuous for scaled values and "
+        "ratios." + choose
     )

@@ -19,7 +19,7 @@ from ..adapter.values.held import write_note
 from ..adapter.values.notes import Element
 from ..adapter.witnesses import cell_ids
 from ..engine.progress import log
-from ..errors import InputError
+from ..errors import InputError, option
 from ..io.write.atomic import PathLike, check_output
 from ..io.write.elements import Streamed
 from ..io.write.matrix_writer import write_matrix
@@ -86,8 +86,8 @@ def _values(adata: AnnData) -> tuple[AllGenes, Matrix | None]:
     """Return what becomes X, and the counts if there are any. `uns["log1p"]` is made to agree with that X."""
     if adata.X is None:
         raise InputError(
-            "There is no X to export. If this is a result whose input has moved, name the input with "
-            "sd.read(result, input=...), or --input."
+            "There is no X to export. If this is a result whose input has moved, say where the input is with "
+            f"{option('input')}."
         )
     counts = counts_of_all_genes(adata)
     if logged := logged_of_all_genes(adata, counts):
@@ -95,7 +95,7 @@ def _values(adata: AnnData) -> tuple[AllGenes, Matrix | None]:
         adata.uns["log1p"] = {"base": base}
     else:
         found = unscaled(adata)
-        log.warning(f"X holds {found.held}, and is exported as that.")
+        log.warning(f"No logged values or counts were found, so X is exported as it is. It holds {found.held}.")
         x = AllGenes(found.matrix, adata.var, np.arange(adata.n_vars))
     if counts is None:
         log.warning("No counts were found in X, layers['counts'] or raw, so the export has none.")

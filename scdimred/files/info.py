@@ -8,6 +8,7 @@ from ..io.dataset import FormatOptions
 from ..io.discover.samples import Sample, locate, size_of
 from ..io.outline import MatrixOutline, Outline, describe_values
 from ..io.readers import outline_sample
+from ..qc.damage import row_noun
 
 LARGEST_ARCHIVE = 10**8  # bytes that are unpacked to look inside
 MOST_LISTED = 20
@@ -28,7 +29,7 @@ def _matrix(matrix: MatrixOutline) -> str:
     parts = [matrix.layout]
     if matrix.shape:
         n_cells, n_genes = matrix.shape
-        parts.insert(0, f"{n_cells:,} cells × {n_genes:,} genes")
+        parts.insert(0, f"{n_cells:,} {row_noun(n_cells)} × {n_genes:,} genes")
         if matrix.n_entries is not None:
             parts.append(f"{matrix.n_entries:,} non-zeros, density {matrix.n_entries / max(n_cells * n_genes, 1):.2%}")
     if matrix.first_values is not None and matrix.first_values.any():

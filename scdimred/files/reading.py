@@ -17,7 +17,7 @@ from ..adapter.subsetting import keep
 from ..adapter.values.held import DECLARABLE, held_in
 from ..adapter.values.matrices import element_of
 from ..engine.progress import log, progress_log
-from ..errors import InputError, check_choice
+from ..errors import InputError, check_choice, option
 from ..io.combine.concat import JOINS, SampleSheet, join
 from ..io.combine.obs_table import with_labels
 from ..io.dataset import Dataset, FormatOptions, names_fit
@@ -106,7 +106,7 @@ def read_counts(
     if options.get("feature_types") is None:
         _keep_main_modality(adata)
     if values is not None and (held := held_in(element_of(adata))).kind != values:
-        raise InputError(f"values: {values} cannot be, since X holds {held}. Correct it, or leave it out.")
+        raise InputError(f"values={values!r} does not fit the data, since X holds {held}. Correct it, or leave it out.")
     return adata
 
 
@@ -121,7 +121,7 @@ def read_without_input(path: PathLike) -> AnnData:
 def _keep_main_modality(adata: AnnData) -> None:
     kept = (types := feature_types(adata.var)) == main_modality(types)
     if kept.any() and not kept.all():
-        log.info(f"Left out {listed(types[~kept])}; choose others with `feature_types:`.")
+        log.info(f"Left out {listed(types[~kept])}. To analyse another type, use {option('feature_types')}.")
         keep(adata, genes=kept)
 
 
@@ -209,8 +209,8 @@ def _declare_jointly(joined: Dataset, datasets: list[Dataset]) -> None:
     if len(kinds) > 1:
         (kind, one), (other_kind, other), *_ = kinds.items()
         raise InputError(
-            f"{one.name} is recorded as {kind}, and {other.name} as {other_kind}. Choose alike matrices with layer=, "
-            "or say what they all hold with values=."
+            f"{one.name} is recorded as {kind}, and {other.name} as {other_kind}, so they cannot be joined. Choose "
+            f"matrices of one kind with {option('layer')}, or say what they all hold with {option('values')}."
         )
     if held.kind == "log":
         joined.uns["log1p"] = {"base": None if held.base == np.e else held.base}

@@ -14,7 +14,7 @@ from .. import preprocessing  # noqa: F401 (registers every transform that a res
 from ..adapter.lazy.input_record import InputRecord, Reading, has_same_files
 from ..adapter.lazy.provenance import lazy_matrices, provenance_of
 from ..engine.progress import log
-from ..errors import InputError
+from ..errors import InputError, option
 from ..io.dataset import Dataset
 from ..io.formats.table_fields import UnclearColumnsError
 from ..io.moved_inputs import moved_with
@@ -140,7 +140,9 @@ def _opened(
             matrices = _matrices_at(source, record, shapes, read)
         except (InputError, OSError) as error:
             if given is not None:
-                raise InputError(f"input= cannot be attached to {name}: {error}. Name an unchanged copy.") from error
+                raise InputError(
+                    f"That input cannot be attached to {name}: {error}. Name an unchanged copy."
+                ) from error
             problems.append(str(error).rstrip("."))
             continue
         if lost := [element for element in shapes if element not in matrices]:
@@ -148,7 +150,7 @@ def _opened(
         return matrices
     log.warning(
         f"{name} opens without the matrices of its input: {'; '.join(problems)}. To attach them, name an unchanged "
-        "copy with sd.read(result, input=...)."
+        f"copy with {option('input')}."
     )
     return {}
 

@@ -161,14 +161,16 @@ def save(result: AnnData) -> None:
     origin = origin_of(result) if isinstance(result, AnnData) else None
     if origin is None or (state := origin.stored) is None:
         raise InputError(
-            "sd.save takes what sd.run returned, or a result.zarr in a folder that sd.read opened with no other "
-            f"argument than input=. This is neither. {_WRITE_ANEW}"
+            "sd.save updates the result.zarr of a run, so it takes what sd.run returned, or what sd.read opened from "
+            f"a local result.zarr with no argument but input=. This is neither. {_WRITE_ANEW}"
         )
     recover(path := Path(state["path"]))
     _revision_to_build_on(state, {})
     _check_axes(result, state)
     if changed := sorted({name for name, _ in _matrix_names(result).items() ^ state["matrices"].items()}):
-        log.warning(f"sd.save leaves {' and '.join(changed)} as the run made them. sd.write saves changed matrices.")
+        log.warning(
+            f"sd.save does not save changes to {' and '.join(changed)}. To save changed matrices, use sd.write."
+        )
     retire_outdated(current := shallow_copy(result))
     digests = {key: digest_of(value) for key, value in _entries(current).items()}
     if list(digests.items()) == list(state["entries"].items()):

@@ -15,7 +15,7 @@ from ..adapter.values.matrices import element_of, embedding_of
 from ..adapter.values.notes import Element
 from ..engine import budget
 from ..engine.progress import log
-from ..errors import InputError
+from ..errors import InputError, counted
 from ..matrix.matrix import Matrix
 from ..matrix.source import array_source
 from ..metrics.labels import encode_labels
@@ -31,7 +31,7 @@ def _groups(adata: AnnData, by: list[str], mask: np.ndarray | str | None) -> tup
     encoded = [encode_labels(column_of(adata.obs, key), ignore_labels=None) for key in by]
     columns = [Groups(codes, len(names)) for codes, names in encoded]
     if missing := int(np.logical_or.reduce([column.codes < 0 for column in columns]).sum()):
-        log.info(f"{missing} cells have no value in {' or '.join(map(repr, by))}, and are left out.")
+        log.info(f"Left out {counted(missing, 'cell')} with no value in {' or '.join(map(repr, by))}.")
     if mask is not None:
         mask = np.asarray(column_of(adata.obs, mask) if isinstance(mask, str) else mask)
         if mask.dtype != bool or mask.shape != (adata.n_obs,):

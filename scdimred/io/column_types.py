@@ -38,8 +38,8 @@ def _numbers(texts: pd.Series, where: str, decimal_commas: bool) -> np.ndarray |
         # 1.250 beside 800 suggests thousands: decimals would be written 1.25, or 800.000.
         if grouped and (mark == "," or decimal_commas or (not marked.all() and texts[marked].str.endswith("0").any())):
             raise InputError(
-                f"{where} holds {texts[marked].iloc[0]!r}, where the mark may stand for thousands or for decimals. "
-                "Save it with decimal points and no thousands separators."
+                f"{where} holds {texts[marked].iloc[0]!r}, where the comma or point may stand for thousands or for "
+                "decimals. Save it with decimal points and no thousands separators."
             )
         return pd.to_numeric(texts.str.replace(",", ".")).to_numpy()
     return None

@@ -9,7 +9,7 @@ import pandas as pd
 
 from ..engine import budget
 from ..engine.progress import log
-from ..errors import InputError, check_choice, suggest
+from ..errors import InputError, check_choice, option, suggest
 
 Column: TypeAlias = np.ndarray | pd.api.extensions.ExtensionArray  # the values of one column of obs or var
 
@@ -81,7 +81,7 @@ class Dataset:
     def check_layer(self, layer: str | None) -> None:
         others = [name for name in self.matrices() if name is not None]
         if layer is None and self.X is None:
-            remedy = f" Choose one with layer=. {suggest('', others)}" if others else ""
+            remedy = f" Name a layer with {option('layer')}. {suggest('', others)}" if others else ""
             raise InputError(f"{self.name} has no expression matrix: X is absent.{remedy}")
         if layer is not None and layer not in others:
             raise InputError(f"{self.name} has no layer {layer!r}. {suggest(layer, others)}")

@@ -76,8 +76,7 @@ def contingency(true: Labels, predicted: Labels, ignore_labels: IgnoreLabels = I
     n_left_out = len(rows) - int(counts.sum())
     if n_left_out == len(rows):
         raise InputError(
-            f"None of the {len(rows)} cells has both a true and a predicted label. "
-            f"Check the columns, and ignore_labels={ignore_labels!r}."
+            f"No cell has both a true and a predicted label. Check the columns, and ignore_labels={ignore_labels!r}."
         )
     if n_left_out:
         log.info("Left out %s of %s cells, whose label is missing or ignored.", f"{n_left_out:,}", f"{len(rows):,}")

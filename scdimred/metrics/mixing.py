@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 import pandas as pd
 
-from ..errors import InputError
+from ..errors import InputError, counted
 from ..graph.knn import nearest_neighbors
 from ..graph.points import Points
 from ..matrix.row_arrays import Embedding
@@ -71,7 +71,9 @@ def _mixing_by_cell(
     if len(codes) != len(points):
         raise InputError(f"The embedding has {len(points)} cells and batches has {len(codes)}. Give the same cells.")
     if missing := int((codes < 0).sum()):
-        raise InputError(f"The batch is missing for {missing} cells. Give them a batch, or leave them out.")
+        raise InputError(
+            f"The batch is missing for {counted(missing, 'cell')}. Give every cell a batch, or drop those without."
+        )
     rows = points.draw(n_cells, np.random.default_rng(seed))
     codes, n = codes[rows], len(rows)
     sizes = np.bincount(codes)

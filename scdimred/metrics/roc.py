@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..errors import InputError
+from ..errors import InputError, counted
 from .classification import class_number
 from .labels import IGNORED, IgnoreLabels, encode_labels
 
@@ -54,7 +54,7 @@ def roc_auc(true: Any, scores: Any, positive: object = None, ignore_labels: Igno
     present, labels = np.unique(codes[labelled], return_inverse=True)
     names = names[present]
     if len(names) < 2:
-        raise InputError(f"true has {len(names)} class(es), and the ROC AUC needs two.")
+        raise InputError(f"true has {counted(len(names), 'class', 'classes')}, and the ROC AUC needs two.")
     if isinstance(scores, pd.DataFrame):
         values = values[:, [class_number(name, scores.columns, "true") for name in names]]
     if values.shape not in ((len(codes),), (len(codes), len(names))) or np.isnan(values[labelled]).any():

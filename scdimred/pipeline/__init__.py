@@ -4,6 +4,8 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from ..errors import called_with
+
 if TYPE_CHECKING:
     import pandas as pd
     from anndata import AnnData
@@ -33,10 +35,11 @@ def run(config: str | os.PathLike[str] | Mapping[str, Any]) -> "AnnData | pd.Dat
     from .runs.runner import run_single
     from .sweep import run_sweep
 
-    loaded = load_config(config)
-    if loaded.sweep:
-        return run_sweep(loaded)
-    _, result = run_single(loaded)
+    with called_with(config=True):
+        loaded = load_config(config)
+        if loaded.sweep:
+            return run_sweep(loaded)
+        _, result = run_single(loaded)
     if result is None:
         return read(loaded.output / RESULT)
     if stored := result_at(loaded.output / RESULT):

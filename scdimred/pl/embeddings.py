@@ -24,7 +24,7 @@ from ..adapter.values.matrices import embedding_of, matrix_of
 from ..drawing.charts import literal
 from ..drawing.colors import MISSING
 from ..drawing.raster import Channels, View, balanced_sample, category_channels, dot_width, label_places, picture
-from ..errors import InputError, check_choice
+from ..errors import InputError, check_choice, counted
 from ..matrix.scan import load_dense
 from ..stats.moments import Groups
 from .figures import Save, finish, legend_beside, legend_inches
@@ -215,12 +215,17 @@ def embedding(
     points = embedding_of(adata, basis if basis in adata.obsm or basis.startswith("X_") else f"X_{basis}")
     dimensions = list(dimensions or range(int(projection[0])))
     if len(dimensions) != int(projection[0]) or not all(0 <= each < points.shape[1] for each in dimensions):
-        raise InputError(f"{basis} has {points.shape[1]} dimensions, so {dimensions} cannot be drawn in {projection}.")
+        raise InputError(
+            f"{basis} has {counted(points.shape[1], 'dimension')}, so {dimensions} cannot be drawn in {projection}. "
+            "dimensions= counts from 0."
+        )
     keys = [color] if color is None or isinstance(color, str) else list(color)
     splits = _splits(adata, split_by)
     n_panels = len(keys) * len(splits)
     if ax is not None and (n_panels > 1 or (ax.name == "3d") != (projection == "3d")):
-        raise InputError(f"ax= takes one panel, and must be axes for a {projection} plot.")
+        raise InputError(
+            f"With ax=, only one panel can be drawn, and it must be axes for a {projection} plot. Leave out ax=."
+        )
 
     numbers, symbols = {}, dict[str | None, str]()
     if genes := [key for key in keys if key is not None and key not in adata.obs]:

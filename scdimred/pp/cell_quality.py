@@ -10,9 +10,9 @@ from ..adapter.subsetting import EMPTY_DROPLETS, FILTER_RECORDS, apply_filter, f
 from ..adapter.values.depth import counts_for_cell_totals
 from ..adapter.values.held import require_counts
 from ..engine.progress import log
-from ..errors import InputError
+from ..errors import InputError, counted
 from ..qc.by_sample import rows_by_sample
-from ..qc.damage import LOWEST_LIMIT, find_damage, outliers
+from ..qc.damage import LOWEST_LIMIT, find_damage, outliers, row_noun
 from ..qc.droplets import ambient_counts, called_cells
 from ..qc.measures import barcode_ranks
 from ..stats.composition import Composition
@@ -41,7 +41,7 @@ def call_cells(adata: AnnData, batch_key: str | None = None, *, lower: float | N
         The false discovery rate among the cells below the knee.
     """
     if not 0 <= fdr < 1 or (lower is not None and not lower > 0):
-        raise InputError(f"fdr={fdr} must lie in 0 to 1, and lower={lower} must be above 0.")
+        raise InputError(f"fdr={fdr} must lie between 0 and 1, and lower={lower} must be above 0.")
     groups, names = samples_of(adata, key := sample_key(adata, batch_key))
     counts = counts_for_cell_totals(adata, "call_cells")
     totals, samples = cell_totals(counts.matrix).total, rows_by_sample(groups)
@@ -69,9 +69,12 @@ def call_cells(adata: AnnData, batch_key: str | None = None, *, lower: float | N
     if not is_cell.any():
         raise InputError("No barcode differs from the empty droplets. Check the input, or give a smaller lower=.")
     table = pd.DataFrame(records).astype({"sample": object})
-    log.info(f"Kept {table['cells'].sum():,} cells of the {table['barcodes'].sum():,} barcodes of unfiltered samples.")
+    log.info(
+        f"Kept {counted(table['cells'].sum(), 'cell')} of the {table['barcodes'].sum():,} barcodes of unfiltered "
+        "samples."
+    )
     if failed := table["sample"][table["cells"] == 0].tolist():
-        log.warning(f"No cell was found in {key} {', '.join(failed)}.")
+        log.warning(f"No cell was found in {key} {', '.join(failed)}: every barcode looks empty, and is dropped.")
     curves = pd.concat(ranks, ignore_index=True).astype({"sample": object})
     adata.uns["call_cells"] = {"samples": table, "ranks": curves, "batch_key": key or "", "fdr": fdr}
     adata.varm["ambient"] = np.column_stack([each.profile for each in called])
@@ -128,8 +131,13 @@ def filter_damaged(adata: AnnData, batch_key: str | None = None) -> None:
         raise InputError("filter_damaged needs at least one cell.")
     groups, names = samples_of(adata, key := sample_key(adata, batch_key))
     totals, detected, mitochondrial = _totals(adata)
-    if mitochondrial is None:
-        log.warning("No mitochondrial gene was found, so damaged cells stay. If there are any, mark them in var['mt'].")
+    if row_noun(adata.n_obs, totals) == "samples":
+        log.info('By their total counts, these are bulk samples. Wherever a result says "cells", read "samples".')
+    elif mitochondrial is None:
+        log.warning(
+            "No mitochondrial gene was found, so damaged cells cannot be detected. If the data has such genes, mark "
+            "them in var['mt']."
+        )
     damaged, records = np.zeros(adata.n_obs, bool), []
     for name, rows in zip(names, rows_by_sample(groups), strict=True):
         own = np.full(len(rows), np.nan) if mitochondrial is None else mitochondrial[rows]
@@ -150,8 +158,11 @@ def filter_damaged(adata: AnnData, batch_key: str | None = None) -> None:
     table = pd.DataFrame(records)
     table = table.assign(outlier=_outlying(table)).astype({"sample": object, "outlier": object})
     if worse := [f"{row.sample} ({row.outlier})" for row in table.itertuples() if row.outlier]:
-        log.warning(f"Much worse than the other samples, and kept: {key} {'; '.join(worse)}.")
+        log.warning(
+            f"These samples are much worse than the others, but were kept: {key} {'; '.join(worse)}. To drop one, use "
+            "pp.subset."
+        )
     adata.uns["filter_damaged"] = {"samples": table, "batch_key": key or "", "mitochondrial": mitochondrial is not None}
     if damaged.any():
-        log.info(f"Dropped {damaged.sum():,} damaged cells of {adata.n_obs:,}.")
+        log.info(f"Dropped {counted(damaged.sum(), 'damaged cell')} of {adata.n_obs:,}.")
         apply_filter(adata, [filter_entries("obs", "damaged cells", ~damaged, NO_LIMITS)], cells=~damaged)

@@ -25,10 +25,14 @@ from ..stats.moments import Groups
 def _report_unscored(method: str, batch_key: str | None, samples: Collection[str], scored: Collection[str]) -> None:
     if not scored:
         raise InputError(
-            f"{method} needs a sample of {SMALLEST_SAMPLE} cells that differ. Check the data and batch_key."
+            f"{method} needs a sample of {SMALLEST_SAMPLE} or more cells that are not identical. Check the data and "
+            "batch_key."
         )
     if skipped := [name for name in samples if name not in scored]:
-        log.warning(f"Not scored, for want of {SMALLEST_SAMPLE} cells that differ: {batch_key} {', '.join(skipped)}.")
+        log.warning(
+            f"Samples with under {SMALLEST_SAMPLE} usable cells are not scored for doublets: {batch_key} "
+            f"{', '.join(skipped)}."
+        )
 
 
 @step(needs=["obs/{batch_key}"], makes=["obs/doublet_score", "obs/predicted_doublet", "uns/doublets"])
@@ -52,7 +56,7 @@ def doublets(
         Seed of the artificial doublets and of the training.
     """
     if expected_rate is not None and not 0 <= expected_rate < 1:
-        raise InputError(f"expected_rate={expected_rate} must lie in 0 to 1.")
+        raise InputError(f"expected_rate={expected_rate} must lie between 0 and 1.")
     samples, names = samples_of(adata, key := sample_key(adata, batch_key))
     counts = counts_of(adata, "doublets")
     require_counts(counts, "doublets")
@@ -114,7 +118,9 @@ def scrublet(
         Seed of the simulation.
     """
     if not (0 < expected_doublet_rate < 1 and 0 < sim_doublet_ratio <= 20 and 0 <= (threshold or 0) <= 1):
-        raise InputError("expected_doublet_rate and threshold must lie in 0 to 1, and sim_doublet_ratio in 0 to 20.")
+        raise InputError(
+            "expected_doublet_rate and threshold must lie between 0 and 1, and sim_doublet_ratio between 0 and 20."
+        )
     if n_prin_comps < 1 or (n_neighbors is not None and n_neighbors < 1):
         raise InputError(f"n_prin_comps={n_prin_comps} and n_neighbors={n_neighbors} must be 1 or more.")
     adata = adata.copy() if copy else adata

@@ -81,7 +81,7 @@ def harmony_integrate(
     if not (SMALLEST_SIGMA <= sigma < np.inf and alpha > 0 and max_iter_harmony >= 1):
         raise InputError(f"Harmony needs sigma ≥ {SMALLEST_SIGMA}, alpha > 0 and max_iter_harmony ≥ 1.")
     if nclust is not None and not 1 <= nclust <= adata.n_obs:
-        raise InputError(f"nclust={nclust!r} must lie between 1 and the {adata.n_obs} cells.")
+        raise InputError(f"nclust={nclust!r} must lie between 1 and the number of cells, {adata.n_obs}.")
     columns = [batches_of(adata, each)[0] for each in keys]
     for each, column in zip(keys, columns, strict=True):
         if column.count > max(adata.n_obs // 2, 1):
@@ -112,8 +112,9 @@ def harmony_integrate(
         record = {"tried": tried, "aligned": kept.aligned, "n_own_cells": kept.n_own_cells}
         if kept.mixing < POORLY_MIXED:
             log.warning(
-                f"The batches of {', '.join(keys)} still lie apart after Harmony: their mixing is {kept.mixing:.2f}, "
-                f"and theta up to {tried['theta'][-1]:g} did no better. They may hold different cell types."
+                f"The batches of {', '.join(keys)} still lie apart after Harmony: their mixing is {kept.mixing:.2f} (0 "
+                f"is apart, 1 fully mixed), and theta up to {tried['theta'][-1]:g} did no better. They may hold "
+                "different cell types."
             )
     else:
         found = correct(points, theta)

@@ -10,6 +10,7 @@ from ..adapter.steps.decorator import step
 from ..adapter.values.held import checked_counts
 from ..adapter.values.matrices import array_like, element_of, obsm_element, set_matrix, set_obsm
 from ..engine.progress import log
+from ..errors import counted
 from ..matrix.matrix import Matrix
 from ..preprocessing.log_ratios import AXES, FLAVORS, CenteredLogRatio, LogRatio
 from ..preprocessing.pearson import PearsonModel, PearsonResiduals
@@ -162,7 +163,7 @@ def clr(
         key = key_added or ANTIBODIES_KEY
         set_obsm(adata, key, element._replace(matrix=matrix), like=_array_of(adata, layer, obsm))
         adata.uns[key] = record | {"features": element.var.index.to_numpy(object)}
-        log.info(f"The log ratios of {matrix.shape[1]} antibodies are in obsm[{key!r}].")
+        log.info(f"The log ratios of {counted(matrix.shape[1], 'antibody', 'antibodies')} are in obsm[{key!r}].")
     else:
         _replace_keeping_counts(adata, matrix, layer)
         adata.uns["clr"] = record

@@ -20,7 +20,7 @@ from ..decomposition.pca import DEFAULT_COMPONENTS, MOST_GENES_FOR_COVARIANCE, P
 from ..engine.progress import log
 from ..engine.scratch import allocate
 from ..engine.settings import settings
-from ..errors import InputError, check_choice
+from ..errors import InputError, check_choice, counted
 from ..files.reading import read
 from ..matrix.source import PARTITION_ROWS
 from ..stats.gram import Scatter, scatter_bytes
@@ -116,9 +116,13 @@ def pca(
     check_choice("dtype", np.dtype(dtype).name, ("float32", "float64"))
     incremental = chunked or state is not None or svd_solver == "incremental"
     if incremental and svd_solver not in (None, "auto", "incremental"):
-        raise InputError(f"chunked= and state= mean svd_solver='incremental', not {svd_solver!r}.")
+        raise InputError(
+            f"chunked= and state= need svd_solver='incremental', not {svd_solver!r}. Leave out svd_solver."
+        )
     if max_value is not None and (not scale or incremental):
-        raise InputError("max_value needs scale=True, and a solver other than 'incremental': clipping is not additive.")
+        raise InputError(
+            "max_value needs scale=True, and cannot be used with chunked=, state= or svd_solver='incremental'."
+        )
     adata = data.copy() if copy else data
     if mask_var is True:
         wanted = "highly_variable" in adata.var if use_highly_variable is None else use_highly_variable
@@ -130,7 +134,9 @@ def pca(
         opened = [each if isinstance(each, AnnData | Mapping) else read(each) for each in sources]
         earlier, genes = stored_states(opened, adata, layer)
     if not len(genes) or not adata.n_obs:
-        raise InputError(f"PCA got {adata.n_obs} cells and {len(genes)} genes. Check the filters and mask_var.")
+        raise InputError(
+            f"PCA got {counted(adata.n_obs, 'cell')} and {counted(len(genes), 'gene')}. Check the filters and mask_var."
+        )
 
     matrix = matrix_of(adata, layer).take(genes=genes)
     width = n_comps if isinstance(n_comps, int) and n_comps > 0 else DEFAULT_COMPONENTS
@@ -146,7 +152,8 @@ def pca(
     if max_depth_correlation is not None:
         for number in np.flatnonzero(np.abs(fitted.depth_correlation_) > max_depth_correlation):
             log.info(
-                f"Dropped component {number + 1}, which follows depth (r = {fitted.depth_correlation_[number]:.2f})."
+                f"Dropped component {number + 1}, which follows sequencing depth (r = "
+                f"{fitted.depth_correlation_[number]:.2f})."
             )
     store_pca(adata, fitted, genes, layer, mask_var, key_added)
     return adata if copy else None

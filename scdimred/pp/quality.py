@@ -88,7 +88,7 @@ def calculate_qc_metrics(
     sets = gene_sets(genes_of, qc_vars)
     tops = sorted(top for top in percent_top or () if percent_top is not USUAL_TOPS or top <= matrix.shape[1])
     if tops and not 0 < tops[0] <= tops[-1] <= matrix.shape[1]:
-        raise InputError(f"percent_top={percent_top} must lie between 1 and the {matrix.shape[1]} genes.")
+        raise InputError(f"percent_top={percent_top} must lie between 1 and the number of genes, {matrix.shape[1]}.")
     parts = survey(matrix, Limits("detected", MIN_GENES), Composition(list(sets.values()), tops), guessed=True)
     if not as_it_is:
         require_counts(element, "calculate_qc_metrics")

@@ -9,7 +9,7 @@ from ..adapter.annotations import batches_of, column_of
 from ..adapter.steps.decorator import step
 from ..adapter.values.held import held_in, kinds_except
 from ..adapter.values.matrices import element_of, set_matrix
-from ..errors import InputError
+from ..errors import InputError, counted
 from ..preprocessing.regression import residuals
 from ..stats.moments import Groups
 
@@ -41,11 +41,15 @@ def regress_out(
     keys = [keys] if isinstance(keys, str) else list(keys)
     numbers = {key: column for key in keys if (column := column_of(adata.obs, key)).dtype.kind in "biuf"}
     if len(categorical := [key for key in keys if key not in numbers]) > 1 or not keys or not adata.n_obs:
-        raise InputError(f"There must be cells, and keys={keys} must name columns, at most one of categories.")
+        raise InputError(
+            f"regress_out needs cells, and keys={keys} must name one or more columns of obs, at most one of categories."
+        )
     columns = [column.to_numpy(np.float64, na_value=np.nan) for column in numbers.values()]
     for key, values in zip(numbers, columns, strict=True):
         if missing := np.count_nonzero(~np.isfinite(values)):
-            raise InputError(f"obs[{key!r}] is missing or infinite for {missing} cells. Leave them out.")
+            raise InputError(
+                f"obs[{key!r}] is missing or infinite for {counted(missing, 'cell')}. Drop such cells first."
+            )
     groups = batches_of(adata, categorical[0])[0] if categorical else Groups(np.zeros(adata.n_obs, np.int8), 1)
     adata = adata.copy() if copy else adata
     held = held_in(element := element_of(adata, layer))

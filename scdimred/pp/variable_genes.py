@@ -11,7 +11,7 @@ from ..adapter.subsetting import keep
 from ..adapter.values.expression import counts_of
 from ..adapter.values.held import checked_counts, kinds_except, require_logged
 from ..adapter.values.matrices import element_of
-from ..errors import InputError
+from ..errors import InputError, counted
 from ..selection.variable_genes import OF_COUNTS, Cutoffs, VariableGenes
 from ..stats.moments import Groups
 
@@ -29,8 +29,8 @@ def _voting_batches(adata: AnnData, key: str, flavor: str, min_batch_size: int) 
         raise InputError(f"No batch of obs[{key!r}] has min_batch_size={min_batch_size} cells. Lower it.")
     if (tiny := voting & (sizes < smallest)).any():
         raise InputError(
-            f"Batch {names[tiny][0]!r} of obs[{key!r}] has {sizes[tiny][0]} cell(s), too few to rank genes by. "
-            f"Leave such batches out of the vote with min_batch_size={smallest}."
+            f"Batch {names[tiny][0]!r} of obs[{key!r}] has {counted(sizes[tiny][0], 'cell')}, too few to rank genes "
+            f"by. To choose genes without such batches, pass min_batch_size={smallest}."
         )
     order = np.argsort(names.to_numpy()) if by_name else np.arange(len(names))
     numbers = np.full(len(names), -1, np.int32)

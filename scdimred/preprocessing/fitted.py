@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from ..errors import InputError
+from ..errors import InputError, counted
 from ..matrix.matrix import Matrix
 
 
@@ -26,7 +26,7 @@ def check_genes(matrix: Matrix, n_fitted: int) -> None:
     """Refuse a Matrix of another width, on which kernels would read past the fitted arrays."""
     if matrix.shape[1] != n_fitted:
         raise InputError(
-            f"The fit was to {n_fitted} genes, and these cells have {matrix.shape[1]}. Use the same genes."
+            f"The fit was to {counted(n_fitted, 'gene')}, and these cells have {matrix.shape[1]}. Use the same genes."
         )
 
 

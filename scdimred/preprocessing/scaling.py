@@ -61,7 +61,7 @@ class Scaler(Fitted):
 
     def fit(self, matrix: Matrix) -> Self:
         if matrix.shape[0] < 2:
-            raise InputError(f"Scaling needs at least 2 cells, and there are {matrix.shape[0]}.")
+            raise InputError(f"Scaling needs at least 2 cells, and got {matrix.shape[0]}.")
         if self.max_value is not None and not self.max_value > 0:
             raise InputError(f"max_value={self.max_value!r} must be above 0, or None for no clipping.")
         found = moments(matrix)

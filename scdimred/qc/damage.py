@@ -57,6 +57,13 @@ def _in_small_population(shares: np.ndarray, sizes: np.ndarray, size_spread: flo
     return np.concatenate([np.vecdot(by_share @ votes, by_size) > 0 for by_share, by_size in pieces])
 
 
+def row_noun(n_rows: int, totals: np.ndarray | None = None) -> str:
+    """Return what to call the rows of a matrix: bulk samples are known by their depth, and few rows may be either."""
+    if totals is not None and len(totals) and np.median(totals) >= BULK_TOTAL:
+        return "samples"
+    return "cells or samples" if n_rows < SMALLEST_SAMPLE_JUDGED else "cells"
+
+
 def find_damage(totals: np.ndarray, mitochondrial: np.ndarray) -> Damage | None:
     """Judge the cells of one sample by their total and mitochondrial counts. None if they are too few, or are bulk."""
     damaged, counted = np.zeros(len(totals), bool), np.flatnonzero(totals > 0)

@@ -135,8 +135,8 @@ def _knee(totals: np.ndarray, plateau: float, lower: float) -> float:
 
 def _warn_of_doubt(name: str, reason: str) -> None:
     log.warning(
-        f"Most barcodes of sample {name} are small, but {reason}, so they are kept as cells. If they are empty "
-        "droplets, run pp.call_cells on that sample with lower= at their usual total."
+        f"Most barcodes of sample {name} have few counts, but {reason}, so they are kept as cells. If they are empty "
+        "droplets, run pp.call_cells on that sample, with lower= set to an empty droplet's usual total count."
     )
 
 

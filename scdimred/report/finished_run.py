@@ -14,6 +14,7 @@ from ..adapter.steps.outdating import is_current
 from ..adapter.values.matrices import embedding_of
 from ..drawing.colors import as_hex
 from ..matrix.row_arrays import rows_at
+from ..qc.damage import row_noun
 from ..stats.moments import Groups
 from .run_metrics import Metrics, StepRecord
 
@@ -41,6 +42,7 @@ class FinishedRun:
         self.steps = [step for step in metrics["provenance"]["steps"] if not step.get("skipped")]
         self.symbols = Symbols(adata)
         self.features = {PEAKS: "peaks", ANTIBODIES: "antibodies"}.get(main_modality(feature_types(adata.var)), "genes")
+        self.rows = row_noun(metrics["n_cells_read"], adata.obs.get("total_counts"))
         self._groupings: dict[str, Grouping] = {}
 
     def record(self, key: str) -> Mapping[str, Any]:

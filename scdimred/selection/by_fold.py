@@ -160,6 +160,7 @@ def genes_by_fold(cells: Cells, folds: Folds, options: SelectionOptions) -> list
         return [selection.genes for selection in FoldSelector(cells, each).select(options, range(each.count))]
     except TooFewError as error:
         raise TooFewError(
-            f"These genes were selected with the same labels, and the {len(cells)} rows are too few to repeat that "
-            "inside each fold, so they have no fair score. Add rows or donors, or select by a ranking."
+            f"These genes were selected with the same labels, and the {len(cells)} cells or samples are too few to "
+            "repeat that inside each fold, so they have no fair score. Add more of them or more donors, or select by "
+            "a ranking, such as method='fisher'."
         ) from error

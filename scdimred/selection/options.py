@@ -89,8 +89,8 @@ class SelectionOptions:
             raise InputError("n_features= and tol= are two ways to stop. Give one of them.")
         if self.n_features is not None and self.n_features < len(self.keep):
             raise InputError(
-                f"n_features={self.n_features} is fewer than the {len(self.keep)} genes of keep=, "
-                "which count towards it."
+                f"n_features={self.n_features} is fewer than the {len(self.keep)} genes of keep=, which count towards "
+                "it. Raise it."
             )
 
     @property

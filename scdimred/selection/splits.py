@@ -119,7 +119,7 @@ def require_trainable(sizes: np.ndarray) -> None:
     """Refuse a split unless two classes have training cells. `sizes` counts those of each class."""
     if (sizes > 0).sum() < 2:
         raise TooFewError(
-            "A split leaves only one class to learn from. At least two classes need two or more rows each "
+            "A split leaves only one class to learn from. At least two classes need two or more cells or samples each "
             "(two or more donors, with groups=)."
         )
 

@@ -10,7 +10,7 @@ import pandas as pd
 
 from ..engine.progress import log
 from ..engine.threads import spans
-from ..errors import InputError
+from ..errors import InputError, counted, out_of
 from ..matrix.matrix import Matrix
 from ..preprocessing.fitted import Fitted, check_genes
 from ..preprocessing.pearson import PearsonModel
@@ -133,8 +133,9 @@ def _expected_std(mean: np.ndarray, variance: np.ndarray, span: float) -> np.nda
         model.fit()
     except ValueError as error:
         raise InputError(
-            f"The trend of variance on mean cannot be fitted to these {varies.sum()} varying genes ({error}). "
-            "Drop rare genes with pp.filter_genes, raise span or min_batch_size, or use flavor='seurat'."
+            f"The trend of variance on mean cannot be fitted to {counted(varies.sum(), 'varying gene')} ({error}). "
+            "Drop rare genes with pp.filter_genes, or use flavor='seurat'. pp.highly_variable_genes also takes a "
+            "larger span or min_batch_size."
         ) from error
     fitted[varies] = model.outputs.fitted_values
     return np.sqrt(10**fitted)
@@ -227,7 +228,7 @@ class VariableGenes(Fitted):
         if self.n_top is not None and (self.n_top < 1 or self.n_top % 1):
             raise InputError(f"n_top_genes={self.n_top!r} must be a whole number, 1 or more.")
         if matrix.shape[0] < 2:
-            raise InputError(f"Variable genes need at least 2 cells, and there are {matrix.shape[0]}.")
+            raise InputError(f"Variable genes need at least 2 cells, and got {matrix.shape[0]}.")
         n_top = None if self.n_top is None else int(self.n_top)
         if self.flavor == "pearson_residuals":
             n_top = n_top or 2000
@@ -242,7 +243,11 @@ class VariableGenes(Fitted):
             where = "" if batches is None else " within each batch"
             raise InputError(f"No gene varies: the {matrix.shape[0]:,} cells are identical{where}. Check the input.")
         if n_top and (found := self.chosen_.sum()) < n_top:
-            log.warning(f"Only {found} genes vary, so those were chosen in place of the {n_top} asked for.")
+            chosen = f"Chose {out_of(found, matrix.shape[1], 'genes')} as variable"
+            if found == matrix.shape[1]:
+                log.info(f"{chosen}, since the data has fewer than the {n_top:,} asked for.")
+            else:
+                log.warning(f"{chosen}, not the {n_top:,} asked for, since no other gene varies.")
         return self
 
     def transform(self, matrix: Matrix) -> Matrix:

@@ -22,7 +22,7 @@ from ..differential.pseudobulk import Pseudobulks, pseudobulks
 from ..differential.quasi_likelihood import Effects
 from ..engine import budget
 from ..engine.progress import log
-from ..errors import InputError, check_numbers
+from ..errors import InputError, check_numbers, counted
 from ..markers.cell_tests import benjamini_hochberg
 from ..stats.grouped import cross_table
 from ..stats.moments import Groups
@@ -72,11 +72,11 @@ class _Results:
             skipped[row["condition"], row["skipped"]].append(row["group"])
         clauses = [f"{name!r} in {', '.join(groups)}, as {reason}" for (name, reason), groups in skipped.items()]
         if not self.tables:
-            raise InputError(f"Nothing can be tested: not {'; nor '.join(clauses[:5])}. {remedy}")
+            raise InputError(f"Nothing can be tested. Skipped: {'; '.join(clauses[:5])}. {remedy}")
         if clauses:
-            log.warning(f"Not tested by {key}: {'; '.join(clauses)}.")
+            log.warning(f"{key} skipped some comparisons: {'; '.join(clauses)}.")
         reference = self.summary[0]["reference"]
-        log.info(f"The fold changes of {key} are over {params['condition']} = {reference!r}.")
+        log.info(f"The fold changes of {key} are relative to {params['condition']} = {reference!r}.")
         params = {name: value for name, value in params.items() if value is not None} | {"reference": reference}
         table = pd.concat(self.tables, ignore_index=True)
         table = with_symbols(table, adata.var, "gene") if "gene" in table else table
@@ -93,7 +93,7 @@ def _measured_everywhere(var: pd.DataFrame) -> np.ndarray:
     """Mask the genes that every joined sample measured. The zeros of the others would pass for a change."""
     measured = np.asarray(var.get("n_samples_measured", np.zeros(len(var))))
     if not (everywhere := measured == measured.max(initial=0)).all():
-        log.warning(f"{(~everywhere).sum():,} genes were not measured in every sample, and are not tested.")
+        log.warning(f"The test leaves out {counted((~everywhere).sum(), 'gene')} that some samples did not measure.")
     return everywhere
 
 
@@ -236,8 +236,9 @@ def differential_abundance(
     table = results.finish(adata, key_added or "differential_abundance", params, "Choose another groupby.")
     if len(one_sided := table["group"][(table["padj"] <= SIGNIFICANT) & (table["log2fc"].abs() >= ONE_SIDED)].unique()):
         log.warning(
-            f"These groups of {groupby} lie almost wholly in one condition: {', '.join(one_sided)}. If two of them are "
-            "one cell type in two states, a change of expression has passed for one of abundance, and the tests within "
-            "them understate it. Join such groups, as with tl.name_clusters, and test again."
+            f"These groups of {groupby} lie almost wholly in one condition: {', '.join(one_sided)}. Two of them may be "
+            "one cell type that the condition has split. A change of expression then looks like a change of "
+            "abundance, and the tests of expression understate it. Join such groups, as with tl.name_clusters, and "
+            "test again."
         )
     return table

@@ -81,8 +81,9 @@ def _refuse_chosen_components(adata: AnnData, found: Labelled, use_rep: str) -> 
     genes = made.get("model", {}).get("genes") if isinstance(made, dict) else None
     if genes is not None and selection_behind(adata, found, genes) is not None:
         raise InputError(
-            f"obsm[{use_rep!r}] was computed from genes that were chosen with the same labels, so no cell is unseen. "
-            "Score the genes themselves, which repeats the choice in each fold."
+            f"obsm[{use_rep!r}] was computed from genes that were chosen with the same labels, so a score would be too "
+            "high: no cell is unseen. Leave out use_rep= and n_pcs= to score the genes themselves, which repeats the "
+            "choice in each fold."
         )
 
 

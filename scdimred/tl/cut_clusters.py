@@ -30,6 +30,8 @@ def cut_clusters(adata: AnnData, n_clusters: int, *, key: str = "leiden", key_ad
     """
     stored = StoredTree.of(adata, key)
     if key_added in (key, key + LEAF):
-        raise InputError(f"The tree needs obs[{key_added!r}] as it is. Choose another key_added.")
+        raise InputError(
+            f"key_added={key_added!r} would overwrite a column that the tree needs. Choose another key_added."
+        )
     column = _column({"key": key, "key_added": key_added, "n_clusters": n_clusters})
     adata.obs[column] = stored.column(stored.check_count(n_clusters))

@@ -18,7 +18,7 @@ from ..adapter.values.matrices import embedding_of
 from ..engine import budget
 from ..engine.progress import log
 from ..engine.settings import settings
-from ..errors import InputError
+from ..errors import InputError, counted, out_of
 from ..files.reading import read_without_input
 from ..graph.placement import place_points
 from ..graph.points import Points
@@ -39,9 +39,9 @@ def _shared_genes(own: pd.DataFrame, var: pd.DataFrame, min_shared: float) -> np
     columns = aligned_genes(own, var)
     if (n_shared := int((columns >= 0).sum())) < max(min_shared * len(var), 1):
         raise InputError(
-            f"The new cells have only {n_shared} of the {len(var)} genes of the reference's PCA. It names genes like "
-            f"{var.index[columns.argmin()]!r}, and they like {own.index[0]!r}. Check the species and the "
-            f"naming, fit the reference on the genes that both have, or lower min_shared={min_shared}."
+            f"The new cells have only {n_shared} of the {len(var)} genes of the reference's PCA. The reference has "
+            f"names such as {var.index[columns.argmin()]!r}, and the new cells such as {own.index[0]!r}. Check the "
+            f"species and the naming, fit the reference on the genes that both have, or lower min_shared={min_shared}."
         )
     if n_shared < len(var):
         log.info(f"The new cells have {n_shared} of the {len(var)} genes of the reference's PCA.")
@@ -121,7 +121,9 @@ def ingest(
     if "umap" in methods and "X_umap" not in reference.obsm:
         raise InputError("The reference has no obsm['X_umap']. Run tl.umap on it, or pass embedding_method='pca'.")
     if not adata.n_obs or k < 1:
-        raise InputError(f"ingest needs cells and neighbours, and got {adata.n_obs} cells and k={k}.")
+        raise InputError(
+            f"ingest needs at least one cell and k of 1 or more, and got {counted(adata.n_obs, 'cell')} and k={k}."
+        )
     labels = {key: encode_labels(column_of(reference.obs, key, "the reference's obs"), None) for key in _listed(obs)}
     adata = adata if inplace else adata.copy()
     batches = batches_of(adata, batch_key)[0] if batch_key else Groups(np.zeros(adata.n_obs, np.int8), 1)
@@ -150,7 +152,10 @@ def ingest(
         found = misfit(matrix, genes, model, pcs, neighbors, batches, random_state)
         foreign = found.foreign if max_misfit is None else found.values > max_misfit
         if foreign.any():
-            log.info(f"{foreign.sum():,} of {adata.n_obs:,} cells are unlike any of the reference: {UNASSIGNED}.")
+            log.info(
+                f"Labelled {out_of(foreign.sum(), adata.n_obs, 'cells')} {UNASSIGNED!r}, as unlike any cell of the "
+                "reference."
+            )
         for key, (codes, names) in labels.items():
             voted, confidence = transferred(codes[rows], neighbors)
             confidence[foreign | (voted < 0)] = 0

@@ -8,7 +8,7 @@ from ..adapter.steps.decorator import step
 from ..adapter.values.matrices import embedding_of
 from ..clustering.kmeans import fit_kmeans
 from ..clustering.sizes import renumber_by_size
-from ..errors import InputError
+from ..errors import InputError, counted
 
 
 @step(needs=[embedding_used], makes=["obs/{key_added}", "uns/{key_added}"], clusters=True)
@@ -51,7 +51,9 @@ def kmeans(
     fit = fit_kmeans(embedding, n_clusters, n_init=n_init, max_iter=max_iter, seed=random_state)
     centers = fit.centers[renumber_by_size(fit.labels)]
     if len(centers) < n_clusters:
-        raise InputError(f"The cells fill only {len(centers)} clusters, as so many are identical. Lower n_clusters.")
+        raise InputError(
+            f"The cells fill only {counted(len(centers), 'cluster')}, as so many are identical. Lower n_clusters."
+        )
     params = {"n_clusters": n_clusters, "n_init": n_init, "max_iter": max_iter, "random_state": random_state}
     given = {name: value for name, value in {"use_rep": use_rep, "n_pcs": n_pcs}.items() if value is not None}
     adata.obs[key_added] = cluster_column(fit.labels)

@@ -9,7 +9,7 @@ from ..adapter.records.leaks import leak_reason
 from ..adapter.records.selections import Record, options_for, store_selection, values_to_select_on
 from ..adapter.steps.decorator import step
 from ..engine.progress import log
-from ..errors import InputError, check_numbers
+from ..errors import InputError, check_numbers, counted
 from ..metrics.labels import IGNORED, IgnoreLabels
 from ..selection.options import METHODS, WRAPPERS
 from ..selection.selectors import GeneSelector
@@ -148,14 +148,14 @@ def select_features(
 def _warn(record: Record) -> None:
     params, count = record["params"], len(record["genes"])
     if count < params.get("n_features", 0):
-        reason = "fit within max_total_expression" if "max_total_expression" in params else "vary"
-        log.warning(f"Only {count} candidates {reason}, so those were chosen in place of {params['n_features']}.")
+        reason = "fits within max_total_expression" if "max_total_expression" in params else "varies"
+        log.warning(f"Chose {counted(count, 'gene')}, not {params['n_features']}, as no other candidate {reason}.")
     if size := record.get("stopped_gaining_at"):
         if params["method"] == "forward":
-            log.warning(f"forward stopped gaining at {size} of {count} genes. For large panels, use method='panel'.")
+            log.warning(f"The score stopped rising at {size} of {count} genes. For large panels, use method='panel'.")
         else:
-            log.warning(f"backward stopped gaining at {size} genes: removing the next one lowered the score.")
+            log.warning(f"The score fell when genes were removed below {size}, so a panel of {size} may do better.")
     if (pairs := record.get("unseparated")) is not None:
         named = "; ".join((pairs["first"] + " and " + pairs["second"])[:NAMED_PAIRS])
-        more = f"; and {len(pairs) - NAMED_PAIRS} more pairs" if len(pairs) > NAMED_PAIRS else ""
+        more = f"; and {counted(len(pairs) - NAMED_PAIRS, 'more pair')}" if len(pairs) > NAMED_PAIRS else ""
         log.warning(f"No panel separates these classes well, even with genes chosen for them alone: {named}{more}.")

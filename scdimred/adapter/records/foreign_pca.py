@@ -121,7 +121,9 @@ def _best_recipe(adata: AnnData, genes: np.ndarray, axes: np.ndarray) -> _Recipe
             return recipe
         best = recipe if best is None or recipe.error < 0.99 * best.error else best  # ties go to the first
     if best is None or not best.error < ACCEPTED:
-        cause = f"the nearest recipe is off by {best.error:.0%}" if best else "it holds no logged values of their genes"
+        cause = (
+            f"the closest attempt is off by {best.error:.0%}" if best else "it holds no logged values of their genes"
+        )
         raise InputError(
             f"The reference's PCs cannot be reproduced by normalising, logging and scaling: {cause}. That happens "
             "after regress_out, ComBat or a rough solver, or when X, the genes or the PCs were changed later. Fit them "

@@ -3,7 +3,7 @@
 import numpy as np
 from anndata import AnnData
 
-from ...errors import InputError
+from ...errors import InputError, counted
 from ..labelled import Labelled
 from .selections import Record, stored_selections
 
@@ -43,8 +43,9 @@ def leak_reason(adata: AnnData, found: Labelled, pool: np.ndarray | None = None)
         narrowed = any(_are_first_genes(record, names) or _within_panel(record, names) for names in pools if names)
         if narrowed or (dropped_by == method and not _is_panel(record)):
             return (
-                f"The genes were already narrowed by {method!r} with the same labels, so no cell is unseen. "
-                "Start from all the genes; max_candidates= narrows them inside each fold."
+                f"The genes were already narrowed by {method!r} with the same labels, so a score would be too high: no "
+                "cell is unseen. Start from all the genes. To narrow them inside each fold, give max_candidates= to "
+                "tl.select_features."
             )
     return None
 
@@ -57,8 +58,9 @@ def selection_behind(adata: AnnData, found: Labelled, genes: np.ndarray) -> Reco
         if whole or _are_first_genes(record, names):
             if adata.n_vars < record["n_genes"]:
                 raise InputError(
-                    f"These genes were chosen from {record['n_genes']} with the same labels, and only {adata.n_vars} "
-                    "are left to repeat that on. Score on the AnnData that has them all, or select again."
+                    f"These genes were chosen from {record['n_genes']} with the same labels. A fair score repeats that "
+                    f"choice in each fold, but the data is down to {counted(adata.n_vars, 'gene')}. Score on the "
+                    "AnnData that has them all, or select again."
                 )
             sized = {name: value for name, value in record["params"].items() if name != "tol"}
             return record if whole else {**record, "params": sized | {"n_features": len(names)}}

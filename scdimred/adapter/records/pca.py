@@ -89,7 +89,10 @@ def stored_states(
     if not all(isinstance(each, Mapping) and "scatter" in each for each in saved):
         raise InputError("state= needs the result of an earlier pp.pca(svd_solver='incremental').")
     if (held := held_in(element_of(adata, layer))).is_new_kind:
-        raise InputError(f"state= cannot pool {held}, which each set of cells fits for itself. Read them all as one.")
+        raise InputError(
+            f"state= cannot pool {held}, since those depend on all the cells at once. Read the samples together with "
+            "sd.read, and fit one PCA."
+        )
     genes, states = np.sort(find_genes(adata.var, saved[0]["genes"])), []
     for each in saved:
         own = find_genes(adata.var, each["genes"])

@@ -106,8 +106,8 @@ class StoredTree:
         fewest, most = self.tree.n_roots, self.tree.n_leaves
         if not pd.api.types.is_integer(n_clusters) or not fewest <= n_clusters <= most:
             raise InputError(
-                f"n_clusters={n_clusters!r} must be a whole number from {fewest} to {most}, the leaves of the tree. "
-                "For more, run tl.leiden with a high resolution or with restrict_to."
+                f"n_clusters={n_clusters!r} must be a whole number from {fewest} to {most}, the finest level of the "
+                "tree. For more, run tl.leiden with a high resolution or with restrict_to."
             )
         return int(n_clusters)
 

@@ -9,7 +9,7 @@ import pandas as pd
 import scipy.sparse as sp
 from anndata import AnnData
 
-from ...errors import InputError
+from ...errors import InputError, counted
 from ...stats.totals import cell_totals
 from .expression import counts_of, counts_under, find_unscaled
 from .held import held_in, traces_of
@@ -37,8 +37,9 @@ def counts_for_cell_totals(adata: AnnData, step: str) -> Element:
     """Return the counts. Refuse if X was normalised and then cut to a few genes, whose totals say little."""
     if _share_left(adata) < 0.5 and adata.X is not None and held_in(element_of(adata)).kind != "counts":
         raise InputError(
-            f"{step} would total only the {adata.n_vars} genes that are left of those that X was normalised over. Do "
-            "this step before dropping genes; or call pp.restore_counts first, to total the genes that are left."
+            f"{step} needs each cell's total counts, but most genes were dropped after normalising, so it would total "
+            f"only the {counted(adata.n_vars, 'gene')} left. Do this step before dropping genes; or call "
+            "pp.restore_counts first, to total the genes that are left."
         )
     return counts_of(adata, step)
 

@@ -11,7 +11,7 @@ import pandas as pd
 from anndata import AnnData
 
 from ...engine.progress import log
-from ...errors import InputError
+from ...errors import InputError, option
 from ...matrix.matrix import Matrix
 from ...matrix.source import array_source
 from ...preprocessing.normalization import Logarithm, Normalizer
@@ -122,11 +122,12 @@ def find_unscaled(adata: AnnData) -> Expression | None:
     return _unscaled(adata, element_of(adata))
 
 
-def _gone(element: Element) -> InputError:
+def _gone(element: Element, takes_layer: bool = False) -> InputError:
+    choose = "choose the logged values with layer=" if takes_layer else "put the logged values back in X"
     return InputError(
         f"{element.matrix.source.name} holds scaled values or residuals, and the values from before are gone. Set "
-        "adata.raw = adata before pp.scale and pp.regress_out, or use pp.pca(scale=True), or choose the logged values "
-        "with layer=. If they were never scaled, declare values='continuous' or 'log' in sd.read."
+        "adata.raw = adata before pp.scale and pp.regress_out, or use pp.pca(scale=True), or "
+        f"{choose}. If they were never scaled, declare them with {option('values')}: continuous or log."
     )
 
 
@@ -203,15 +204,15 @@ def expression_of(
 ) -> Expression:
     """Like `find_expression`, but refuse counts unless the user chose them, since depth would confound them."""
     if (found := find_expression(adata, layer, use_raw)) is None:
-        raise _gone(element_of(adata, layer, bool(use_raw)))
+        raise _gone(element_of(adata, layer, bool(use_raw)), takes_layer=True)
     matrix, chosen = found.matrix, any_kind or layer is not None or use_raw
     if not (chosen or matrix.transforms or matrix.values or found.held.note) and found.held.kind in TESTABLE:
         numbers_in(matrix)  # a few cells of another kind may lie between those that were sampled
         found = Expression(found.element, held_in(found.element))
     if found.held.kind == "log" and found.held.known_by == "guess" and not any_kind:
         log.warning(
-            f"Nothing shows what {matrix.source.name} holds, so it is taken for natural logarithms, as in scanpy. Say "
-            "what it is with sd.read(adata, values=...), and give any other base in uns['log1p']['base']."
+            f"Nothing shows what {matrix.source.name} holds, so it is taken for natural logarithms, as in scanpy. To "
+            f"confirm that, use {option('values', 'log')}. Give any other base in uns['log1p']['base']."
         )
     if _is_testable(found.held) or chosen or len(found.var) == 1:  # one gene has no depth to correct for
         return found

@@ -6,13 +6,14 @@ is consistent with its values; whole numbers; traces of earlier steps in the val
 
 from collections.abc import Collection, MutableMapping
 from dataclasses import dataclass, replace
+from inspect import signature
 from typing import Any, Literal
 
 import numpy as np
 import scipy.sparse as sp
 
 from ... import preprocessing  # noqa: F401 (registers the transforms, and so their kinds)
-from ...errors import InputError
+from ...errors import InputError, option
 from ...io.combine.concat import JoinedSource
 from ...io.storage.deferred import DeferredSource
 from ...matrix.matrix import Matrix
@@ -21,6 +22,7 @@ from ...matrix.source import Source
 from ...matrix.transforms import TRANSFORMS, Transform
 from ...stats.totals import Numbers, known_numbers, numbers_in
 from ...stats.traces import Traces, traces_in
+from ..steps.declaration import public_steps
 from .notes import Element, Note, add_note, entries_of, notes_for, sample_values, untied_kind
 
 DECLARABLE = ("counts", "normalized", "log", "continuous")
@@ -241,6 +243,12 @@ def _first_negative(part: Matrix) -> list[tuple[float, int, int]]:
     return []
 
 
+def _other_matrix(step: str) -> str:
+    """Return how the caller of a step can choose another matrix. Not every step takes a layer."""
+    found = [each for name, each in public_steps().items() if name.endswith(f".{step.split()[0]}")]
+    return "layer=" if found and "layer" in signature(found[0]).parameters else option("layer")
+
+
 def refusal(element: Element, step: str, needs: str, remedy: str) -> InputError:
     """Build the error for a step that cannot use these values. It locates an unexplained negative value."""
     matrix, held = element.matrix, held_in(element)
@@ -250,16 +258,17 @@ def refusal(element: Element, step: str, needs: str, remedy: str) -> InputError:
         return InputError(
             f"{step} cannot work on negative values, and {matrix.source.name} holds {value:g} at "
             f"{matrix.name_entry(row, gene)}. Correct it; or, if the values are scaled or are ratios, choose others "
-            "with layer=, declare values='continuous' in sd.read, or skip this step."
+            f"with {_other_matrix(step)}, declare them with {option('values', 'continuous')}, or skip this step."
         )
     if held.kind == "scaled":
         return InputError(f"{step} cannot work on scaled values. Run it before pp.scale and pp.regress_out.")
+    remedy = remedy or f"If they are in another matrix, choose it with {_other_matrix(step)}."
     if held.kind == "mixed":
         remedy = "Join the samples' counts, and then normalise them together."
     elif held.kind == "logged twice":
         remedy = "Start again from the counts."
     elif held.known_by in ("values", "guess") and held.kind != "counts":
-        remedy += " If that is not so, say what they are with values='counts', 'normalized' or 'log' in sd.read."
+        remedy += f" If the values are misjudged, declare them with {option('values')}: counts, normalized or log."
     return InputError(f"{step} needs {needs}, but {matrix.source.name} holds {held}. {remedy}")
 
 
@@ -273,7 +282,7 @@ def require(element: Element, kinds: Collection[str], step: str, needs: str, rem
 
 
 def require_counts(element: Element, step: str) -> None:
-    require(element, ["counts"], step, "counts", "If the counts are in a layer or in raw, choose them with layer=.")
+    require(element, ["counts"], step, "counts", "")
 
 
 def checked_counts(element: Element, step: str, check_values: bool = True) -> Matrix:

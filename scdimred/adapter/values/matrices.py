@@ -11,7 +11,7 @@ import scipy.sparse as sp
 from anndata import AnnData
 
 from ...engine import budget
-from ...errors import InputError, suggest
+from ...errors import InputError, counted, suggest
 from ...matrix.matrix import Matrix
 from ...matrix.row_arrays import Embedding
 from ...matrix.scan import load, load_dense
@@ -31,7 +31,10 @@ def _element(adata: AnnData, layer: str | None, use_raw: bool) -> tuple[str, Any
         return "raw", adata.raw.X
     if layer is None:
         if adata.X is None:
-            raise InputError("This AnnData has no X. Read it with its input in place, or name a layer with layer=.")
+            raise InputError(
+                "This AnnData has no X. If it is a result whose input has moved, open it with sd.read(result, "
+                "input=...). If the values are in a layer, open it with sd.read(adata, layer=...)."
+            )
         return "X", adata.X
     layers = [name for name in adata.layers if name is not None]
     if layer not in layers:
@@ -122,5 +125,7 @@ def embedding_of(adata: AnnData, use_rep: str | None = None, n_pcs: int | None =
     array = adata.obsm[use_rep]
     array = array.toarray() if sp.issparse(array) else array.to_numpy() if isinstance(array, pd.DataFrame) else array
     if n_pcs and not 0 < n_pcs <= array.shape[1]:
-        raise InputError(f"n_pcs={n_pcs}, but obsm[{use_rep!r}] has {array.shape[1]} dimensions.")
+        raise InputError(
+            f"n_pcs={n_pcs}, but obsm[{use_rep!r}] has {counted(array.shape[1], 'dimension')}. Lower n_pcs."
+        )
     return array[:, :n_pcs] if n_pcs and n_pcs < array.shape[1] else from_element(array)

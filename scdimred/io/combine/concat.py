@@ -10,7 +10,7 @@ import pandas as pd
 
 from ...engine.progress import log
 from ...engine.threads import spans, thread_map
-from ...errors import InputError
+from ...errors import InputError, counted
 from ...matrix.block import Block, Buffers, take
 from ...matrix.matrix import Matrix
 from ...matrix.source import Source, array_source
@@ -150,7 +150,8 @@ def _joined_matrix(name: str, matrices: Sequence[Matrix], places: Sequence[np.nd
     for matrix, place in zip(matrices, places, strict=True):
         if matrix.transforms or not isinstance(matrix.rows, range) or len(matrix.rows) != matrix.source.shape[0]:
             raise InputError(
-                f"{matrix.source.name} is read through a result, which cannot be joined. sd.write it first."
+                f"{matrix.source.name} belongs to the result of a run, which cannot be joined with other files. Save "
+                "the result with sd.write, and join that file."
             )
         key = id(place), 0 if matrix.genes is None else hash((matrix.source.shape[1], matrix.genes.tobytes()))
         if key not in made:  # samples of one reference share one index
@@ -188,7 +189,9 @@ def join(datasets: Sequence[Dataset], samples: SampleSheet, how: str, load_names
             obsm[key] = Matrix.of(JoinedSource(f"{key} of {name}", parts, arrays[0].shape[1]), "continuous")
         else:
             obsm[key] = np.concatenate(arrays)
-    log.info(f"Joined {len(samples)} samples: {x.shape[0]:,} cells and {len(var):,} genes.")
+    log.info(
+        f"Joined {counted(len(samples), 'sample')}: {counted(x.shape[0], 'cell')} and {counted(len(var), 'gene')}."
+    )
     text, names = _text_on_disk(datasets), _names(datasets, samples, load_names)
     obs = add_columns(_obs(datasets).drop(columns=list(text), errors="ignore"), columns)
     return Dataset(name, x, names, obs, var, layers, aligned={"obsm": obsm}, text=text)

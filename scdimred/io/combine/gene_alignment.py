@@ -9,7 +9,7 @@ import pandas as pd
 from anndata.utils import make_index_unique
 
 from ...engine.progress import log
-from ...errors import InputError
+from ...errors import InputError, option
 
 SYMBOL_COLUMNS = (
     *("gene_symbols", "gene_symbol", "feature_name", "gene_name", "gene_names", "symbol"),
@@ -187,13 +187,13 @@ def align_genes(
     if not shared.all():
         smallest = firsts[int(np.argmin(list(map(len, keys))))]
         fate = (
-            "were left out; join='outer' keeps them, as zeros where they were not measured"
+            f"They were left out. To keep them, as zeros where they were not measured, use {option('join', 'outer')}"
             if how == "inner"
-            else "count as zeros where they were not measured; see var['n_samples_measured']"
+            else "They count as zeros where they were not measured; see var['n_samples_measured']"
         )
         log.warning(
-            f"Genes were matched by {by}. {(~shared).sum():,} of {len(union):,} are not in every sample "
-            f"({samples[smallest]} has the fewest, {len(frames[smallest]):,}), and {fate}."
+            f"Genes were matched by {by}. Genes that are not in every sample: {(~shared).sum():,} of {len(union):,} "
+            f"({samples[smallest]} has the fewest, {len(frames[smallest]):,}). {fate}."
         )
     return var, [places[kind] for kind in kinds]
 

@@ -10,7 +10,7 @@ import pandas as pd
 from pandas.api.types import union_categoricals
 
 from ...engine.progress import log
-from ...errors import InputError
+from ...errors import InputError, counted
 from ..column_types import typed_columns
 from ..dataset import Column, Dataset, add_columns, as_text
 from ..delimited import COSMX_CELL, COSMX_FIELD, cosmx_names, find_column, read_head, table_chunks
@@ -122,8 +122,9 @@ def with_labels(dataset: Dataset, table: Path | pd.DataFrame) -> Dataset:
     n_matched = int((rows >= 0).sum())
     report = {"matched": n_matched, "unmatched_cells": len(rows) - n_matched, "unmatched_rows": n_rows - len(place)}
     log.info(
-        f"{name}: {n_matched:,} of {len(rows):,} cells matched by name; {report['unmatched_cells']:,} cells have "
-        f"no row, and {report['unmatched_rows']:,} rows have no cell."
+        f"{name}: {n_matched:,} of {len(rows):,} cells matched by name, leaving "
+        f"{counted(report['unmatched_cells'], 'cell')} without a row and {counted(report['unmatched_rows'], 'row')} "
+        "without a cell."
     )
     uns = dataset.uns | {"scdimred": {**dataset.uns.get("scdimred", {}), "obs_table": report}}
     return replace(dataset, obs=add_columns(dataset.obs, columns), uns=uns)

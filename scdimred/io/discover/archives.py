@@ -12,7 +12,7 @@ from pathlib import Path
 
 from ...engine.scratch import scratch_folder
 from ...engine.settings import settings
-from ...errors import InputError
+from ...errors import InputError, option
 from ..delimited import open_bytes
 from ..storage.input_file import InputFile
 from .folders import ARCHIVE_SUFFIXES, suffix_of
@@ -57,7 +57,7 @@ def _unpack(archive: Path, stamp: object) -> Path:
                     shutil.copyfileobj(packed, file, 2**22)
     except (OSError, EOFError, RuntimeError, zlib.error, zipfile.BadZipFile, tarfile.TarError) as error:
         raise InputError(
-            f"{archive} cannot be unpacked into {settings.scratch}: {error}. If it was cut short, copy it again; "
-            "if the disk is full, point sd.settings.scratch at another."
+            f"{archive} cannot be unpacked into {settings.scratch}: {error}. If it was cut short, copy it again; if "
+            f"the disk is full, choose a folder on another with {option('scratch')}."
         ) from error
     return folder

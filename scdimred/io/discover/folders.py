@@ -177,7 +177,7 @@ def datasets_in(path: Path, shown_as: Path | str) -> list[Path]:
         if len({tuple(ALTERNATIVE.findall(name)) for name in names}) > 1:
             raise InputError(
                 f"{path} holds one sample in {len(names)} forms, which differ in bin size, segmentation or settings: "
-                f"{', '.join(names)}. Name the one to read. If they are different samples, give them as a list."
+                f"{', '.join(names)}. Name the one to read. If they are different samples, name each of them."
             )
     return found
 

@@ -107,6 +107,6 @@ def refuse_repeated_cells(samples: Sequence[Sample], datasets: Sequence[Dataset]
         if len(found) > 1 and (pair := _find_repeat(together, their_datasets)):
             one, other = (together[number].location for number in pair)
             raise InputError(
-                f"{one} and {other} hold the same cells, which would be counted twice. Name the one to read, or give "
-                "a list of the files that are the samples."
+                f"{one} and {other} hold the same cells, which would be counted twice. Name the one to read, or name "
+                "each sample's file."
             )

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path, PureWindowsPath
 
+from anndata import AnnData
 from natsort import natsorted
 
 from ...errors import InputError, suggest
@@ -94,9 +95,11 @@ def _contents(sample: Sample) -> list[Sample]:
 
 def _absolute(path: object, base: Path | None = None) -> str:
     if not isinstance(path, str | os.PathLike):
+        if isinstance(path, AnnData):
+            raise InputError("Paths and AnnData objects cannot be joined directly. Open each path with sd.read first.")
         raise InputError(
-            f"The inputs must be all paths or all AnnData objects, but one is of type {type(path).__name__}. "
-            "To join a file with an AnnData, open the file with sd.read first."
+            f"An input must be a path or an AnnData, not {type(path).__name__}. Give several in a list, and wrap an "
+            "array or a DataFrame as anndata.AnnData(array)."
         )
     if is_url(str(path)):
         return str(path)

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from ...engine.progress import log
-from ...errors import InputError, suggest
+from ...errors import InputError, counted, option, suggest
 from ...matrix.source import Source
 from ..column_types import typed_columns
 from ..dataset import Column, Dataset, FormatOptions, as_text, frame_of
@@ -90,8 +90,8 @@ def _axes(orientation: str | None, declared: Sequence[str]) -> tuple[Axis, Axis]
 def _require_values(path: Path, fields: Fields) -> Fields:
     if not fields.numbers:
         raise InputError(
-            f"{path} holds no matrix: no column of it holds expression values. A table of labels goes in obs=, and a "
-            "sample sheet needs a column named path."
+            f"{path} holds no matrix: no column of it holds expression values. Give a table of labels with "
+            f"{option('obs')}. A sample sheet needs a column named path."
         )
     return fields
 
@@ -143,7 +143,10 @@ def _orientation(table: WideTable, n_rows: int) -> str:
     rows = _side(names, annotations, [] if at is None or (doubtful and named_apart) else [header[at]])
     columns = _side([header[each] for each in table.fields.numbers], table.annotation_rows)
     orientation, reason = orientation_of(str(table.path), rows, columns)
-    log.info(f"{table.path.name}: read as {orientation.replace('_', ' ')}, going by {reason}.")
+    log.info(
+        f"{table.path.name}: each row is read as a {'gene' if orientation == 'genes_by_cells' else 'cell or sample'}, "
+        f"going by {reason}."
+    )
     return orientation
 
 
@@ -176,9 +179,14 @@ def _read_wide(path: Path, head: TableHead, options: FormatOptions) -> Dataset:
     if "" in rows:
         raise InputError(f"Row {rows.index('') + 1} of the values in {path} has no name. Name it, or delete it.")
     if found := [key for key in (*row_annotations, *column_annotations) if key]:
-        log.info(f"{path.name}: {', '.join(found[:12])}{', …' * (len(found) > 12)} taken as annotations.")
+        log.info(
+            f"{path.name}: {', '.join(found[:12])}{', …' * (len(found) > 12)} taken as annotations, not as expression."
+        )
     if table.n_background:
-        log.info(f"{path.name}: left out {table.n_background:,} rows with {COSMX_CELL} 0, which are no cells.")
+        log.info(
+            f"{path.name}: left out {counted(table.n_background, 'row')} with {COSMX_CELL} 0, which marks the "
+            "background."
+        )
     obs, var = (
         typed_columns({key: values for key, values in texts.items() if key}, path, head.delimiter, table.marks)
         for texts in (row_annotations, column_annotations)

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from ...engine.progress import log
-from ...errors import InputError, check_choice
+from ...errors import InputError, check_choice, option
 from ...matrix.matrix import Matrix
 from ...matrix.source import Source
 from ..combine.gene_alignment import unique_names
@@ -53,7 +53,7 @@ def chosen_features(
         if options.feature_types is None and GENE_EXPRESSION not in present:
             raise NoGenesError(
                 f"{name} has no gene expression: its features are {' and '.join(present)}. To read them all the same, "
-                f"give feature_types={present[0]!r}.",
+                f"use {option('feature_types', present[0])}.",
                 present,
             )
         for each in (wanted := [wanted] if isinstance(wanted, str) else list(wanted)):
@@ -61,7 +61,7 @@ def chosen_features(
         kept = types.isin(wanted).to_numpy()
         if options.feature_types is None and not kept.all():
             others = ", ".join(f"{count:,} {kind}" for kind, count in types[~kept].value_counts().items())
-            log.info(f"{name}: left out {others} features; feature_types='all' keeps them.")
+            log.info(f"{name}: left out {others} features. To keep them, use {option('feature_types', 'all')}.")
     if options.genome is not None:
         check_choice("genome", options.genome, pd.unique(genomes := columns.get("genome", np.empty(0))).tolist())
         kept = kept & (genomes == options.genome)

@@ -12,7 +12,7 @@ import numpy as np
 from ...engine import budget
 from ...engine.progress import Progress, log
 from ...engine.threads import thread_map
-from ...errors import InputError
+from ...errors import InputError, option
 from ...matrix.block import Buffers
 from ...matrix.matrix import Matrix
 from ...matrix.source import Source, csr_source
@@ -137,7 +137,11 @@ def _is_by_genes(path: Path, shape: tuple[int, int], named: tuple[int, int], ori
         return ".tsv" in cells.name
     if "quants_mat_rows" in cells.name or "all_genes" in genes.name:  # alevin-fry, or Parse
         return False
-    raise InputError(f"{path} is square. Give orientation='cells_by_genes' or 'genes_by_cells'.")
+    raise InputError(
+        f"{path} is square, so its shape does not show which side the genes are. Use "
+        f"{option('orientation', 'cells_by_genes')} if its rows are cells, or "
+        f"{option('orientation', 'genes_by_cells')}."
+    )
 
 
 def _n_usa_genes(ids: np.ndarray) -> int:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ...errors import InputError
+from ...errors import InputError, option
 from ..combine.gene_alignment import ENSEMBL
 from ..delimited import simplified
 from .headings import OF_CELLS, OF_GENES
@@ -66,6 +66,6 @@ def orientation_of(name: str, rows: Side, columns: Side) -> tuple[str, str]:
         return found[0]
     raise InputError(
         f"{name} does not show clearly whether its rows ({', '.join(rows.names[:2])}, …) or its columns "
-        f"({', '.join(columns.names[:2])}, …) are the genes. Give orientation='cells_by_genes' if each row is a cell "
-        "or sample, or orientation='genes_by_cells' if each row is a gene."
+        f"({', '.join(columns.names[:2])}, …) are the genes. Use {option('orientation', 'cells_by_genes')} if each row "
+        f"is a cell or sample, or {option('orientation', 'genes_by_cells')} if each row is a gene."
     )

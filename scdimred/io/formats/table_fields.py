@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from ...errors import InputError
+from ...errors import InputError, option
 from ..column_types import MISSING
 from ..delimited import TableHead, simplified
 from .headings import COORDINATE, NAMES, NUMBERED, OF_CELLS, TOTALS, coordinates_in, is_annotation
@@ -48,7 +48,10 @@ class Axis:
 
     def is_annotation(self, heading: str) -> bool:
         if simplified(heading) in TOTALS and heading not in self.declared:
-            raise InputError(f"The table has a row or column {heading!r}. Delete it, or name it in annotations=.")
+            raise InputError(
+                f"The table has a row or column {heading!r}, which looks like a sum of the others. Delete it, or mark "
+                f"it as an annotation with {option('annotations', [heading])}."
+            )
         return heading in self.declared or is_annotation(heading, self.holds)
 
 
@@ -174,7 +177,8 @@ def refuse_coordinate_list(path: Path, head: TableHead, fields: Fields, rows_are
     if is_list:
         raise InputError(
             f"{path} holds no matrix: it gives the positions of {'cells' if rows_are_cells else 'transcripts'}. Read "
-            "the table of counts for each cell. If every column of numbers is expression, give annotations=[]."
+            "the table of counts for each cell. If every column of numbers is expression, use "
+            f"{option('annotations', [])}."
         )
 
 
@@ -193,7 +197,8 @@ def refuse_unclear_columns(path: Path, head: TableHead, fields: Fields, rows_are
                 suspects = [head.header[each] for each in sorted(numbers[:count])]
                 raise UnclearColumnsError(
                     f"Column {heading!r} of {path} ({', '.join(columns[at][:3])}, …) looks like an index or a "
-                    f"position. If it is not expression, give annotations={suspects}, or head it 'id' to make it the "
-                    "rows' names. If every column of numbers is expression, give annotations=[].",
+                    f"position. If it is not expression, use {option('annotations', suspects)}, or head it 'id' to "
+                    "make it the rows' names. If every column of numbers is expression, use "
+                    f"{option('annotations', [])}.",
                     suspects,
                 )

@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 
-from ...errors import InputError, check_choice
+from ...errors import InputError, check_choice, option
 from ...matrix.source import CsrSource, Source
 from ..dataset import Dataset, FormatOptions, frame_of
 from ..outline import Outline, count_feature_types, outline_matrix
@@ -60,7 +60,9 @@ def read_tenx(container: Container, root: Node, options: FormatOptions) -> Datas
     source: Source = sources[0]
     if others:
         if not all(np.array_equal(barcodes[:], other[:]) for other in others):
-            raise InputError(f"{name} has other cells for each genome. Choose one with genome=: {', '.join(groups)}.")
+            raise InputError(
+                f"{name} has different cells for each genome. Choose one with {option('genome')}: {', '.join(groups)}."
+            )
         shape = len(barcodes), sum(each.shape[1] for each in sources)
         source = DeferredSource(name, shape, source.dtype, True, partial(_join_genomes, name, sources, shape), False)
     features = [_features(*item) for item in groups.items()]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ...errors import InputError
+from ...errors import InputError, option
 from ...matrix.block import ALL_GENES, Block, Buffers, take
 from ...matrix.source import Source
 from ..delimited import COSMX_CELL, COSMX_FIELD, TableHead, open_text, split_line
@@ -104,9 +104,9 @@ class WideTable:
         at = next((at for at, value in enumerate(values) if not _PLAIN_NUMBER.fullmatch(value)), 0)
         held = repr(values[at][:40]) if values[at] else "no value"
         raise InputError(
-            f"{where} (row {name[:40]!r}) has {held} in column {header[self.fields.numbers[at]]!r}, where a "
-            "plain number belongs. Correct it; or, if that row or column is not expression, delete it or name it in "
-            "annotations=."
+            f"{where} (row {name[:40]!r}) has {held} in column {header[self.fields.numbers[at]]!r}, where a plain "
+            "number belongs. Correct it; or, if that row or column is not expression, delete it or name it with "
+            f"{option('annotations')}."
         )
 
     def _note_marks(self, marks: np.ndarray, text: bytes, first_line: int) -> None:
@@ -132,6 +132,7 @@ class WideTable:
         ]
         if doubtful or len(self._first_marked) > 1:
             raise InputError(
-                f"{self.path} has {' and '.join(self._first_marked.values())}, where the mark may stand for thousands "
-                "or for decimals. Save it with decimal points and no thousands separators, as comma-separated CSV."
+                f"{self.path} has {' and '.join(self._first_marked.values())}, where the comma or point may stand for "
+                "thousands or for decimals. Save it with decimal points and no thousands separators, as "
+                "comma-separated CSV."
             )

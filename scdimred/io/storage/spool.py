@@ -15,7 +15,7 @@ from ...engine.jit import kernel
 from ...engine.progress import Progress
 from ...engine.scratch import scratch_folder
 from ...engine.threads import thread_map
-from ...errors import InputError
+from ...errors import InputError, option
 from ...matrix.block import Block
 from ...matrix.source import ArrayVector, CsrSource, Source, Vector
 from .input_file import InputFile, PlainVector
@@ -98,8 +98,8 @@ class Spool:
                 file.write(values.data)
         except OSError as error:
             raise InputError(
-                f"Cannot convert {self._name} in {self._folder.path.parent}: {error.strerror}. "
-                "Point sd.settings.scratch, or compute.scratch, at another disk."
+                f"Cannot convert {self._name} in {self._folder.path.parent}: {error.strerror}. Choose a scratch folder "
+                f"on another disk with {option('scratch')}."
             ) from error
 
     def add(self, cells: np.ndarray, genes: np.ndarray, values: np.ndarray) -> None:

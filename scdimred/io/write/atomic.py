@@ -17,7 +17,7 @@ from hashlib import sha256
 from pathlib import Path
 
 from ...engine.budget import format_size
-from ...errors import InputError
+from ...errors import InputError, option
 from ..storage.locations import is_url
 
 PathLike = str | os.PathLike[str]
@@ -65,7 +65,7 @@ def check_output(
                 "Choose another name, or remove it yourself."
             )
         if not overwrite:
-            raise InputError(f"{path} exists. Choose another name, or replace it with overwrite=True (--overwrite).")
+            raise InputError(f"{path} exists. Choose another name, or replace it with {option('overwrite', True)}.")
     return target
 
 

@@ -249,5 +249,8 @@ def write_matrix(
                     _row_offsets(matrix, count=True)  # raises the same error, with the names of the cell and gene
                 raise
             if recounted:
-                raise InputError(f"{matrix.source.name} gives other values each time it is read.") from error
+                raise InputError(
+                    f"{matrix.source.name} gives other values each time it is read. If it is a random dask array, give "
+                    "it a seed or compute it first."
+                ) from error
             offsets, recounted = _row_offsets(matrix, count=True), True

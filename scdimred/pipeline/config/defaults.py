@@ -178,5 +178,7 @@ def _markers(clusters: str, adata: AnnData) -> Arguments:
     limit = {"n_genes": MARKER_PEAKS} if held.kind == LogTfidf.yields else {}
     if all_genes_fit(adata.obs[clusters].nunique(), limit.get("n_genes", adata.n_vars)):
         return limit
-    log.info(f"Only the top {FEW_MARKERS} markers of each cluster are kept, since more would not fit the budget.")
+    log.info(
+        f"Only the top {FEW_MARKERS} markers of each cluster are kept, since more would not fit the memory budget."
+    )
     return {"n_genes": FEW_MARKERS}

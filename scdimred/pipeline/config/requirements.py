@@ -38,8 +38,8 @@ def check_order(config: Config) -> None:
             done[:] = [] if declaration.gives == "counts" else [*done, step.name]
         if declaration.clusters and config.labels and Key("obs", config.labels).among(step.makes):
             raise InputError(
-                f"The step {step.name} would overwrite the labels in obs[{config.labels!r}]. "
-                f"Give its clusters another name, as with --set {step.name}.key_added=clusters."
+                f"The step {step.name} would overwrite the labels in obs[{config.labels!r}]. Give its clusters another "
+                f"name with its argument key_added, as in --set {step.name}.key_added=clusters."
             )
 
 

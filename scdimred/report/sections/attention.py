@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...adapter.subsetting import EMPTY_DROPLETS
+from ...errors import counted
 from ...metrics.mixing import POORLY_MIXED
 from ...qc.measures import DOUBLET_SCORE, GENES, MITOCHONDRIAL
 from ...stats.grouped import cross_table
@@ -76,23 +77,26 @@ def _findings(run: FinishedRun, quality: Quality, doubts: dict[str, list[str]]) 
     if harmony and "tried" not in harmony:  # with theta="auto", the step has warned
         after = metrics["batch_mixing"].get(harmony["params"]["adjusted_basis"])
         if after is not None and after < POORLY_MIXED:
-            yield f"The batches still lie apart after Harmony: their mixing is {after:.2f}. Try theta: auto."
+            yield (
+                f"The batches still lie apart after Harmony: their mixing is {after:.2f} (0 is apart, 1 fully mixed). "
+                "Give harmony_integrate theta: auto."
+            )
     for doubt, names in doubts.items():
         yield f"The cells of cluster{'s' * (len(names) > 1)} {_listed(names)} {DOUBTS[doubt]}."
     n_cells = metrics["n_cells_read"] - quality.dropped_by(EMPTY_DROPLETS)
     if (dropped := 1 - metrics["n_cells"] / n_cells) > MANY_DROPPED:
         yield f"{dropped:.0%} of the cells were dropped. The table of filters says why."
     if run.record("neighbors").get("route") == "sketch":
-        yield "A sketch of the cells was clustered and laid out. The other cells were mapped onto it."
+        yield "Only a subsample (sketch) of the cells was clustered and laid out. The other cells were mapped onto it."
     if left_out := max((each.get("n_left_out", 0) for each in metrics["clusterings"].values()), default=0):
-        yield f"{left_out:,} cells have no label and are left out of the scores."
+        yield f"The scores leave out {counted(left_out, 'cell')} with no label."
     if (panel := run.record("select_features")).get("held_out_note") and panel["labels"]:
         yield f"The gene panel has no held-out score. {panel['held_out_note']}"
 
 
 def _droplet_checks(run: FinishedRun, quality: Quality) -> Iterator[Check]:
     if quality.n_unfiltered:
-        yield Check("Empty droplets", True, f"{quality.dropped_by(EMPTY_DROPLETS):,} were dropped.")
+        yield Check("Empty droplets", True, f"Dropped {counted(quality.dropped_by(EMPTY_DROPLETS), 'barcode')}.")
         yield Check("Ambient RNA", True, "Markers that it could explain are marked. The counts were not corrected.")
         return
     looked = bool(run.steps_named("call_cells"))
@@ -106,10 +110,12 @@ def _cell_checks(run: FinishedRun, quality: Quality) -> Iterator[Check]:
     damage = run.record("filter_damaged")
     if damage and damage["samples"]["pct_mt_limit"].notna().any():
         n_damaged = quality.dropped_by("damaged cells")
-        yield Check("Damaged cells", True, f"{n_damaged:,} were dropped." if n_damaged else "None were found.")
+        yield Check(
+            "Damaged cells", True, f"Dropped {counted(n_damaged, 'cell')}." if n_damaged else "None were found."
+        )
     elif any(row["column"] in MITOCHONDRIAL.columns for row in quality.filters):
         n_dropped = quality.dropped_by(MITOCHONDRIAL.columns[0])
-        yield Check("Damaged cells", True, f"{n_dropped:,} were dropped for their mitochondrial share.")
+        yield Check("Damaged cells", True, f"Dropped {counted(n_dropped, 'cell')} with a high mitochondrial share.")
     elif damage:
         reason = (
             "The samples are too small, or bulk." if damage["mitochondrial"] else "The data has no mitochondrial genes."
@@ -119,9 +125,15 @@ def _cell_checks(run: FinishedRun, quality: Quality) -> Iterator[Check]:
         yield Check("Damaged cells", False, "The step filter_damaged looks for them, in counts.")
     if run.steps_named("doublets", "scrublet") and "predicted_doublet" in run.adata.obs:
         dropped, kept = quality.dropped_by("predicted_doublet"), run.adata.obs["predicted_doublet"].sum()
-        yield Check("Doublets", True, f"{kept:,} were found, and kept." if kept else f"{dropped:,} were dropped.")
+        yield Check(
+            "Doublets",
+            True,
+            f"Found {counted(kept, 'doublet')}, and dropped none."
+            if kept
+            else f"Dropped {counted(dropped, 'doublet')}.",
+        )
     else:
-        yield Check("Doublets", False, "Add --doublets to find and drop them.")
+        yield Check("Doublets", False, "Add --doublets, or doublets: true in a config, to find and drop them.")
 
 
 def _sample_checks(run: FinishedRun, quality: Quality) -> Iterator[Check]:
@@ -137,7 +149,11 @@ def _sample_checks(run: FinishedRun, quality: Quality) -> Iterator[Check]:
     elif run.metrics["cluster_mixing"]:
         yield Check("Batch effects", True, "Measured in each cluster, and not corrected.")
     else:
-        yield Check("Batch effects", False, "If the cells come from several batches, name their column with --batch.")
+        yield Check(
+            "Batch effects",
+            False,
+            "If the cells come from several batches, name their column with --batch, or batch: in a config.",
+        )
 
 
 def content(run: FinishedRun, quality: Quality) -> dict[str, Any]:

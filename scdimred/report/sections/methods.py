@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ...errors import counted
 from ...selection.column_conditions import in_words
 from ..finished_run import FinishedRun
 from ..run_metrics import StepRecord
@@ -103,7 +104,7 @@ class _Sentences:
         if self.p["obs"] in ({"predicted_doublet": {"not": [True]}}, {"predicted_doublet": False}) and not (
             self.p["var"] or self.p["genes"]
         ):
-            return f"The {self.dropped['cells']:,} doublets were removed."
+            return f"Doublets were removed ({counted(self.dropped['cells'], 'cell')})."
         conditions = (self.p["obs"] or {}) | (self.p["var"] or {})
         rules = [f"{column} ({in_words(rule)})" for column, rule in conditions.items()]
         rules += [f"a list of {len(self.p['genes']):,} {self.features}"] if self.p["genes"] else []
@@ -251,13 +252,13 @@ def _sentence(run: FinishedRun, step: StepRecord, before: StepRecord) -> str:
 
 def paragraph(run: FinishedRun) -> str:
     metrics, features = run.metrics, run.features
-    read = f"{metrics['n_cells_read']:,} {'barcodes' if run.record('call_cells') else 'cells'}"
+    read = f"{metrics['n_cells_read']:,} {'barcodes' if run.record('call_cells') else run.rows}"
     sentences = [
         f"Data of {read} and {metrics['n_genes_read']:,} {features} were analysed with scdimred "
         f"{metrics['provenance']['versions']['scdimred']}."
     ]
     sentences += [_sentence(run, step, before) for before, step in pairwise(run.steps) if step["name"] not in SILENT]
-    sentences.append(f"The result holds {metrics['n_cells']:,} cells and {metrics['n_genes']:,} {features}.")
+    sentences.append(f"The result holds {metrics['n_cells']:,} {run.rows} and {metrics['n_genes']:,} {features}.")
     if seeds := sorted({str(step["seed"]) for step in run.steps if "seed" in step}):
         sentences.append(f"The random {'seeds were' if len(seeds) > 1 else 'seed was'} {_listed(seeds)}.")
     return " ".join(filter(None, sentences))

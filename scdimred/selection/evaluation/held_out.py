@@ -22,7 +22,9 @@ def select_and_score(
     """Return the selection from all the cells, and its cross-validation or a sentence on why there is none."""
     model, scoring, seed = options.model(cells.names), options.scorer(cells.names), options.random_state
     if np.count_nonzero(cells.sizes >= FEWEST_IN_A_CLASS) < 2:
-        note = f"The {len(cells)} rows are too few to hold any out: two classes need {FEWEST_IN_A_CLASS} each."
+        note = (
+            f"The {len(cells)} cells or samples are too few to hold any out: two classes need {FEWEST_IN_A_CLASS} each."
+        )
         return select_alone(cells, options), note
     if cells.donors is not None and np.count_nonzero(cross_table(cells.classes, cells.donors), axis=1).max() < 2:
         note = "A held-out donor's class would never be learnt: a class needs two or more donors."
@@ -36,7 +38,7 @@ def select_and_score(
         else:
             selection, fold_genes = _select_in_folds(cells, folds, options)
     except TooFewError as error:
-        return select_alone(cells, options), f"The rows are too few to hold any out. {error}"
+        return select_alone(cells, options), f"The cells or samples are too few to hold any out. {error}"
     if curve:
         selection = replace(selection, curve=held_out_curve(cells, folds, options, fold_genes, len(selection.genes)))
     evaluation = Evaluation(cv, model, scoring, n_permutations=n_permutations, seed=seed)

@@ -29,7 +29,9 @@ N_NEIGHBORS, JUDGED_CELLS = 15, 3000
 def design_without_labels(matrix: Matrix, donors: Groups | None, options: SelectionOptions) -> Selection:
     """Return the panel that best separates k-means clusters in the principal components of a sample of the cells."""
     if matrix.shape[0] < FEWEST_CELLS:
-        raise InputError(f"A panel without labels needs {FEWEST_CELLS} cells or more. Give labels=.")
+        raise InputError(
+            f"A panel without labels needs {FEWEST_CELLS} cells or more. Give each cell's class with labels=."
+        )
     rng, seed = np.random.default_rng(options.random_state), options.random_state
     rows = np.sort(rng.choice(matrix.shape[0], min(sample_size(matrix), matrix.shape[0]), replace=False))
     values, places = load_rows(matrix, rows, 0, "A panel without labels")
