@@ -39,7 +39,10 @@ _own_values: ContextVar[_Values | None] = ContextVar("settings", default=None)  
 
 
 class Settings:
-    """`workers`, `memory` and `scratch`. Set one to None to get its default back."""
+    """The threads, memory and temporary folder that scdimred may use, as `sd.settings`.
+
+    Assign to change one, as in `sd.settings.memory = "4GB"`. None restores its default.
+    """
 
     __slots__ = ("_shared",)
 
@@ -52,7 +55,7 @@ class Settings:
 
     @property
     def workers(self) -> int:
-        """Threads to compute on. Default: the cores that affinity, cgroups and the batch job allow."""
+        """The number of threads. Default: all the cores that the machine, container or cluster job allows."""
         self._values.workers = self._values.workers or core_limit()
         return self._values.workers
 
@@ -63,7 +66,10 @@ class Settings:
 
     @property
     def memory(self) -> int:
-        """Budget for the whole process, in bytes. Default: 80% of what the machine, cgroups, ulimit and Slurm allow."""
+        """The memory budget of the whole process, in bytes. It can be set with a unit, such as "4GB".
+
+        Default: 80% of what the machine, cgroups, ulimit and Slurm allow.
+        """
         self._values.memory = self._values.memory or int(DEFAULT_MEMORY_SHARE * memory_limit())
         return self._values.memory
 
@@ -73,7 +79,7 @@ class Settings:
 
     @property
     def scratch(self) -> Path:
-        """Folder for results that don't fit the budget. Default: the system's temporary folder."""
+        """The folder for temporary files that do not fit the memory budget. Default: the system's."""
         return self._values.scratch or Path(tempfile.gettempdir())
 
     @scratch.setter
@@ -82,7 +88,7 @@ class Settings:
 
     @contextmanager
     def override(self, **values: object) -> Iterator[None]:
-        """Use other settings inside a `with` block.
+        """Use other settings inside a `with` block, as in `with sd.settings.override(workers=1):`.
 
         A block on the main thread also covers the threads that it starts. On any other thread it covers that one alone.
         """

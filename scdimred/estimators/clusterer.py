@@ -32,23 +32,24 @@ WIDEST_EMBEDDING = 200  # columns; a wider X is taken for expression
 class Leiden(ClusterMixin, MatrixEstimator):
     """Cluster the cells by their neighbour graph, as `pp.neighbors` and `tl.leiden` do.
 
-    `fit` sets `labels_`, with 0 for the largest cluster, `n_clusters_`, the measured `recall_` of the neighbour search,
-    and the `route_`: "whole", or "sketch" with `sketch_size`.
+    `fit` sets `labels_`, with 0 for the largest cluster, and `n_clusters_`. `recall_` is the measured share of the true
+    neighbours that were found. `route_` is "whole", or "sketch" with `sketch_size`.
 
     Parameters
     ----------
     resolution
-        Higher gives more clusters. "auto" keeps the splits that are likely to part cell types. It judges them by marker
-        genes if X holds logged expression, and otherwise by the gaps between clusters.
+        Higher gives more clusters. "auto" chooses the clusters itself, keeping the splits that are likely to separate
+        cell types. It judges them by marker genes if X holds logged expression, and otherwise by the gaps between
+        clusters.
     n_neighbors
-        The size of a neighbourhood, the cell itself included.
+        The number of neighbours, counting the cell itself.
     n_pcs
         Search for neighbours in this many principal components of X, or with 0 in X itself. Default: X itself if it
         has up to 200 columns, and otherwise 50 components.
     metric, sketch_size
         As for `pp.neighbors`.
     n_iterations
-        Rounds of the algorithm; −1 goes on while modularity rises.
+        Rounds of the algorithm; -1 goes on while modularity rises.
     random_state
         Seed of the search and of the order in which cells are visited.
     """
@@ -94,7 +95,7 @@ class Leiden(ClusterMixin, MatrixEstimator):
         return self
 
     def predict(self, X: Data) -> np.ndarray:
-        """Return the cluster that each cell's nearest fitted cells vote for. At borders it may not be `labels_`."""
+        """Return each cell's cluster, by a vote of its nearest fitted cells. It may differ from `labels_`."""
         check_is_fitted(self, "labels_")
         _, matrix = self._read(X, reset=False)
         points = self._pca.transform(matrix) if self._pca else _DenseRows(matrix)

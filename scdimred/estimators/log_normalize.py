@@ -26,8 +26,8 @@ class _Counts(NamedTuple):
 class LogNormalize(OneToOneFeatureMixin, TransformerMixin, MatrixEstimator):
     """Scale each cell's counts to one total and take log(1 + x), as `pp.normalize_total` and `pp.log1p` do.
 
-    `fit` sets `target_sum_`, to which later cells are scaled too. Sparse X stays sparse, and lazy X stays lazy.
-    Negative values are refused, and so are values that are evidently logged already.
+    `fit` sets `target_sum_`, to which later cells are scaled too. Sparse X stays sparse, and X from `sd.read` stays on
+    disk. Negative values are refused, and so are values that are clearly logged already.
 
     Parameters
     ----------
@@ -36,7 +36,7 @@ class LogNormalize(OneToOneFeatureMixin, TransformerMixin, MatrixEstimator):
     exclude_highly_expressed, max_fraction
         Leave out of the totals any gene that is more than `max_fraction` of some fitted cell.
     base
-        Of the logarithm. Default: e.
+        The base of the logarithm. Default: e.
     """
 
     def __init__(

@@ -17,23 +17,24 @@ NAMES = {"n_comps": "n_components", "solver": "svd_solver"}
 
 
 class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, MatrixEstimator):
-    """Project the cells on their principal axes, as `pp.pca` does. Sparse X is centred without being made dense.
+    """Compute principal components, as `pp.pca` does. Sparse X is centred without being made dense.
 
     A fit sets scikit-learn's `components_`, `explained_variance_`, `explained_variance_ratio_`, `singular_values_`,
-    `n_components_` and `n_samples_seen_`, and also `svd_solver_`. The cells are `(X − mean_) / scale_` before they are
-    projected. The scores are a numpy array, or a lazy one if they are too large for the memory budget.
+    `n_components_` and `n_samples_seen_`, and also `svd_solver_`. What is projected is `(X - mean_) / scale_`. The
+    scores are a numpy array, or a dask array if they are too large for the memory budget.
 
     Parameters
     ----------
     n_components
-        How many components, or between 0 and 1 the share of the variance to keep. Default: 50, or as many as fit.
+        The number of components; or, between 0 and 1, the share of the variance to keep. Default: 50, or fewer if the
+        data is too small.
     svd_solver
         "covariance_eigh" (exact), "randomized" (iterative, for many genes) or "incremental" (exact, in float64).
         "auto" and "arpack" choose between the first two by shape and memory budget.
     zero_center
-        If False, a truncated SVD of the values as they are.
+        If False, do not centre the genes, which gives a truncated SVD.
     scale, max_value
-        First standardise, and clip, the genes as `pp.scale` does.
+        First scale the genes, and clip at `max_value`, as `pp.scale` does.
     tol, random_state
         The tolerance and the seed of the randomized solver, as for `pp.pca`.
     """

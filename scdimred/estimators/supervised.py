@@ -135,17 +135,18 @@ class SequentialSelector(SearchSelector):
     Parameters
     ----------
     estimator
-        A scikit-learn classifier to refit for every move. Default: linear discriminant analysis, which is updated
-        instead and is far faster.
+        A scikit-learn classifier, which is refitted for every gene tried. Default: linear discriminant analysis, which
+        is updated instead and is far faster.
     n_features, tol
-        How many genes, those of `keep` included. Without it, the search stops when the best move gains less than `tol`.
+        The number of genes, counting those of `keep`. Without it, the search stops when adding or removing a gene
+        raises the score by less than `tol`.
     direction
         "forward" or "backward".
     scoring, positive, cv, priors, ridge, max_expression, max_candidates, random_state
         As for `tl.select_features`.
     candidates, keep, exclude
-        The columns to choose from, those that must be selected, and those that must not. Each is a list of positions
-        or a mask; or, if X is a DataFrame, a list of names and patterns such as "RPL*".
+        The columns to choose from, those that must be selected, and those that must not. Each is a list of positions or
+        a mask; or, if X is a DataFrame, a list of names and patterns such as `"RPL*"`.
     """
 
     def __init__(
@@ -196,9 +197,10 @@ class SequentialSelector(SearchSelector):
 class PanelSelector(SearchSelector):
     """Choose a panel of genes that tells all pairs of classes apart, as `tl.select_features` does with "panel".
 
-    Without `y`, it chooses the genes that best keep the cells' neighbourhoods apart, and X must be logged. `fit` sets
-    `genes_` (the selected columns in the order chosen, so the first k are the panel of size k), `scores_` (along the
-    way), `spares_` (a column to stand in for each, or −1) and `support_`.
+    Without `y`, it chooses the genes that best keep the cells' neighbourhoods apart, and X must be logged.
+
+    `fit` sets `support_` and `genes_`, the selected columns in the order chosen: the first k are the panel of size k.
+    `scores_` is the score after each gene. `spares_` is a column that can replace each, or -1.
 
     Parameters
     ----------

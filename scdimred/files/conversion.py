@@ -20,18 +20,18 @@ def read_for_streaming(source: Any, **arguments: Any) -> AnnData:
 
 
 def convert(source: Any, path: PathLike, overwrite: bool = False, **arguments: Any) -> None:
-    """Turn anything that `read` opens into one store, or an h5ad file, in bounded memory.
+    """Convert anything that `sd.read` opens into one zarr store or h5ad file, without loading it whole.
 
     A dense matrix that is mostly zeros becomes sparse.
 
     Parameters
     ----------
     source
-        As for `read`.
+        As for `sd.read`.
     path, overwrite
-        As for `write`.
+        As for `sd.write`.
     **arguments
-        For `read`, such as `layer` or `obs`.
+        For `sd.read`, such as `layer` or `obs`.
     """
     inputs = input_paths(source, arguments.get("obs"))
     check_output(path, overwrite=overwrite, inputs=inputs, is_ours=replaceable(path))  # before any slow reading

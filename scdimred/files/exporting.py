@@ -35,7 +35,7 @@ _RECORDS_OF_SCALING = ("scale", "regress_out")  # in uns
 def export(
     result: AnnData | PathLike, path: PathLike, overwrite: bool = False, *, cellxgene: bool = False
 ) -> list[str]:
-    """Write one file that needs neither the input nor scdimred, streaming it in bounded memory.
+    """Write a result as one file for other tools. It needs neither the input nor scdimred.
 
     X holds the logged values and `layers["counts"]` the counts, of the result's cells and all the input's genes.
     Annotations, embeddings and graphs go with them; other layers and `raw` do not.
@@ -43,15 +43,16 @@ def export(
     Parameters
     ----------
     result
-        A run's output folder or `result.zarr`, anything else that `read` opens, or an AnnData. It is left as it is.
+        A run's output folder or `result.zarr`, anything else that `sd.read` opens, or an AnnData. It is left as it is.
     path, overwrite
-        As for `write`. An `.h5ad` file opens in anndata from 0.10 on, and in R.
+        As for `sd.write`. An `.h5ad` file opens in anndata from 0.10 on, and in R.
     cellxgene
         Lay the file out as CELLxGENE asks: the counts in `raw`, and genes named by their Ensembl ids.
 
     Returns
     -------
-    With `cellxgene`, a sentence for each thing that its schema still needs; they are logged too. Otherwise none.
+    list of str
+        With `cellxgene`, a sentence for each thing that its schema still needs; they are logged too. Otherwise empty.
     """
     inputs = input_paths(result)
     check_output(path, overwrite=overwrite, inputs=inputs, is_ours=replaceable(path))  # before any slow reading

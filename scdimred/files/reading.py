@@ -46,31 +46,32 @@ def read(
     genome: str | None = None,
     input: PathLike | Sequence[PathLike] | None = None,
 ) -> AnnData:
-    """Open one data set, or many as one, without loading the matrix.
+    """Open one or more files as one AnnData. The matrices stay on disk.
 
     Parameters
     ----------
     source
-        An h5ad, zarr, 10x HDF5, loom, Matrix Market, CSV or TSV file; a folder or archive of these; a glob; a list;
-        a mapping from sample names to paths; or a sample sheet with a `path` column. An AnnData gives a copy that
-        shares its matrices, and a list or mapping of them is joined as files are.
+        An h5ad, zarr, 10x HDF5, loom, Matrix Market, CSV or TSV file, or a folder or archive of these. For many
+        samples: a glob, a list, a dict from sample names to paths, or a sample sheet with a `path` column. An AnnData
+        gives a copy that shares its matrices, and a list or dict of them is joined as files are.
     layer
-        The layer to use as X, or "raw" for raw with its own genes. For many files, it may map each sample to one.
+        The layer to use as X, or "raw" for raw with its own genes. For many files, it may be a dict by sample.
     obs
-        A table of annotations, joined on the names of the cells.
+        A table of cell annotations, as a file or a DataFrame. Its rows are matched by cell name and added to `obs`.
     values
-        What X holds: "counts" (fractional ones too), "normalized", "log" or "continuous". Left out, it is what the
-        file records, and otherwise whole numbers that are not negative are counts.
+        What X holds: "counts" (fractional ones too), "normalized", "log" or "continuous". Default: what the file
+        records; failing that, whole numbers that are not negative are counts.
     orientation
         "cells_by_genes" or "genes_by_cells", for a table or Matrix Market file that does not show which it is.
     join
         Of many files, keep the genes that all have ("inner"), or that any has ("outer").
     annotations
-        Columns or rows of a table that hold numbers but are not expression. Those of text need no naming.
-        An empty list says that every column of numbers is expression.
+        For a table: the columns or rows that hold numbers but are not expression, such as age. Those of text are
+        recognised anyway. An empty list says that every column of numbers is expression.
     feature_types
-        The feature types to keep, or "all". By default "Gene Expression", without control probes and antibodies; but
-        all of an h5ad, zarr or loom file. There "Peaks" and "Antibody Capture" are also known by their names.
+        The feature types to keep, such as "Peaks" or "Antibody Capture", or "all". Default: "Gene Expression", without
+        control probes and antibodies. An h5ad, zarr or loom file keeps all by default. There, peaks and antibodies are
+        also recognised by their names.
     genome
         The one genome to keep of a 10x HDF5 file. By default all of them.
     input
@@ -78,7 +79,8 @@ def read(
 
     Returns
     -------
-    An AnnData whose X, layers and raw are dask arrays over the files.
+    AnnData
+        Its X, layers and raw are dask arrays, which read the files when their values are needed.
     """
     options = FormatOptions(orientation, annotations, feature_types, genome)
     is_as_stored = all(each is None for each in (layer, obs, values, feature_types))

@@ -33,14 +33,15 @@ OTHER_FORMATS = (".csv", ".gz", ".h5", ".hdf5", ".loom", ".mtx", ".rds", ".tar",
 
 
 def write(adata: AnnData, path: PathLike, overwrite: bool = False) -> None:
-    """Save an AnnData, streaming its lazy matrices with their filters and transforms applied.
+    """Save an AnnData as an h5ad file or a zarr store, with its filters and transforms applied.
 
-    The output appears whole or not at all, and plain anndata opens it.
+    Matrices on disk are copied in pieces, so they need not fit in memory. An interrupted write leaves no partial
+    output. Plain anndata opens the result.
 
     Parameters
     ----------
     adata
-        Lazy, dask-backed or in memory. It is left as it is.
+        On disk or in memory. It is left as it is.
     path
         A name that ends in `.h5ad` gives that format. Any other gives a zarr store, which is a folder.
     overwrite

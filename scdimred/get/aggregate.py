@@ -109,7 +109,9 @@ def aggregate(
     obsm: str | None = None,
     values: str | None = None,
 ) -> AnnData:
-    """Summarise every gene over groups of cells. Sums are of counts, whatever has been done to X since.
+    """Sum or average every gene over groups of cells, as for pseudobulk.
+
+    By default, sums are of the counts, even after X was normalised.
 
     Parameters
     ----------
@@ -120,16 +122,18 @@ def aggregate(
     mask
         The cells to use: a mask, or a column of `obs`.
     dof
-        Variances divide by the number of cells less this.
+        Variances divide by the number of cells minus this.
     layer, obsm
         Summarise this layer or embedding, as it is, instead of X.
     values
-        Apply every function to the "counts", to the "log" values from before `pp.scale`, or to the "current" X.
-        By default sums are of the counts and the rest of the current X.
+        Apply every function to the "counts", to the "log" values from before `pp.scale`, or to the "current" X. By
+        default "sum" uses the counts, and the other functions the current X.
 
     Returns
     -------
-    Groups × genes, with a layer for each function, and in `obs` the `by` columns and `n_obs_aggregated`.
+    AnnData
+        Groups × genes, with a layer for each function. `obs` has the `by` columns, and the number of cells in
+        `n_obs_aggregated`.
     """
     by, funcs = ([each] if isinstance(each, str) else list(dict.fromkeys(each)) for each in (by, func))
     if not by or not funcs or dof < 0:

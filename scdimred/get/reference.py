@@ -21,17 +21,17 @@ from ..integration.transfer import landmarks
 
 @step(needs=["obs/{obs}", "obsm/X_pca"])
 def reference(adata: AnnData, obs: str | Sequence[str] | None = None, *, random_state: int = 0) -> AnnData:
-    """Return only what `tl.ingest` needs of a result, to be saved with `sd.write` and shared.
+    """Return a small copy of a result that holds only what `tl.ingest` needs.
 
-    That is the fitted PCA, the names of the genes, the cells' PCs and UMAP, and the chosen labels. It has no counts,
-    graphs, names of cells, other annotations or paths.
+    It keeps the fitted PCA, the names of the genes, the cells' PCs and UMAP, and the chosen labels. It has no counts,
+    graphs, names of cells, other annotations or paths. Save it with `sd.write` to share it.
 
     Parameters
     ----------
     obs
         The columns of labels to keep.
     random_state
-        Seed of the sketch that is kept of more than 524,288 cells.
+        Above 524,288 cells only a subsample is kept. This is its seed.
     """
     adata = with_model(adata)
     _, _, steps = stored_projection(adata)

@@ -12,7 +12,7 @@ from .labels import IGNORED, Contingency, IgnoreLabels, Labels, contingency
 
 @dataclass(frozen=True)
 class PairConfusion:
-    """Counts of unordered pairs of cells, which sum to n(n − 1)/2. Unpacks as ``a, b, c, d``.
+    """Counts of unordered pairs of cells, which sum to n(n − 1)/2. Unpacks as `a, b, c, d`.
 
     Attributes
     ----------
@@ -42,7 +42,7 @@ class PairConfusion:
 
 
 def pair_confusion(true: Labels, predicted: Labels, ignore_labels: IgnoreLabels = IGNORED) -> PairConfusion:
-    """Count the unordered pairs of cells by whether each partition puts them together.
+    """Count the pairs of cells by whether each of two labellings puts them in one group.
 
     Parameters
     ----------
@@ -53,56 +53,61 @@ def pair_confusion(true: Labels, predicted: Labels, ignore_labels: IgnoreLabels 
 
     Returns
     -------
-    The pair counts `a`, `b`, `c` and `d`, with `n_cells` and `n_left_out`.
+    PairConfusion
+        The number of pairs together in both (`a`), in `true` only (`b`), in `predicted` only (`c`) and in neither
+        (`d`), with `n_cells` and `n_left_out`.
     """
     return _pairs(contingency(true, predicted, ignore_labels))
 
 
 def rand_index(true: Labels, predicted: Labels, ignore_labels: IgnoreLabels = IGNORED) -> float:
-    """The share of pairs of cells on which two partitions agree: (a + d) / C(n, 2).
+    """Return the Rand index: the share of pairs of cells on which two labellings agree.
 
     Parameters
     ----------
     true, predicted, ignore_labels
-        As for :func:`pair_confusion`.
+        As for `metrics.pair_confusion`.
     """
     return _rand(pair_confusion(true, predicted, ignore_labels))
 
 
 def adjusted_rand_index(true: Labels, predicted: Labels, ignore_labels: IgnoreLabels = IGNORED) -> float:
-    """The Rand index corrected for chance: 1 for the same partition, about 0 for unrelated ones.
+    """Return the adjusted Rand index (ARI): 1 for the same grouping, and about 0 for unrelated ones.
 
     Parameters
     ----------
     true, predicted, ignore_labels
-        As for :func:`pair_confusion`.
+        As for `metrics.pair_confusion`.
     """
     return _adjusted_rand(pair_confusion(true, predicted, ignore_labels))
 
 
 def normalized_mutual_info(true: Labels, predicted: Labels, ignore_labels: IgnoreLabels = IGNORED) -> float:
-    """The mutual information of two partitions over the arithmetic mean of their entropies, from 0 to 1.
+    """Return the normalised mutual information (NMI) of two labellings, from 0 to 1.
+
+    It is their mutual information over the arithmetic mean of their entropies.
 
     Parameters
     ----------
     true, predicted, ignore_labels
-        As for :func:`pair_confusion`.
+        As for `metrics.pair_confusion`.
     """
     return _normalized_mutual_info(contingency(true, predicted, ignore_labels))
 
 
 def clustering_scores(true: Labels, predicted: Labels, ignore_labels: IgnoreLabels = IGNORED) -> dict[str, Any]:
-    """Every score of a clustering from one pass over the labels, ready for JSON.
+    """Return all the scores of a clustering against known labels.
 
     Parameters
     ----------
     true, predicted, ignore_labels
-        As for :func:`pair_confusion`.
+        As for `metrics.pair_confusion`.
 
     Returns
     -------
-    `rand_index`, `adjusted_rand_index`, `normalized_mutual_info`, `pair_confusion` (a dictionary of `a`, `b`, `c`
-    and `d`), `n_scored` and `n_left_out`.
+    dict
+        `rand_index`, `adjusted_rand_index`, `normalized_mutual_info`, `pair_confusion` (a dictionary of `a`, `b`, `c`
+        and `d`), `n_scored` and `n_left_out`.
     """
     return table_scores(contingency(true, predicted, ignore_labels))
 

@@ -104,7 +104,7 @@ class ClassificationReport:
     averages
         `precision`, `recall` and `f1`, in the rows `macro`, `micro` and `weighted`.
     confusion
-        As from :func:`confusion_matrix`.
+        As from `metrics.confusion_matrix`.
     n_left_out
         Cells with a missing or ignored label.
     """
@@ -152,11 +152,12 @@ def confusion_matrix(true: Any, predicted: Any, ignore_labels: IgnoreLabels = IG
     Parameters
     ----------
     true, predicted, ignore_labels
-        As for :func:`pair_confusion`.
+        As for `metrics.pair_confusion`.
 
     Returns
     -------
-    A square table over the classes of both sides. `attrs["n_left_out"]` counts the cells without a label.
+    DataFrame
+        A square table over the classes of both sides. `attrs["n_left_out"]` counts the cells without a label.
     """
     table = contingency(true, predicted, ignore_labels)
     classes = table.true_names.union(table.predicted_names, sort=False)
@@ -173,14 +174,20 @@ def confusion_matrix(true: Any, predicted: Any, ignore_labels: IgnoreLabels = IG
 def classification_report(
     true: Any, predicted: Any, positive: object = None, ignore_labels: IgnoreLabels = IGNORED
 ) -> ClassificationReport:
-    """Accuracy, balanced accuracy, and each class's precision, recall and F1, with their averages.
+    """Score predicted labels: accuracy, balanced accuracy, and each class's precision, recall and F1.
 
     Parameters
     ----------
     true, predicted, ignore_labels
-        As for :func:`pair_confusion`.
+        As for `metrics.pair_confusion`.
     positive
-        The class whose precision, recall and F1 head the report. It is never guessed.
+        The class whose precision, recall and F1 head the report. Without it, they are macro averages.
+
+    Returns
+    -------
+    ClassificationReport
+        `accuracy`, `balanced_accuracy`, `precision`, `recall` and `f1`, and the tables `classes`, `averages` and
+        `confusion`.
     """
     confusion = confusion_matrix(true, predicted, ignore_labels)
     if not (confusion.sum(axis=0) * confusion.sum(axis=1)).any() and min(confusion.shape) > 3:

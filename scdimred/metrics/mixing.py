@@ -25,10 +25,11 @@ def batch_mixing(
     n_cells: int = N_CELLS,
     random_state: int = 0,
 ) -> float:
-    """The share of a cell's neighbours that are of other batches, over the share if batches were shuffled.
+    """Score how well the batches mix in an embedding: 0 if they lie apart, and 1 if they mix as by chance.
 
-    0 means that batches lie apart, and 1 that they are mixed as by chance. Batches that hold different cell types
-    cannot reach 1, and erasing the biology does, so read it beside a score of the labels.
+    It is the share of a cell's neighbours that come from other batches, divided by that share if batches were shuffled.
+    Batches that hold different cell types should not reach 1. Overcorrection also scores high, so read it beside a
+    score of the labels.
 
     Parameters
     ----------
@@ -43,7 +44,8 @@ def batch_mixing(
 
     Returns
     -------
-    The mean over the sample; NaN if it holds only one batch.
+    float
+        The score of the sampled cells; NaN if they are all of one batch.
     """
     _, observed, expected = _mixing_by_cell(embedding, batches, n_neighbors, n_cells, random_state)
     return float(observed.sum() / expected.sum()) if expected.any() else float("nan")

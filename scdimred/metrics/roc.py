@@ -37,12 +37,12 @@ def mean_auc(
 
 
 def roc_auc(true: Any, scores: Any, positive: object = None, ignore_labels: IgnoreLabels = IGNORED) -> float:
-    """The chance that a cell of a class has a higher score for it than a cell of another class has.
+    """Return the area under the ROC curve: the chance that a cell of a class outscores a cell of another class.
 
     Parameters
     ----------
     true, ignore_labels
-        As for :func:`pair_confusion`.
+        As for `metrics.pair_confusion`.
     scores
         A value for each cell, which is higher for the class `positive`; or a table with a column for each class.
         A DataFrame's columns are matched by name. An array's are in the order of the classes that have a cell.

@@ -12,17 +12,18 @@ if TYPE_CHECKING:
 
 
 def run(config: str | os.PathLike[str] | Mapping[str, Any]) -> "AnnData | pd.DataFrame":
-    """Run a config, as `scdimred run` does. Called again, it continues, or redoes only what has changed.
+    """Run a config, as `scdimred run` does. A second call continues a stopped run, or redoes only what has changed.
 
     Parameters
     ----------
     config
-        A YAML file, whose paths start from its own folder, or a mapping with the same keys.
+        A YAML file, or a dict with the same keys. Relative paths in a file start from its own folder.
 
     Returns
     -------
-    The result, which is also saved in the output folder. For a sweep, the table of scores, whose `error` column
-    tells of any run that failed.
+    AnnData or DataFrame
+        The result, which is also saved in the output folder. For a sweep, the table of scores, whose `error` column
+        says why a run failed.
 
     Examples
     --------

@@ -1,4 +1,4 @@
-"""Charts of what the other steps stored. Each takes `ax`, `show` and `save`, as :func:`embedding` does."""
+"""Charts of what the other steps stored. Each takes `ax`, `show` and `save`, as `pl.embedding` does."""
 
 from typing import Any
 
@@ -25,7 +25,17 @@ def variance_ratio(
     show: bool | None = None,
     save: Save = None,
 ) -> Axes | None:
-    """The share of the variance along each of the first `n_pcs` principal components."""
+    """Plot the share of the variance that each principal component explains.
+
+    Parameters
+    ----------
+    n_pcs
+        Plot only the first this many.
+    log
+        Use a logarithmic axis.
+    ax, show, save
+        As for `pl.embedding`.
+    """
     ratios = stored(adata, "pca")["variance_ratio"][:n_pcs]
     charts.variance_ratio(panel := axes(ax), ratios, log)
     return finish(panel, panel.figure, show, save, ax)
@@ -42,7 +52,7 @@ def confusion(
     show: bool | None = None,
     save: Save = None,
 ) -> Axes | None:
-    """Cells by true class and by predicted class or cluster.
+    """Plot a confusion matrix: the number of cells by true label and by predicted label or cluster.
 
     Parameters
     ----------
@@ -51,7 +61,10 @@ def confusion(
     true, predicted
         Two columns of `obs`, such as the labels and the clusters.
     key
-        Without them, draw the held-out predictions in this entry of `uns`: "cross_validate" or "select_features".
+        Without `true` and `predicted`, plot the held-out predictions in this entry of `uns`: "cross_validate" or
+        "select_features".
+    ax, show, save
+        As for `pl.embedding`.
     """
     if not isinstance(data, AnnData):
         counts = data if isinstance(data, pd.DataFrame) else data.confusion
@@ -68,7 +81,15 @@ def confusion(
 def selection_curve(
     adata: AnnData, *, ax: Axes | None = None, show: bool | None = None, save: Save = None
 ) -> Axes | None:
-    """The score of `tl.select_features` by the number of genes. After `curve=True`, held out and beside markers."""
+    """Plot the score of `tl.select_features` against the number of genes.
+
+    After `curve=True` it shows the held-out score, beside that of plain markers.
+
+    Parameters
+    ----------
+    ax, show, save
+        As for `pl.embedding`.
+    """
     record = stored(adata, "select_features")
     charts.selection_curve(panel := axes(ax), record, Symbols(adata).of(record["genes"]))
     return finish(panel, panel.figure, show, save, ax)
@@ -82,7 +103,17 @@ def comparison(
     show: bool | None = None,
     save: Save = None,
 ) -> Axes | None:
-    """A column of the table of `tl.compare` against the number of dimensions, with a line for each method."""
+    """Plot the scores of `tl.compare` against the number of genes or components, with a line for each method.
+
+    Parameters
+    ----------
+    data
+        An AnnData after `tl.compare`, or the table that it returned.
+    score
+        The column of that table to plot.
+    ax, show, save
+        As for `pl.embedding`.
+    """
     table = data if isinstance(data, pd.DataFrame) else stored(data, "compare")["table"]
     column_of(table, score, "the comparison")
     charts.comparison(panel := axes(ax, (7, 3.8)), table, score)

@@ -37,22 +37,27 @@ def dotplot(
     show: bool | None = None,
     save: Save = None,
 ) -> dict[str, Axes] | None:
-    """For each group and gene, the mean expression from before any scaling, and the share of cells that express it.
+    """Draw a dot plot of genes by group.
+
+    Colour is the mean expression, from before any scaling. Size is the share of the cells that express the gene.
 
     Parameters
     ----------
     var_names, n_genes
-        Genes, or named lists of them. Default: the first `n_genes` markers of each group, from `tl.rank_genes_groups`.
+        A list of genes, or a dict of named lists. Default: the top `n_genes` markers of each group, from
+        `tl.rank_genes_groups`.
     groupby
         A column of `obs`. Default: that of `tl.rank_genes_groups`.
     layer, use_raw
         Where genes are read. Default: the logged values, of raw or else of X.
-    mean_only_expressed, standard_scale
-        Average only the cells that express a gene. Scale each "var" or "group" to run from 0 to 1.
+    mean_only_expressed
+        Average only the cells that express a gene.
+    standard_scale
+        "var" scales each gene's means to run from 0 to 1, and "group" each group's.
     swap_axes, cmap, title, figsize
         As in scanpy.
     ax, show, save
-        Draw on these axes; show the figure, or else return its axes; write it to this path.
+        As for `pl.embedding`.
     """
     from scanpy.plotting import DotPlot
 

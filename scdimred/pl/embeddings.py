@@ -185,14 +185,16 @@ def embedding(
     show: bool | None = None,
     save: Save = None,
 ) -> Axes | list[Axes] | None:
-    """Draw the cells. Above 50,000 they are streamed into bins, each the mean colour of its cells.
+    """Draw a scatter plot of the cells in an embedding, coloured by genes or columns of `obs`.
+
+    Above 50,000 cells, each pixel shows the mean colour of its cells.
 
     Parameters
     ----------
     basis
         A key of `obsm`, with or without "X_". Default: the UMAP, or else the principal components.
     color
-        Columns of `obs` or genes, a panel each. A gene is titled by its symbol.
+        Columns of `obs`, or genes by symbol or id. Each gets a panel.
     split_by
         A column of `obs`, such as the condition. Each colour gets a panel for each of its groups, with the other
         cells in grey. The panels share their axes and their colour scale.
@@ -200,15 +202,26 @@ def embedding(
         "2d" or "3d", and which dimensions, counted from 0.
     layer, use_raw
         Where genes are read. Default: raw if there is one, unless X is logged and raw is not.
-    groups, palette
-        Grey out all but these categories. Their colours: a list, a dict or a colormap's name; kept in `uns`.
+    groups
+        Colour only these categories, and draw the others in grey.
+    palette
+        The colours of the categories: a list, a dict or a colormap's name. They are kept in `uns`.
     cmap, vmin, vmax
-        The colour scale of numbers. A limit such as "p99" is a percentile; for a gene so rare that it would be
-        hidden, of the cells that express it. A list gives each colour its own limit.
-    size, legend_loc, frameon, title, ncols
-        The area of a dot; "right margin", "on data" or None; whether to draw axes; the titles; panels in a row.
-    ax, show, save
-        Draw on these axes; show the figure, or else return its axes; write it to this path.
+        The colour scale of numbers. A limit such as "p99" is a percentile. If that would hide a rare gene, it is taken
+        over the cells that express the gene. A list gives each colour its own limit.
+    size
+        The area of a dot.
+    legend_loc
+        "right margin", "on data" or None.
+    frameon, title, ncols
+        As in scanpy.
+    ax
+        Draw on these matplotlib axes.
+    show
+        Show the figure, and return None. If False, return its axes. By default it is shown unless `ax` or `save` is
+        given.
+    save
+        Write the figure to this path, such as "umap.pdf".
     """
     check_choice("projection", projection, ("2d", "3d"))
     basis = basis or ("X_umap" if "X_umap" in adata.obsm else "X_pca")
@@ -270,10 +283,10 @@ def embedding(
 
 
 def umap(adata: AnnData, **options: Any) -> Axes | list[Axes] | None:
-    """:func:`embedding` of the UMAP."""
+    """Draw the cells in the UMAP. It takes the options of `pl.embedding`."""
     return embedding(adata, "X_umap", **options)
 
 
 def pca(adata: AnnData, **options: Any) -> Axes | list[Axes] | None:
-    """:func:`embedding` of the principal components."""
+    """Draw the cells in the principal components. It takes the options of `pl.embedding`."""
     return embedding(adata, "X_pca", **options)

@@ -1,4 +1,4 @@
-"""Charts of samples and of the make-up of groups. Each takes `ax`, `show` and `save`, as :func:`embedding` does."""
+"""Charts of samples and of the make-up of groups. Each takes `ax`, `show` and `save`, as `pl.embedding` does."""
 
 from collections.abc import Sequence
 
@@ -36,7 +36,9 @@ def composition(
     show: bool | None = None,
     save: Save = None,
 ) -> Axes | None:
-    """Draw a bar for each group of cells, divided by a second column. Cells that lack either value are left out.
+    """Draw a stacked bar for each group of cells, such as each sample's share of each cluster.
+
+    Cells that lack a value in either column are left out.
 
     Parameters
     ----------
@@ -44,6 +46,8 @@ def composition(
         Columns of `obs`: one for the bars, such as the sample, and one for their parts, such as the cluster.
     normalize
         Draw shares of each bar. If False, draw numbers of cells.
+    ax, show, save
+        As for `pl.embedding`.
     """
     (rows, bars, _), (columns, parts, colors) = (categories_of(adata, key) for key in (groupby, color))
     for key, names in ((groupby, bars), (color, parts)):
@@ -89,7 +93,7 @@ def barcode_ranks(
     show: bool | None = None,
     save: Save = None,
 ) -> Axes | None:
-    """Draw each sample's barcodes from the largest total count to the smallest, on logarithmic axes.
+    """Draw the barcode-rank (knee) plot of each sample: total counts against rank, on logarithmic axes.
 
     After `pp.call_cells`, it draws the unfiltered samples as they were read, with their empty droplets in grey.
     Otherwise it draws the barcodes that the data now has.
@@ -100,6 +104,8 @@ def barcode_ranks(
         The column of `obs` that names the samples. Default: that of `pp.call_cells`, or `obs["sample"]`.
     samples
         Draw only these.
+    ax, show, save
+        As for `pl.embedding`.
     """
     curves = dict(list(_rank_curves(adata, batch_key).groupby("sample", sort=False)))
     names = list(curves) if samples is None else [samples] if isinstance(samples, str) else list(samples)

@@ -20,17 +20,20 @@ def cluster_tree(
     show: bool | None = None,
     save: Save = None,
 ) -> Axes | None:
-    """The tree of `tl.leiden(adata, "auto")`, with the strength of each split and the genes of its sides.
+    """Draw the cluster tree of `tl.leiden(adata, "auto")`, with each split's strength and marker genes.
+
+    Each row names its cluster in `obs[key]`, and the number of cells that it had when the tree was built.
 
     Parameters
     ----------
     n_clusters
-        Draw down to this cut. Default: the fine level, or 60 if it has more. Each row names its cluster in `obs[key]`,
-        and the cells that it had when the tree was built.
+        Draw the tree down to this many clusters. Default: its fine level, up to 60.
     key
         The clustering whose tree is drawn.
     n_genes
         How many genes each branch names, up to 5.
+    ax, show, save
+        As for `pl.embedding`.
     """
     check_numbers(0, whole=True, n_genes=n_genes)
     stored = StoredTree.of(adata, key)

@@ -24,19 +24,21 @@ NO_LIMITS = (-np.inf, np.inf)
 
 @step(needs=["obs/{batch_key}"], makes=["uns/call_cells", "varm/ambient", "uns/filters"], drops_cells=True)
 def call_cells(adata: AnnData, batch_key: str | None = None, *, lower: float | None = None, fdr: float = 0.001) -> None:
-    """Drop the empty droplets of each unfiltered sample, in place. Samples that are filtered already stay as they are.
+    """Drop the empty droplets of each unfiltered sample, in place. Filtered samples stay as they are.
 
-    Barcodes above the knee of the barcode ranks are cells. Smaller ones are cells if their counts differ from the
-    ambient RNA. If any sample is unfiltered, `uns["call_cells"]["samples"]` gets a row for each such sample, and
-    `varm["ambient"]` a column with each gene's share of its ambient RNA. `pl.barcode_ranks` draws the result.
+    Barcodes above the knee of the barcode-rank plot are cells. Barcodes below it are cells if their counts differ from
+    the ambient RNA. `pl.barcode_ranks` draws the result.
+
+    If any sample is unfiltered, `uns["call_cells"]["samples"]` gets a row for each such sample. `varm["ambient"]` gets
+    a column for each, with each gene's share of the ambient RNA.
 
     Parameters
     ----------
     batch_key
         The column of `obs` that names the samples. Default: `obs["sample"]`, if there is one.
     lower
-        Take every sample to be unfiltered, and its barcodes with at most this many counts to be empty. By default
-        it is 100, or more where the empty droplets are larger.
+        Barcodes with at most this many counts are empty. Giving it also treats every sample as unfiltered. Default:
+        100, or more where the empty droplets have more counts.
     fdr
         The false discovery rate among the cells below the knee.
     """
@@ -113,11 +115,11 @@ def _outlying(table: pd.DataFrame) -> list[str]:
 
 @step(needs=["obs/{batch_key}"], makes=["uns/filter_damaged", *FILTER_RECORDS], drops_cells=True)
 def filter_damaged(adata: AnnData, batch_key: str | None = None) -> None:
-    """Drop dying and broken cells, in place, and name the samples that are much worse than the others.
+    """Drop dying and broken cells, in place, and warn of samples that are much worse than the others.
 
-    A cell goes if its mitochondrial share is high for its sample, and the cells like it have under half the usual
-    non-mitochondrial counts. So a type that is only rich in mitochondria, or only poor in RNA, stays. Nothing is
-    dropped without mitochondrial genes, from samples of under 50 cells, or from bulk samples.
+    A cell is dropped if two things hold. Its mitochondrial share is high for its sample. And similar cells have under
+    half the usual non-mitochondrial counts. So a cell type that is only rich in mitochondria, or only poor in RNA,
+    stays. Nothing is dropped without mitochondrial genes, from samples of under 50 cells, or from bulk samples.
 
     It uses the columns of `pp.calculate_qc_metrics` if they are there, and otherwise reads the counts.
     `uns["filter_damaged"]["samples"]` has each sample's medians, limits and number of damaged cells.

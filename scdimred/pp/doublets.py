@@ -39,21 +39,22 @@ def _report_unscored(method: str, batch_key: str | None, samples: Collection[str
 def doublets(
     adata: AnnData, batch_key: str | None = None, *, expected_rate: float | None = None, random_state: int = 0
 ) -> None:
-    """Find doublets with a classifier that is trained on sums of two cells of each sample. It reads the counts.
+    """Find doublets in each sample, with a classifier trained on simulated doublets. No cell is dropped.
 
-    Writes `obs["doublet_score"]`, from 0 to 1, and `obs["predicted_doublet"]`, and drops no cell.
-    `uns["doublets"]["samples"]` has each sample's expected rate, threshold and number of doublets. Cells with under
-    3 genes, and samples with under 30 cells, get the score NaN and are not called doublets.
+    Reads the counts. Writes `obs["doublet_score"]`, from 0 to 1, and `obs["predicted_doublet"]`.
+    `uns["doublets"]["samples"]` has each sample's expected rate, threshold and number of doublets. Cells with under 3
+    genes, and samples with under 30 cells, get the score NaN and are not called doublets.
 
     Parameters
     ----------
     batch_key
-        The column of `obs` that names the samples, each one capture. Default: `obs["sample"]`, if there is one.
+        The column of `obs` that names the samples, each one capture (such as a 10x lane). Default: `obs["sample"]`, if
+        there is one.
     expected_rate
-        The share of doublets that the experiment should give. Default: 0.008 for every 1,000 cells of the sample.
-        The share that is called lies between this and the share that the scores show, and never above the latter.
+        The expected share of doublets. Default: 0.008 for every 1,000 cells of the sample. It guides the threshold, but
+        no more doublets are called than the scores support.
     random_state
-        Seed of the artificial doublets and of the training.
+        Seed of the simulated doublets and of the training.
     """
     if expected_rate is not None and not 0 <= expected_rate < 1:
         raise InputError(f"expected_rate={expected_rate} must lie between 0 and 1.")
@@ -90,27 +91,28 @@ def scrublet(
     copy: bool = False,
     random_state: int = 0,
 ) -> AnnData | None:
-    """Score each cell by how much it looks like the sum of two cells of its sample. It reads the counts.
+    """Find doublets with the Scrublet method. No cell is dropped.
 
-    Writes `obs["doublet_score"]` and `obs["predicted_doublet"]`, and drops no cell. `uns["scrublet"]` holds the
-    `threshold`, `doublet_scores_sim` and `doublet_parents`, under `batches` if there is a `batch_key`. Cells with
-    under 3 genes, and samples with under 30 cells, get the score NaN and are not called doublets.
+    Reads the counts. Writes `obs["doublet_score"]` and `obs["predicted_doublet"]`. `uns["scrublet"]` holds the
+    `threshold`, `doublet_scores_sim` and `doublet_parents`, under `batches` if there is a `batch_key`. Cells with under
+    3 genes, and samples with under 30 cells, get the score NaN and are not called doublets.
 
     Parameters
     ----------
     batch_key
-        The column of `obs` that names the samples. Doublets form only within one.
+        The column of `obs` that names the samples. Each is scored on its own.
     sim_doublet_ratio
         How many doublets to simulate for each cell.
     expected_doublet_rate
-        The share of doublets that the experiment should give.
+        The expected share of doublets.
     knn_dist_metric, n_prin_comps
-        The space in which neighbours are found: "euclidean" or "cosine", on this many PCs.
+        Neighbours are found by this distance, "euclidean" or "cosine", in this many principal components.
     n_neighbors
-        Before the simulated doublets are added. Default: half the square root of the sample's cells.
+        The number of neighbours, before it is scaled up for the simulated doublets. Default: half the square root of
+        the sample's number of cells.
     threshold
-        Call the cells that score above this. Default: for each sample, the valley between the two modes of its
-        simulated scores, or a ceiling if that is lower. The ceiling is 0.25 at an expected rate of 0.05, rises with
+        Cells that score above this are doublets. Default: for each sample, the valley between the two peaks of its
+        simulated scores, or a ceiling if that is lower. The ceiling is 0.25 at an expected rate of 0.05. It rises with
         the rate, and never calls more cells than expected.
     copy
         Return a copy with the results.

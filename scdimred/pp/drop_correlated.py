@@ -20,7 +20,7 @@ from ..stats.correlated_pairs import is_screened
 def drop_correlated(
     adata: AnnData, threshold: float = 0.95, *, by: str | None = None, layer: str | None = None
 ) -> None:
-    """Of genes whose Pearson correlation is above `threshold` in size, keep the better one, in place.
+    """Drop each gene that is highly correlated with a better one, in place.
 
     `uns["drop_correlated"]["dropped"]` lists each `gene` dropped, the gene `kept` in its place, and their
     `correlation`. Constant genes correlate with nothing, and stay.
@@ -28,10 +28,10 @@ def drop_correlated(
     Parameters
     ----------
     threshold
-        Between 0 and 1.
+        The absolute Pearson correlation, between 0 and 1, above which only one of two genes is kept.
     by
-        A column of `var` in which higher is better. Default: the variance. A ranking that used labels rules out
-        later held-out scores with those labels.
+        A column of `var` that says which gene is better: the higher value wins. Default: the variance. If the column
+        was computed from labels, `tl.cross_validate` can no longer give a fair score for those labels.
     layer
         Read this layer instead of X.
     """

@@ -88,10 +88,17 @@ def filter_cells(
     inplace: bool = True,
     copy: bool = False,
 ) -> Filtered:
-    """Keep the cells whose total counts and detected genes lie within the limits, which are inclusive.
+    """Keep the cells whose total counts and number of detected genes lie within the limits.
 
-    Totals are of the counts, whatever has been done to X since. Writes `obs["n_genes"]` or `obs["n_counts"]`. With
-    `inplace=False`, returns the mask of cells to keep and the numbers tested instead; with `copy`, a filtered copy.
+    The limits are inclusive, and several can be given at once. They apply to the counts, even after X was normalised.
+    Writes `obs["n_genes"]` or `obs["n_counts"]`, and adds the limits and what they dropped to `uns["filters"]`.
+
+    Parameters
+    ----------
+    inplace
+        If False, drop nothing, and return the mask of cells to keep and the numbers tested.
+    copy
+        Return a filtered copy.
     """
     adata, limits = data.copy() if copy else data, _limits((min_genes, max_genes), (min_counts, max_counts))
     totals = _tested(adata, "filter_cells", limits, partial(cell_totals, filtering=limits[0]))
@@ -110,10 +117,17 @@ def filter_genes(
     inplace: bool = True,
     copy: bool = False,
 ) -> Filtered:
-    """Keep the genes whose total counts and expressing cells lie within the limits, which are inclusive.
+    """Keep the genes whose total counts and number of expressing cells lie within the limits.
 
-    Totals are of the counts, whatever has been done to X since. Writes `var["n_cells"]` or `var["n_counts"]`. With
-    `inplace=False`, returns the mask of genes to keep and the numbers tested instead; with `copy`, a filtered copy.
+    The limits are inclusive, and several can be given at once. They apply to the counts, even after X was normalised.
+    Writes `var["n_cells"]` or `var["n_counts"]`, and adds the limits and what they dropped to `uns["filters"]`.
+
+    Parameters
+    ----------
+    inplace
+        If False, drop nothing, and return the mask of genes to keep and the numbers tested.
+    copy
+        Return a filtered copy.
     """
     adata, limits = data.copy() if copy else data, _limits((min_cells, max_cells), (min_counts, max_counts))
     result = _filter(adata, "var", _tested(adata, "filter_genes", limits, gene_totals), limits, inplace)
@@ -136,12 +150,14 @@ def subset(
 ) -> None:
     """Keep the cells and genes that meet every condition, in place.
 
+    Adds each condition, and what it dropped, to `uns["filters"]`.
+
     Parameters
     ----------
     obs, var
-        A condition for each column: a value, a list of values, or a mapping of rules. `min` and `max` are inclusive
-        limits. `in` and `not` take values. `min_mads`, `max_mads` and `mads` (both sides) allow that many median
-        absolute deviations, unscaled, from the median. A missing value fails every rule but `not`.
+        A condition for each column: a value, a list of values, or a dict of rules. The rules `min` and `max` are
+        inclusive limits. `in` and `not` take lists of values. `min_mads`, `max_mads` and `mads` (both sides) allow that
+        many median absolute deviations, unscaled, from the median. A missing value fails every rule but `not`.
     genes
         Keep only these genes, by symbol or id.
     by
@@ -178,9 +194,16 @@ def subset(
 
 @step(makes=["uns/filters"], picks_genes=True)
 def variance_threshold(adata: AnnData, threshold: float = 0.0, *, layer: str | None = None) -> None:
-    """Keep the genes whose variance (divisor n, as in scikit-learn) is above `threshold`, in place.
+    """Keep the genes whose variance is above a threshold, in place.
 
-    The default drops exactly the constant genes.
+    Adds what it dropped to `uns["filters"]`.
+
+    Parameters
+    ----------
+    threshold
+        The default drops exactly the constant genes. The variance divides by the number of cells, as in scikit-learn.
+    layer
+        Read this layer instead of X.
     """
     variance = moments(matrix_of(adata, layer)).variance(ddof=0)
     mask = variance > threshold

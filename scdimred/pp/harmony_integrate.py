@@ -60,16 +60,16 @@ def harmony_integrate(
     basis, adjusted_basis
         The keys in `obsm` to read and to write.
     theta
-        How strongly clusters are made to mix the batches: a number, or one for each column. "auto" starts at 2. If the
-        batches stay apart, it aligns them on the types that they share and raises it up to 8, and warns if that
-        fails. It keeps the types that only one batch has.
+        How strongly batches are mixed: a number, or one for each column. "auto" starts at 2. If the batches stay apart,
+        it aligns them on their shared cell types and raises theta up to 8, and warns if that fails. It keeps cell types
+        that only one batch has.
     lamb, alpha
-        The ridge penalty that holds corrections back, given like `theta`. By default it is `alpha` times the cells
-        that a batch would have in a cluster if all were mixed.
+        `lamb` is the ridge penalty: higher gives smaller corrections. It is a number, or one for each column. Default:
+        `alpha` times the number of cells that a batch would have in a cluster if all were mixed.
     sigma
-        The softness of the clusters.
+        The width of Harmony's soft clusters. Higher spreads a cell over more of them.
     nclust
-        How many clusters. Default: one for 30 cells, up to 100.
+        The number of soft clusters. Default: one for every 30 cells, up to 100.
     max_iter_harmony, epsilon_harmony
         Stop after this many rounds, or when one changes the objective by less than this share.
     random_state

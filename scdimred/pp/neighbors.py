@@ -55,31 +55,34 @@ def neighbors(
     key_added: str | None = None,
     copy: bool = False,
 ) -> AnnData | None:
-    """Link each cell to its nearest neighbours.
+    """Build the nearest-neighbour graph of the cells, for `tl.leiden` and `tl.umap`.
 
-    Writes `obsp["distances"]`, `obsp["connectivities"]` and `uns["neighbors"]`, which holds the search's measured
-    `recall` and `distance_ratio`, and the `route`: "whole", or "sketch" with `sketch_size`. The two matrices are lazy
-    if they would take too much of the memory budget. With more than 65,536 cells, `obsm["neighbors_order"]`
-    numbers the cells by neighbourhood, for the steps that read the graph in partitions.
+    Writes `obsp["distances"]`, `obsp["connectivities"]` and `uns["neighbors"]`. The two matrices stay on disk if they
+    would take too much of the memory budget. Above 65,536 cells it also writes `obsm["neighbors_order"]`, which later
+    steps use to read the graph in parts.
+
+    `uns["neighbors"]` holds the measured `recall`, and the `distance_ratio` of the neighbours found to the true ones.
+    Its `route` is "whole", or "sketch" with `sketch_size`.
 
     Parameters
     ----------
     n_neighbors
-        The size of a neighbourhood, the cell itself included.
+        The number of neighbours, counting the cell itself.
     n_pcs, use_rep
-        Search in this many dimensions of `obsm[use_rep]`, or in "X". Default: all the principal components.
+        Use the first `n_pcs` dimensions of `obsm[use_rep]`, or X if `use_rep="X"`. Default: all the principal
+        components.
     knn, method
         Only scanpy's defaults are supported.
     metric
         "euclidean" or "cosine".
     random_state
-        Seed of the index and of the sketch.
+        Seed of the search and of the sketch.
     recall
         The share of the true neighbours to find; 1 is an exact search. Default: 0.95 up to 2.5 million cells. Beyond
-        that it is 0.8, or more if that is needed for a mean distance within 1% of the true one.
+        that it is 0.8, raised if needed to keep the mean distance within 1% of the true one.
     sketch_size
-        Link only a sketch of about this many cells, if there are more. `uns["neighbors"]["sketch"]` then holds its
-        graph, and `obsm["neighbors_anchors"]` ties every cell to it.
+        Build the graph on a subsample (a sketch) of about this many cells. `uns["neighbors"]["sketch"]` then holds the
+        graph, and `obsm["neighbors_anchors"]` ties every cell to its nearest cells in the sketch.
     key_added
         Write `uns[key_added]`, and begin the other keys with it.
     copy

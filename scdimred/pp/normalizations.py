@@ -50,24 +50,27 @@ def normalize_pearson_residuals(
     inplace: bool = True,
     copy: bool = False,
 ) -> AnnData | dict[str, Any] | None:
-    """Replace each count x by its Pearson residual, (x − μ) / √(μ + μ²/θ), in place of normalising and scaling.
+    """Replace the counts by their Pearson residuals, instead of normalising, logging and scaling.
 
-    μ is the cell's total times the gene's share of all counts. Dropping cells or genes later changes neither. Data
-    from disk stays sparse inside, but in memory the result is dense, so keep only the variable genes first.
-    The counts then stay in `layers["counts"]`, unless there is such a layer already.
+    The residual of a count x is (x − μ) / √(μ + μ²/θ), where μ is the cell's total times the gene's share of all
+    counts. Dropping cells or genes later changes neither. The parameters go to
+    `uns["pearson_residuals_normalization"]`.
+
+    On data from disk this takes no extra memory. On data in memory the result is dense, so keep only the variable genes
+    first. The counts then stay in `layers["counts"]`, unless there is such a layer already.
 
     Parameters
     ----------
     theta
         The overdispersion θ of the negative binomial model. Infinity gives the Poisson model.
     clip
-        Clip to this size on both sides. Default: the square root of the number of cells.
+        Clip the residuals to between −clip and clip. Default: the square root of the number of cells.
     check_values
-        If False, take fractional values for counts, unless they are on record as something else.
+        If False, accept values that are not whole numbers as counts, unless they are known to be transformed.
     layer, obsm
         Normalise this layer, or this entry of `obsm`, instead of X.
     inplace
-        If False, return the residuals as `X`, with the parameters, instead.
+        If False, change nothing, and return a dict of the residuals (`X`) and the parameters.
     copy
         Return a normalised copy.
     """
@@ -89,10 +92,11 @@ def normalize_pearson_residuals(
 
 @step(makes=["uns/tfidf", "var/idf"], takes=["counts"], gives=LogTfidf.yields, computed=True)
 def tfidf(adata: AnnData, *, scale_factor: float = 1e4, layer: str | None = None, copy: bool = False) -> AnnData | None:
-    """Replace the counts of peaks by log(1 + scale_factor · TF · IDF), as Signac does by default.
+    """Normalise the counts of ATAC peaks by TF-IDF, as Signac does by default.
 
-    TF is a count over its cell's total, and IDF the number of cells over the peak's total, which is written to
-    `var["idf"]`. For latent semantic indexing, follow it with `pp.pca(zero_center=False, max_depth_correlation=0.75)`.
+    Each count becomes log(1 + scale_factor · TF · IDF). TF is the count divided by its cell's total. IDF is the number
+    of cells divided by the peak's total, and is written to `var["idf"]`. For latent semantic indexing, follow it with
+    `pp.pca(zero_center=False, max_depth_correlation=0.75)`.
 
     Parameters
     ----------
@@ -130,10 +134,12 @@ def clr(
     key_added: str | None = None,
     copy: bool = False,
 ) -> AnnData | None:
-    """Take centred log ratios of antibody counts: by default log(1 + x) less its mean over the cell's antibodies.
+    """Normalise antibody counts to centred log ratios (CLR).
 
-    The result replaces X if that holds features of one type. For antibodies that share X with genes, or are in `obsm`,
-    the counts stay: the result goes to `obsm["protein_clr"]`, and its columns' names to
+    By default each value becomes log(1 + x) minus the mean of that over the cell's antibodies.
+
+    If X holds features of one type, the result replaces X. If the antibodies share X with genes, or are in `obsm`, the
+    counts stay. The result then goes to `obsm["protein_clr"]`, and the antibodies' names to
     `uns["protein_clr"]["features"]`.
 
     Parameters

@@ -73,19 +73,20 @@ def pca(
     key_added: str | None = None,
     copy: bool = False,
 ) -> AnnData | None:
-    """Project the cells on their principal axes.
+    """Compute the principal components of the cells.
 
-    Writes `obsm["X_pca"]`, `varm["PCs"]` and `uns["pca"]`, which holds `variance`, `variance_ratio`,
+    Writes `obsm["X_pca"]`, `varm["PCs"]` and `uns["pca"]`. That holds `variance`, `variance_ratio`,
     `reconstruction_error`, the solver's `residual`, and in `params` the solver used.
 
     Parameters
     ----------
     n_comps
-        How many components, or between 0 and 1 the share of the variance to keep. Default: 50, or as many as fit.
+        The number of components; or, between 0 and 1, the share of the variance to keep. Default: 50, or fewer if the
+        data is too small.
     layer
         Read this layer instead of X.
     zero_center
-        If False, a truncated SVD of the values as they are.
+        If False, do not centre the genes, which gives a truncated SVD.
     svd_solver
         "covariance_eigh" (exact), "randomized" (iterative, for many genes) or "incremental" (exact, and can be
         updated). None, "auto" and "arpack" choose between the first two by shape and memory budget.
@@ -96,18 +97,19 @@ def pca(
     mask_var, use_highly_variable
         The genes to use, as a mask or a column of `var`; None for all. Default: the highly variable ones, if marked.
     scale, max_value
-        Standardise, and clip, the genes as `pp.scale` would, for this step alone.
+        Scale the genes, and clip at `max_value`, as `pp.scale` would. X itself is not changed.
     max_depth_correlation
-        Drop those of the `n_comps` components whose correlation with the logarithm of the cells' detected genes is
-        larger in size. 0.75 is usual after `pp.tfidf`. See `uns["pca"]["depth_correlation"]`.
+        Drop the components that follow sequencing depth: those whose absolute correlation with the log of the number of
+        detected genes is above this. 0.75 is usual after `pp.tfidf`. The correlations go to
+        `uns["pca"]["depth_correlation"]`.
     tol
-        The randomized solver stops when ‖Cv − λv‖ ≤ tol · λ for every component. Default: 1e-2 where that solver
-        is asked for, 1e-3 where it is chosen for you.
+        The tolerance of the randomized solver, which stops when ‖Cv − λv‖ ≤ tol · λ for every component. Default: 1e-2
+        if you ask for that solver, and 1e-3 if it is chosen for you.
     state
-        Earlier incremental fits to pool with these cells: their AnnData, their stores, or `uns["pca"]["state"]`.
-        They set the genes.
+        Earlier fits by the "incremental" solver, to pool with these cells: their AnnData, its path, or
+        `uns["pca"]["state"]`. Their genes are used.
     dtype
-        Of the scores.
+        The type of `obsm["X_pca"]`: "float32" or "float64".
     key_added
         Use this key in `obsm`, `varm` and `uns` instead.
     copy

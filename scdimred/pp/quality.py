@@ -57,27 +57,31 @@ def calculate_qc_metrics(
     inplace: bool = False,
     log1p: bool = True,
 ) -> tuple[pd.DataFrame, pd.DataFrame] | None:
-    """Count what each cell and each gene holds, in one pass over the counts, whatever has been done to X since.
+    """Compute quality metrics of cells and genes, such as total counts and the mitochondrial share.
+
+    They are computed from the counts, even after X was normalised.
 
     Parameters
     ----------
     expr_type, var_type
         The words used in the columns' names. With any `expr_type` but "counts", X is read as it is.
     qc_vars
-        Boolean columns of `var` whose share of each cell to report. "mt" needs no column: mitochondrial genes are
-        recognised by symbol or Ensembl id. By default it is reported whenever the data has such genes.
+        Boolean columns of `var`, such as "ribo". Each cell's share of counts in those genes is reported. "mt" needs no
+        column: mitochondrial genes are recognised by symbol or Ensembl id. Default: "mt", if the data has such genes.
     percent_top
-        Report the share of this many most expressed genes. Defaults above the number of genes are left out.
+        For each number n, report the share of a cell's counts in its n most expressed genes. Defaults above the number
+        of genes are left out.
     layer, use_raw
-        Read this matrix as it is.
+        Read this layer, or raw, as it is.
     inplace
         Write the columns to `obs` and `var`, and return nothing.
     log1p
-        Add the logarithm of each count.
+        Also report log(1 + x) of each count.
 
     Returns
     -------
-    The columns for `obs` and for `var`, under scanpy's names, unless `inplace`.
+    tuple of DataFrame or None
+        The columns for `obs` and for `var`, under scanpy's names. None with `inplace=True`.
     """
     element = element_of(adata, layer, use_raw)
     as_it_is = layer is not None or use_raw or expr_type != "counts" or held_in(element).kind == "continuous"

@@ -24,15 +24,16 @@ from ..stats.moments import Groups
 def regress_out(
     adata: AnnData, keys: str | Sequence[str], *, layer: str | None = None, copy: bool = False
 ) -> AnnData | None:
-    """Replace each gene by its residuals from a linear fit to columns of `obs`, such as depth or cell-cycle scores.
+    """Regress columns of `obs`, such as total counts or cell-cycle scores, out of each gene.
 
-    On data from disk this is deferred, and markers still test the values from before. Residuals are dense, so mark
-    the variable genes first: `pp.pca` then computes only theirs.
+    X becomes the residuals of a linear fit. On data from disk they are computed as they are read, and markers still
+    test the values from before. Residuals are dense, so mark the variable genes first: `pp.pca` then computes only
+    theirs.
 
     Parameters
     ----------
     keys
-        Columns of numbers, and at most one of categories, whose groups each lose their own mean.
+        Numeric columns, and at most one categorical column, for which each group's mean is subtracted.
     layer
         Change this layer instead of X.
     copy

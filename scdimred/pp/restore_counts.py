@@ -14,11 +14,14 @@ from ..adapter.values.matrices import set_matrix
 
 @step(makes=[f"obs/{COLUMN}", f"uns/{RECORD}"], gives="counts")
 def restore_counts(adata: AnnData) -> None:
-    """Make X the counts again, and drop the genes, embeddings, graphs and markers that were computed from it.
+    """Reset X to the counts, so that a result or some of its cells can be analysed again.
 
-    `obs` stays, with the clusters and labels. On data from disk nothing is read or copied. In memory, the counts
-    must be in `layers["counts"]` or in raw. If genes were dropped after normalising, each cell's total from before goes
-    to `obs["n_counts_of_all_genes"]`, for the next `pp.normalize_total` to use.
+    The marks of variable genes, the embeddings, the graphs and the markers are dropped. `obs` stays, with the clusters
+    and labels. On data from disk nothing is read or copied. In memory, the counts must be in `layers["counts"]` or in
+    raw.
+
+    If genes were dropped after normalising, each cell's earlier total goes to `obs["n_counts_of_all_genes"]`. The next
+    `pp.normalize_total` uses it.
 
     Examples
     --------

@@ -28,20 +28,22 @@ def normalize_total(
     inplace: bool = True,
     copy: bool = False,
 ) -> AnnData | dict[str, Any] | None:
-    """Scale each cell's counts to one total. Dropping genes later does not change the factors.
+    """Scale each cell's counts to the same total.
+
+    Replaces X. A file on disk is never changed. Dropping genes later does not change the size factors.
 
     Parameters
     ----------
     target_sum
-        The total; by default the median over the cells that have counts. It is kept in `uns["normalize_total"]`.
+        The total, which is kept in `uns["normalize_total"]`. Default: the median total of the cells that have counts.
     exclude_highly_expressed, max_fraction
         Leave out of the totals any gene that is more than `max_fraction` of some cell.
     key_added
-        A column of `obs` for what each cell was divided by.
+        Write each cell's size factor to this column of `obs`.
     layer
         Normalise this layer instead of X.
     inplace
-        If False, return the normalised `X` and each cell's `norm_factor` instead.
+        If False, change nothing, and return a dict of the normalised `X` and each cell's `norm_factor`.
     copy
         Return a normalised copy.
     """
@@ -65,7 +67,19 @@ def normalize_total(
 
 @step(makes=["uns/log1p"], takes=UNLOGGED, gives="log", computed=True)
 def log1p(data: AnnData, *, base: float | None = None, copy: bool = False, layer: str | None = None) -> AnnData | None:
-    """Replace each value x of X, or of `layer`, by log(1 + x), to `base` (by default e). Never done twice."""
+    """Replace each value x by log(1 + x).
+
+    Values that are already logged are refused. The base goes to `uns["log1p"]`.
+
+    Parameters
+    ----------
+    base
+        The base of the logarithm. Default: e.
+    copy
+        Return a logged copy.
+    layer
+        Log this layer instead of X.
+    """
     adata = data.copy() if copy else data
     element = element_of(adata, layer)
     logarithm = Logarithm(base).fit(element.matrix)
@@ -87,14 +101,16 @@ def scale(
     copy: bool = False,
     layer: str | None = None,
 ) -> AnnData | None:
-    """Give each gene unit variance, and write the `mean` and `std` used to `var`.
+    """Scale each gene to unit variance, and by default to zero mean.
+
+    Replaces X, and writes the `mean` and `std` used to `var`.
 
     Parameters
     ----------
     zero_center
-        Subtract each gene's mean. Data from disk stays sparse inside, so this costs no memory.
+        Subtract each gene's mean. On data from disk this takes no extra memory.
     max_value
-        Clip to this size: on both sides when centring, otherwise above.
+        Clip the scaled values at this. With `zero_center`, also at its negative.
     copy
         Return a scaled copy.
     layer

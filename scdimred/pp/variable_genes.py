@@ -66,24 +66,26 @@ def highly_variable_genes(
     clip: float | None = None,
     check_values: bool = True,
 ) -> pd.DataFrame | None:
-    """Mark the genes that vary more than others of like mean, in `var["highly_variable"]`.
+    """Mark the highly variable genes: those that vary more than others of similar mean.
+
+    Writes `var["highly_variable"]`, which `pp.pca` uses, and the flavour's statistics under scanpy's names.
 
     Parameters
     ----------
     layer
         Read this layer instead of X.
     n_top_genes
-        Choose exactly this many, or all that vary if they are fewer. Default: 2,000 for the flavours of counts,
-        otherwise the genes within the four cutoffs.
+        Choose exactly this many, or all that vary if they are fewer. By default "seurat" and "cell_ranger" take the
+        genes within the four cutoffs, and the other flavours take 2,000.
     min_disp, max_disp, min_mean, max_mean
         Cutoffs on the normalised dispersion and the mean.
     span
-        Share of the genes in each local fit of the seurat_v3 flavours.
+        For "seurat_v3" and "seurat_v3_paper", the share of the genes in each local (loess) fit.
     n_bins
         Bins of mean expression, for "seurat".
     flavor
-        "seurat" or "cell_ranger" on logged values; "seurat_v3", "seurat_v3_paper" or "pearson_residuals" on the
-        counts, wherever they are.
+        "seurat" and "cell_ranger" need logged values. "seurat_v3", "seurat_v3_paper" and "pearson_residuals" use the
+        counts, even after X was normalised.
     subset
         Drop the other genes.
     inplace
@@ -91,12 +93,12 @@ def highly_variable_genes(
     batch_key
         A column of `obs`. Genes are ranked within each batch, and those chosen in many batches win.
     min_batch_size
-        Batches with fewer cells have no vote. Their cells stay.
+        Batches with fewer cells do not help to choose the genes. Their cells stay in the data.
     theta, clip
         For "pearson_residuals", as in `pp.normalize_pearson_residuals`. With batches the default `clip` is, as in
         scanpy, the square root of the size of the batch whose name sorts first.
     check_values
-        If False, the flavours of counts read X itself, and take fractional values for counts.
+        If False, the flavours that use counts read X itself, and accept values that are not whole numbers.
     """
     element, name = element_of(adata, layer), f"highly_variable_genes with flavor={flavor!r}"
     batches = _voting_batches(adata, batch_key, flavor, min_batch_size) if batch_key else None

@@ -40,24 +40,29 @@ def compare(
     ignore_labels: IgnoreLabels = IGNORED,
     random_state: int = 0,
 ) -> pd.DataFrame:
-    """Score several reductions on the same folds, each chosen without the fold that tests it.
+    """Compare ways to select genes or reduce dimensions, by how well each predicts the labels of held-out cells.
+
+    All are scored on the same cross-validation folds. Each is fitted without the fold that tests it.
 
     Parameters
     ----------
     labels, cv, groups, priors, ridge, layer, ignore_labels, random_state
-        As for :func:`cross_validate`.
+        As for `tl.cross_validate`.
     methods
-        From "all", "variance", "highly_variable", the methods of :func:`select_features`, "pca" and "random".
-        Default: every one but "backward", and without "highly_variable" unless the values are logged.
+        Any of "all" (every gene), "variance", "highly_variable", "pca", "random" and the methods of
+        `tl.select_features`. Default: every one but "backward". "highly_variable" is included only if the values are
+        logged.
     n_features
         The numbers of genes, or of components, to try.
 
     Returns
     -------
-    A row for each method and size, also kept in `uns["compare"]["table"]`. `bytes` is the size of the reduced matrix
-    in dense float32. `balanced_accuracy`, `accuracy` and `f1_macro` pool the held-out predictions of `model`, and
-    `balanced_accuracy_std` is over the folds. `rand_index` and `adjusted_rand_index` are means over the folds for
-    k-means on held-out cells. `seconds` is the method's time to reduce all the folds, beyond the pass that all share.
+    DataFrame
+        A row for each method and size, also kept in `uns["compare"]["table"]`. `balanced_accuracy`, `accuracy` and
+        `f1_macro` score the held-out predictions of `model`, over all folds together. `balanced_accuracy_std` is the
+        spread between folds. `rand_index` and `adjusted_rand_index` score k-means clusters of the held-out cells,
+        averaged over the folds. `bytes` is the size of the reduced matrix in dense float32. `seconds` is the method's
+        own time for all the folds.
     """
     sizes = np.ravel(n_features).tolist()
     for size in sizes or [0]:

@@ -128,11 +128,13 @@ def differential_expression(
     layer: str | None = None,
     key_added: str | None = None,
 ) -> pd.DataFrame:
-    """Test which genes differ between conditions within each group of cells, on the summed counts of each donor.
+    """Test which genes differ between conditions in each cluster, with donors as the replicates (pseudobulk).
 
-    The test is a negative binomial quasi-likelihood test. Donors who have both conditions are compared with themselves.
+    Counts are summed by donor and condition, and given a negative binomial quasi-likelihood test. A donor who is in
+    both conditions is treated as a pair.
+
     In `uns["differential_expression"]`, `summary` gives the donors behind each comparison, or the reason it was
-    skipped, and `top` its first ten genes at a false discovery rate of 5%.
+    skipped. `top` gives its first ten genes at a false discovery rate of 5%.
 
     Parameters
     ----------
@@ -143,21 +145,23 @@ def differential_expression(
     groupby
         The column of clusters or cell types. By default all cells are one group, named "all".
     covariates
-        Columns to adjust for, such as sex, age or a batch. Numeric columns are taken as numbers, all others as names.
+        Columns to adjust for, such as sex, age or a batch. Numeric columns are continuous, and all others categorical.
     reference
         The condition to compare with. Default: the first category, or the first value in sorted order.
     min_cells
-        Leave a donor's condition out of a group in which it has fewer cells than this.
+        Leave out a pseudobulk sample (one donor, condition and group) with fewer cells than this.
     layer
-        The layer that holds the counts. By default they are found, whatever has been done to X.
+        The layer that holds the counts. By default they are found, even after X was normalised.
     key_added
         Use this key in `uns` instead.
 
     Returns
     -------
-    A row for each group, condition and gene with enough counts: `group`, `gene`, `log2fc` (of `condition` over
-    `reference`), `pvalue`, `padj` (Benjamini-Hochberg, within the group and condition), `log2fc_se`, `statistic` (a t)
-    and `mean_count` (of the samples' sums). If the genes are named by id, `symbol` follows `gene`.
+    DataFrame
+        A row for each group, condition and gene with enough counts: `group`, `gene`, `log2fc` (of `condition` over
+        `reference`), `pvalue`, `padj` (Benjamini-Hochberg, within the group and condition), `log2fc_se`, `statistic` (a
+        t statistic) and `mean_count` (of the pseudobulk samples). If the genes are named by id, `symbol` follows
+        `gene`.
     """
     check_numbers(1, whole=True, min_cells=min_cells)
     covariates = _listed(covariates)
@@ -190,7 +194,7 @@ def differential_abundance(
     reference: str | int | None = None,
     key_added: str | None = None,
 ) -> pd.DataFrame:
-    """Test which groups of cells are larger or smaller in a condition, on each donor's numbers of cells.
+    """Test which clusters are more or less abundant in a condition, with donors as the replicates.
 
     Changes are measured against the groups that do not change, so one that grows does not make all others seem to
     shrink. In `uns["differential_abundance"]`, `summary` gives the donors behind each comparison, and `top` the groups
@@ -199,15 +203,17 @@ def differential_abundance(
     Parameters
     ----------
     condition, donor, covariates, reference, key_added
-        As for :func:`differential_expression`.
+        As for `tl.differential_expression`.
     groupby
         The column of clusters or cell types.
 
     Returns
     -------
-    A row for each group and condition: `group`, `log2fc` (of `condition` over `reference`), `pvalue`, `padj`
-    (Benjamini-Hochberg, within the condition), `log2fc_se` and `statistic` (a t); `share` and `share_reference`, the
-    group's mean share of a donor's cells; and `baseline`, whether it is among those that changes are measured against.
+    DataFrame
+        A row for each group and condition: `group`, `log2fc` (of `condition` over `reference`), `pvalue`, `padj`
+        (Benjamini-Hochberg, within the condition), `log2fc_se` and `statistic` (a t statistic). `share` and
+        `share_reference` are the group's mean share of a donor's cells. `baseline` marks the groups that changes are
+        measured against.
     """
     if groupby is None:
         raise InputError("differential_abundance compares groups of cells. Name their column with groupby=.")

@@ -26,7 +26,7 @@ from ..selection.splits import split
 
 @dataclass(frozen=True)
 class CrossValidation:
-    """What :func:`cross_validate` found.
+    """The result of `tl.cross_validate`.
 
     Attributes
     ----------
@@ -39,19 +39,19 @@ class CrossValidation:
     scores
         The score of each fold. With `cv="loo"`, a single cell's score is 1 if it was predicted rightly, else 0.
     scoring, model
-        Their names.
+        The names of the score and of the classifier.
     confusion
         Counts of the held-out predictions of all the folds: true classes in rows, predicted in columns.
     report
-        Their precision, recall and F1, as from :func:`~scdimred.metrics.classification_report`.
+        Their precision, recall and F1, as from `metrics.classification_report`.
     recall
-        By class.
+        For each class, the share of its cells that were predicted rightly.
     recall_by_donor
         With `groups`, the share of each donor's cells that were predicted rightly.
     fold_genes
         Where the selection was repeated, the genes that each fold chose.
     probabilities
-        On request, each cell's held-out probability of each class, in the order of `recall`.
+        With `probabilities=True`, each cell's held-out probability of each class, in the order of `recall`.
     """
 
     scores: np.ndarray = field(repr=False)
@@ -115,10 +115,10 @@ def cross_validate(
     random_state: int = 0,
     key_added: str = "cross_validate",
 ) -> CrossValidation:
-    """Predict each fold's classes from the other folds. The result is also kept in `uns[key_added]`.
+    """Score by cross-validation how well some genes, or an embedding, predict the labels of held-out cells.
 
-    Genes that :func:`select_features` or :func:`rank_features` chose with the same labels are chosen again inside
-    each fold, so the score is that of the method, and free of the selection's luck.
+    If `tl.select_features` or `tl.rank_features` chose the genes with the same labels, they are chosen again inside
+    each fold. So the held-out cells never help to choose the genes that they test.
 
     Parameters
     ----------
@@ -130,14 +130,15 @@ def cross_validate(
     use_rep, n_pcs
         Use this key of `obsm`, or its first `n_pcs` columns, instead of genes.
     cv
-        A number of stratified folds; "loo" to leave out one cell, or one donor, at a time; a scikit-learn splitter
-        or its splits; or an array of each cell's fold. A number above the size of every class means "loo".
+        A number of stratified folds; "loo" to leave out one cell, or one donor, at a time; a scikit-learn splitter or
+        its splits; or an array of each cell's fold. A number above the size of every class means "loo".
     scoring, positive
-        "balanced_accuracy" or "accuracy"; "precision", "recall" or "f1" of the class `positive`; or one of those
-        three with "_macro", "_micro" or "_weighted"; or "roc_auc", of `positive` or else averaged over the classes.
+        The score: "balanced_accuracy", "accuracy", "roc_auc", "precision", "recall" or "f1". The last three are of the
+        class `positive`, or are averages if "_macro", "_micro" or "_weighted" is added. "roc_auc" is of `positive`, or
+        else averaged over the classes.
     groups
-        A column of `obs`, or each cell's donor: donors are held out whole. Without it, labels that are constant
-        within a column named like "donor", "patient" or "sample" are refused; False says that those are not donors.
+        A column of `obs`, or each cell's donor. Donors are then held out whole. Without it, the call is refused if the
+        labels are constant within a column named like "donor", "patient" or "sample". False allows that.
     estimator
         A scikit-learn classifier, its name, or a mapping of its `name` and parameters. Default: linear
         discriminant analysis.
@@ -145,23 +146,32 @@ def cross_validate(
         For the default model, "uniform" or a weight for each class. A higher weight raises a class's recall at the
         cost of its precision. Default: the classes' shares of the training cells.
     ridge
-        For the default model, the share of each gene's variance that is added to its variance within classes.
+        For the default model, the regularisation: the share of each gene's variance that is added to its variance
+        within classes.
     diagonal
-        Ignore the covariance between genes. Default: where they number over 3,000, or more than the cells
-        can support.
+        For the default model, ignore the covariance between genes. By default it is ignored if there are over 3,000
+        genes, or too few cells to estimate it.
     probabilities
         Also give the held-out probabilities, and write them to `obsm[key_added + "_probabilities"]`.
     n_permutations
-        Repeat everything, a selection included, with the labels shuffled up to this many times, and give a p-value.
-        With `groups`, whole donors exchange labels. 99 is enough to show 0.01.
+        For a p-value, repeat everything, a selection included, with shuffled labels up to this many times. With
+        `groups`, whole donors exchange labels. 99 is enough to show 0.01.
     reselect
-        False states that the genes were chosen without these cells, whatever `uns` records.
+        If False, do not choose the genes again in each fold. This is fair only if they were chosen without these cells.
     layer
         Read this layer instead of X.
     ignore_labels
-        Labels that mean "no class".
+        Labels that mean "no class". Their cells are left out.
     random_state
         Seed of the folds.
+    key_added
+        The key in `uns` that keeps the result.
+
+    Returns
+    -------
+    CrossValidation
+        The score (`mean`), its 95% `interval`, the `scores` of the folds, the `confusion` matrix and the `recall` of
+        each class.
     """
     if use_rep is None and n_pcs is not None:
         use_rep = "X_pca"

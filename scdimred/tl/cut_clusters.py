@@ -14,19 +14,19 @@ def _column(arguments: Arguments) -> str:
 
 @step(needs=["obs/{key}_leaf"], makes=[lambda arguments: [Key("obs", _column(arguments))]], clusters=True)
 def cut_clusters(adata: AnnData, n_clusters: int, *, key: str = "leiden", key_added: str | None = None) -> None:
-    """Cut the tree of `tl.leiden(adata, "auto")` into `n_clusters`, by its strongest splits. It reads no matrix.
+    """Cut the cluster tree of `tl.leiden(adata, "auto")` into a chosen number of clusters.
 
-    Cuts are nested, and "0" is the largest cluster. On a subset of the cells, each keeps the cluster that it has
-    among all of them, so some of the `n_clusters` may be absent.
+    The strongest splits are kept, so each cut divides the clusters of a coarser one. "0" is the largest cluster. On a
+    subset, each cell keeps the cluster that it has in the whole data, so some clusters may be absent.
 
     Parameters
     ----------
     n_clusters
-        From the number of the tree's roots, which is 1 unless some cells have no edges, to that of its leaves.
+        At most the number of the tree's leaves. At least 1, or more if some cells have no edges in the graph.
     key
         The clustering whose tree is cut.
     key_added
-        The column of `obs` to write. Default: as in `leiden_k12`.
+        The column of `obs` to write. Default: `key` and the number, as in `leiden_k12`.
     """
     stored = StoredTree.of(adata, key)
     if key_added in (key, key + LEAF):

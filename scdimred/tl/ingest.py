@@ -79,18 +79,20 @@ def ingest(
     random_state: int = 0,
     inplace: bool = True,
 ) -> AnnData | None:
-    """Give new cells the embeddings and labels of a reference. Their counts are prepared as its own were.
+    """Map new cells onto a reference, and transfer its labels to them.
 
-    Writes `obsm["X_pca"]`, and `obsm["X_pca_harmony"]` and `obsm["X_umap"]` where the reference has them. For each
-    label it writes `obs[label]` and `obs[label + "_confidence"]`; a column that was there moves to
-    `obs[label + "_original"]`. Cells unlike any of the reference, by `obs["ingest_misfit"]`, are "unassigned".
-    X is left as it is.
+    The new cells' counts are normalised as the reference's were, but X is left as it is. Writes `obsm["X_pca"]`, and
+    `obsm["X_pca_harmony"]` and `obsm["X_umap"]` if the reference has them.
+
+    For each label it writes `obs[label]` and `obs[label + "_confidence"]`. A column that was there moves to
+    `obs[label + "_original"]`. `obs["ingest_misfit"]` says how unlike the reference each cell is. Cells with a high
+    misfit are labelled "unassigned".
 
     Parameters
     ----------
     reference
-        A result of `pp.pca` and later steps, or of `get.reference`, or its path. Its counts are not read. The PCA may
-        also be scanpy's, if the reference still has the values that reproduce it.
+        An AnnData after `pp.pca`, the output of `get.reference`, or the path of either. Its counts are not read. The
+        PCA may also be scanpy's, if the reference still has the values that reproduce it.
     obs
         The reference's columns of labels to transfer.
     embedding_method
@@ -98,9 +100,9 @@ def ingest(
     batch_key
         The column of `obs` that names the new cells' samples, each of which is aligned on its own.
     k
-        How many reference cells vote.
+        The number of nearest reference cells that vote on each label.
     min_confidence
-        Leave a cell unassigned if less than this share of them agree.
+        Leave a cell unassigned if less than this share of the votes agree.
     max_misfit
         Leave a cell unassigned if its misfit is above this. Default: 0.3, or more under a batch effect.
     min_shared

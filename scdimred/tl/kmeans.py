@@ -24,21 +24,22 @@ def kmeans(
     key_added: str = "kmeans",
     copy: bool = False,
 ) -> AnnData | None:
-    """Group the cells round the `n_clusters` centres that lie closest to them, in an embedding in memory or on disk.
+    """Cluster the cells by k-means.
 
-    Writes `obs[key_added]`, with "0" for the largest cluster, and `uns[key_added]`, which holds `params`, the
-    `centers` in that order, and the `inertia`: the sum of squared distances from the cells to their centres.
+    Writes `obs[key_added]`, with "0" for the largest cluster. `uns[key_added]` holds `params`, the `centers` in that
+    order, and the `inertia`: the sum of squared distances from the cells to their centres.
 
     Parameters
     ----------
     n_clusters
         How many clusters.
     use_rep, n_pcs
-        Cluster this many dimensions of `obsm[use_rep]`, or "X". Default: all the principal components.
+        Use the first `n_pcs` dimensions of `obsm[use_rep]`, or X if `use_rep="X"`. Default: all the principal
+        components.
     n_init
         Keep the best of this many k-means++ starts.
     max_iter
-        The most Lloyd steps in a start, and again for the best one.
+        The most iterations of each start, and again of the best one.
     random_state
         Seed of the starts.
     key_added

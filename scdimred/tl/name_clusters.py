@@ -30,10 +30,10 @@ def name_clusters(
     use_raw: bool | None = None,
     layer: str | None = None,
 ) -> None:
-    """Name clusters outright, or after the list of markers that each expresses most.
+    """Give the clusters names, either directly or from lists of marker genes.
 
-    Writes `obs[key_added]`, in which a cluster that gets no name keeps its own. `uns[key_added]` holds `names`, a
-    row a cluster, and with markers the clusters × names `scores`.
+    Writes `obs[key_added]`. A cluster that gets no name keeps its own. `uns[key_added]` holds the table `names`, with a
+    row for each cluster. With `markers`, it also holds each cluster's `scores` for each name.
 
     Parameters
     ----------
@@ -42,7 +42,8 @@ def name_clusters(
     names
         A name for some clusters, such as `{0: "T cell", 3: "T cell"}`. These win over `markers`.
     markers
-        The genes that mark each name, by symbol or id, such as `{"B cell": ["MS4A1", "CD79A"]}`.
+        The genes that mark each name, by symbol or id, such as `{"B cell": ["MS4A1", "CD79A"]}`. A cluster takes the
+        name whose genes score highest in it.
     min_score
         The score, from 0 to 1, that a cluster needs to take a name by markers.
     key_added

@@ -26,22 +26,24 @@ def rank_features(
     layer: str | None = None,
     ignore_labels: IgnoreLabels = IGNORED,
 ) -> None:
-    """Score every gene against the labels, in one pass. Higher is better, and a constant gene scores 0.
+    """Score each gene by how well it alone tells the labels apart.
 
-    Writes `var[method]`; the scores of each class against the rest in `varm[method]`; and in
-    `uns["rank_features"][method]` the `genes` from best to worst, the `classes`, and each class's best in `by_class`.
+    Higher is better, and a constant gene scores 0. Writes `var[method]`, and in `varm[method]` the scores for each
+    class against the rest. `uns["rank_features"][method]` holds the `genes` from best to worst, the `classes`, and each
+    class's best genes in `by_class`.
 
     Parameters
     ----------
     labels
         A column of `obs`, or a class for each cell. Cells without one are left out.
     method
-        "correlation": the largest absolute Pearson correlation with belonging to a class; `varm` keeps the signs.
-        "mutual_info": the information gain in nats, on binned values; writes `varm["mutual_info_edges"]` too.
-        "fisher": the scatter between classes over the scatter within them.
-        "f_test": the F statistic of a one-way ANOVA; writes `var["f_test_pvalue"]` too.
+        "fisher" is the variance between classes over that within them. "f_test" is the F statistic of a one-way ANOVA,
+        and also writes `var["f_test_pvalue"]`. "correlation" is the largest absolute Pearson correlation with
+        membership of a class; `varm` keeps the signs. "mutual_info" is the mutual information in nats, on binned
+        values, and also writes `varm["mutual_info_edges"]`.
     n_bins
-        For "mutual_info", the bins of about equal count beside the bin for zero. Default: 8, or fewer for few cells.
+        For "mutual_info", the number of bins of about equal count, not counting the bin for zero. Default: 8, or fewer
+        for few cells.
     layer
         Read this layer instead of X.
     ignore_labels

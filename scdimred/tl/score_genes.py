@@ -49,28 +49,29 @@ def score_genes(
     use_raw: bool | None = None,
     layer: str | None = None,
 ) -> AnnData | None:
-    """Write each cell's mean over a set of genes, less its mean over controls of like expression, to `obs`.
+    """Score each cell for a set of genes: their mean expression minus that of control genes.
 
-    After `pp.scale` it reads the values from before, since scaled genes all have one mean.
+    The controls are drawn from genes of similar expression. Writes `obs[score_name]`. After `pp.scale` it uses the
+    values from before scaling.
 
     Parameters
     ----------
     gene_list
-        The genes, by symbol or id. Those that the data lacks are named and left out.
+        The genes, by symbol or id. Those that the data lacks are left out, with a warning.
     ctrl_as_ref
-        Let the listed genes take part in the draw of controls, and drop them after it.
+        If True, listed genes can be drawn as controls, and are removed afterwards. If False, they are never drawn.
     ctrl_size, n_bins
-        Draw this many controls from each of `n_bins` bins of mean expression that holds a listed gene.
+        Genes are put in `n_bins` bins by mean expression. Each bin that holds a listed gene gives `ctrl_size` controls.
     gene_pool
         The genes to draw controls from. Default: all.
     score_name
-        The column of `obs`.
+        The column of `obs` to write.
     random_state
         Seed of the draw.
     copy
         Return a copy with the scores.
     use_raw, layer
-        The matrix to read. By default the logged values, of raw or else of X; counts only if they are chosen here.
+        The matrix to read. Default: the logged values, of raw or else of X. Counts are used only if chosen here.
     """
     adata = adata.copy() if copy else adata
     expression = expression_of(adata, "score_genes", layer, use_raw)
@@ -100,13 +101,13 @@ def score_genes_cell_cycle(
     Parameters
     ----------
     s_genes, g2m_genes
-        The genes of each phase, by symbol or id. Those that the data lacks are named and left out.
+        The genes of each phase, by symbol or id. Those that the data lacks are left out, with a warning.
     ctrl_as_ref, gene_pool, n_bins, random_state
-        How controls are drawn, as in `score_genes`. Each bin gives as many as the shorter list has names.
+        How controls are drawn, as in `tl.score_genes`. `ctrl_size` is the length of the shorter list.
     copy
         Return a copy with the scores.
     use_raw, layer
-        The matrix to read, as in `score_genes`.
+        The matrix to read, as in `tl.score_genes`.
     """
     adata, lists = adata.copy() if copy else adata, {"s_genes": s_genes, "g2m_genes": g2m_genes}
     size = min(1 if isinstance(genes, str) else len(genes) for genes in lists.values())

@@ -55,13 +55,16 @@ def select_features(
     ignore_labels: IgnoreLabels = IGNORED,
     random_state: int = 0,
 ) -> None:
-    """Choose the few genes that best tell the classes apart, and score that choice on cells it never saw.
+    """Choose a panel of genes that tells the labels apart, and score it on held-out cells.
 
-    Writes `var["selected"]`, and in `uns["select_features"]` the `genes` in the order chosen, the `scores` along the
-    way, and the `held_out_score` with its `held_out_interval`. The genes come from all the cells. The held-out score
-    is that of :func:`cross_validate`, which repeats the whole selection without each fold. Where it is absent,
-    `held_out_note` says why. "panel" also writes the table `panel`, with each gene's classes and its spare, and the
-    table `unseparated` if there are pairs of classes that no genes tell apart.
+    Writes `var["selected"]`. `uns["select_features"]` holds the `genes` in the order chosen, the `scores` along the
+    way, and the `held_out_score` with its `held_out_interval`. If there is no such score, `held_out_note` says why.
+
+    The genes are chosen on all the cells. The held-out score is that of `tl.cross_validate`, which repeats the whole
+    selection without each fold.
+
+    The method "panel" also writes the table `panel`, with the classes that each gene separates and a spare gene to
+    replace it. The table `unseparated` lists any pairs of classes that no genes tell apart.
 
     Parameters
     ----------
@@ -69,42 +72,44 @@ def select_features(
         A column of `obs`, or a class for each cell. Cells without one are left out. With None, the panel is the one
         that best keeps apart the neighbourhoods of the cells.
     method
-        "panel" adds the gene that most separates the pairs of classes that still overlap, so its first k genes are
-        the panel of size k. "forward" or "backward" add or remove the gene that cross-validation likes best. "mrmr"
-        trades relevance against redundancy. A method of :func:`rank_features` takes its top genes. Default: "panel";
-        but "forward" if `estimator`, `scoring`, `positive`, `priors`, `ridge` or `tol` is given.
+        "panel" keeps adding the gene that best separates the pairs of classes that still overlap, so its first k genes
+        are the panel of size k. "forward" and "backward" add or remove one gene at a time, by cross-validation. "mrmr"
+        takes relevant genes that are not redundant. A method of `tl.rank_features` takes its top genes. Default:
+        "panel", or "forward" if `estimator`, `scoring`, `positive`, `priors`, `ridge` or `tol` is given.
     n_features
-        How many genes, those of `keep` included. By default "forward" and "backward" go on while the score does not
-        suffer, and the other methods take 50.
+        The number of genes, counting those of `keep`. By default "forward" and "backward" stop by `tol`, and the other
+        methods take 50.
     cv, scoring, positive, groups, estimator, priors, ridge, n_permutations
-        As for :func:`cross_validate`. With `groups`, "panel" also prefers genes that hold in every donor.
+        As for `tl.cross_validate`. With `groups`, "panel" also prefers genes that work in every donor.
     candidates, keep, exclude
-        The genes to choose from, those that must be in the panel, and those that must not unless they are in `keep`.
-        Each is a list of symbols, ids and patterns such as "RPL*", a mask, or a boolean column of `var`.
+        The genes to choose from, those that must be in the panel, and those that must not. `keep` wins over `exclude`.
+        Each is a list of symbols, ids and patterns such as `"RPL*"`, a mask, or a boolean column of `var`.
     max_expression
         Leave out the genes whose mean in any class is above this, in the units of X before scaling.
     min_detection
-        For "panel": leave out the genes that are not detected in this share of the cells of at least one class.
+        For "panel": a gene must be detected in this share of the cells of at least one class.
     max_total_expression
         For "panel": the most that the panel's genes may add up to in the average cell of any class. The units are
         those of X before the logarithm, such as counts per 10,000.
     gene_loss
-        For "panel": the share of the genes that may fail in the assay. No pair of classes then rests on one gene.
+        For "panel": the share of the genes that may fail in the assay. No pair of classes then depends on one gene.
     capture
         For "panel": the genes must also work with only this share of the counts, as in a less sensitive assay.
         Default: a third, if the values come from counts. 1 chooses for the full depth alone.
     max_candidates
-        Narrow the candidates to this many, taking each class's best in turn. Default: 500 to 2,000, by the number
+        First narrow the candidates to this many, taking each class's best in turn. Default: 500 to 2,000, by the number
         of classes; and 200 for "backward" or a search with an `estimator`.
     tol
-        Without `n_features`, stop when the best move gains less than this. It may be negative.
+        Without `n_features`, stop when adding or removing a gene raises the score by less than this. It may be
+        negative.
     n_bins
-        For "mutual_info", as for :func:`rank_features`.
+        For "mutual_info", as for `tl.rank_features`.
     held_out
         If False, skip the held-out score.
     curve
-        With the held-out score, also write the table `curve`: the scores of the panel's first genes, and of as many
-        plain markers, which are each class's best by a t-test, taken in turn. It needs at most 30 folds. A run sets it.
+        Also write the table `curve`: the held-out score by panel size, beside that of as many plain markers. Those are
+        each class's best genes by a t-test, taken in turn. It needs `held_out` and at most 30 folds. `scdimred run`
+        sets it.
     layer
         Read this layer instead of X.
     ignore_labels

@@ -50,10 +50,11 @@ def umap(
     neighbors_key: str | None = "neighbors",
     copy: bool = False,
 ) -> AnnData | None:
-    """Lay out the neighbour graph with UMAP. The same seed gives the same layout with any number of workers.
+    """Compute a UMAP embedding from the neighbour graph.
 
-    Writes `obsm["X_umap"]` and `uns["umap"]`. If the graph is of a sketch, the other cells are placed among their
-    nearest cells in it, and `uns["umap"]["route"]` says so.
+    Writes `obsm["X_umap"]` and `uns["umap"]`. The same seed gives the same embedding with any number of workers. If the
+    graph is of a subsample (`sketch_size`), the other cells are placed among their nearest cells in it, and
+    `uns["umap"]["route"]` says so.
 
     Parameters
     ----------
@@ -62,15 +63,15 @@ def umap(
     n_components
         Dimensions of the layout.
     maxiter
-        Epochs. Default: 500 up to 10,000 cells, and 200 above.
+        The number of epochs. Default: 500 up to 10,000 cells, and 200 above.
     alpha
-        The first learning rate, which falls to 0.
+        The initial learning rate, which falls to 0.
     gamma, negative_sample_rate
-        The weight of a push away from a random cell, and how many there are for each pull towards a neighbour.
+        The weight of negative samples, which push random cells apart, and their number for each edge.
     init_pos
-        "spectral", "random", "paga" after `scanpy.pl.paga`, or coordinates: an array or a key of `obsm`.
+        The initial positions: "spectral", "random", "paga" after `scanpy.pl.paga`, an array or a key of `obsm`.
     random_state
-        Seed.
+        Seed of the start and of the optimisation.
     a, b
         The similarity at distance d is 1 / (1 + a d²ᵇ). Give both or neither.
     method
