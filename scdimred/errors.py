@@ -33,7 +33,7 @@ def called_with(*, flags: Collection[str] = (), config: bool = False) -> Iterato
 
 
 def option(name: str, value: object = None) -> str:
-    """Spell a setting, `overwrite`, an argument of `sd.read` or a key of a config as the reader would type it."""
+    """Spell a setting, `overwrite` or an argument of `sd.read` as the reader would type it."""
     flags, config = _caller.get()
     text = "..." if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     if name in flags:

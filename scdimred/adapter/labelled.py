@@ -55,7 +55,7 @@ def _encoded(adata: AnnData, given: Column, ignore_labels: IgnoreLabels, role: s
         raise InputError(f"The index of {role}= is not the cells' names in order. Put it in obs, and name the column.")
     codes, names = encode_labels(column, ignore_labels, role)
     if len(codes) != adata.n_obs:
-        raise InputError(f"{role}= has {len(codes)} values for {adata.n_obs} cells. Give one for each cell.")
+        raise InputError(f"{role}= has {counted(len(codes), 'value')} for {adata.n_obs} cells. Give one for each cell.")
     return codes, names
 
 

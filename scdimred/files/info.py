@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..engine.budget import format_size
+from ..errors import counted
 from ..io.dataset import FormatOptions
 from ..io.discover.samples import Sample, locate, size_of
 from ..io.outline import MatrixOutline, Outline, describe_values
@@ -29,7 +30,7 @@ def _matrix(matrix: MatrixOutline) -> str:
     parts = [matrix.layout]
     if matrix.shape:
         n_cells, n_genes = matrix.shape
-        parts.insert(0, f"{n_cells:,} {row_noun(n_cells)} × {n_genes:,} genes")
+        parts.insert(0, f"{counted(n_cells, 'cell or sample', row_noun(n_cells))} × {counted(n_genes, 'gene')}")
         if matrix.n_entries is not None:
             parts.append(f"{matrix.n_entries:,} non-zeros, density {matrix.n_entries / max(n_cells * n_genes, 1):.2%}")
     if matrix.first_values is not None and matrix.first_values.any():

@@ -39,7 +39,7 @@ def _shared_genes(own: pd.DataFrame, var: pd.DataFrame, min_shared: float) -> np
     columns = aligned_genes(own, var)
     if (n_shared := int((columns >= 0).sum())) < max(min_shared * len(var), 1):
         raise InputError(
-            f"The new cells have only {n_shared} of the {len(var)} genes of the reference's PCA. The reference has "
+            f"The new cells have {n_shared} of the {len(var)} genes of the reference's PCA, too few. The reference has "
             f"names such as {var.index[columns.argmin()]!r}, and the new cells such as {own.index[0]!r}. Check the "
             f"species and the naming, fit the reference on the genes that both have, or lower min_shared={min_shared}."
         )

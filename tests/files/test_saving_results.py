@@ -211,7 +211,7 @@ def test_a_result_that_was_replaced_or_holds_other_files_is_left_alone(path):
 def test_a_changed_x_is_not_saved_in_silence(path, caplog):
     sd.pp.scale(result := sd.read(path))
     sd.save(result)
-    assert "leaves X as the run made" in caplog.text
+    assert "does not save changes to X." in caplog.text
     np.testing.assert_allclose(dense(sd.read(path).X), logged(counts()), rtol=1e-5)
 
 
@@ -352,7 +352,7 @@ def test_subclusters_with_names_of_their_own(path):
     assert result.obs["type"].tolist() == ["0", "CD4 T", "2", "0", "1", "2"] * 50
     with pytest.raises(sd.InputError, match="called '0' already"):
         sd.merge_subclusters(result, part, "numbered", prefix=False)
-    with pytest.raises(sd.InputError, match="200 cells of the subset are not in the whole, such as 'cell 0'"):
+    with pytest.raises(sd.InputError, match="lacks 200 cells of the subset, such as 'cell 0'"):
         sd.merge_subclusters(part, result)
 
 

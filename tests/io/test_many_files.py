@@ -54,7 +54,7 @@ def test_genes_align_by_id(pair, caplog):
     assert (list(adata.var_names), list(adata.obs_names)) == (["B", "C"], ["c0-a", "c1-a", "c0-b"])
     assert (list(adata.obs["sample"]), list(adata.obs["kind"])) == (list("aab"), list("ttu"))
     np.testing.assert_array_equal(adata.obs["n"], [1, 2, np.nan])
-    assert "2 of 4 are not in every sample" in caplog.text
+    assert "not in every sample: 2 of 4" in caplog.text
 
 
 def test_union(pair):
@@ -243,7 +243,7 @@ def test_anndata_objects_join_as_their_files_do(opened, how, pair):
     np.testing.assert_array_equal(dense(adata.X), dense(expected.X))
     pd.testing.assert_frame_equal(adata.obs, expected.obs)
     pd.testing.assert_frame_equal(adata.var, expected.var)
-    with pytest.raises(sd.InputError, match="all paths or all AnnData"):
+    with pytest.raises(sd.InputError, match="Paths and AnnData objects cannot be joined"):
         sd.read([pair[0], opened(pair[1])])
 
 

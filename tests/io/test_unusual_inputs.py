@@ -51,7 +51,7 @@ def test_every_element_written_with_compat_0_14(suffix, tmp_path):
         assert adata.uns[key].to_dict("split") == expected.uns[key].to_dict("split")
     assert (adata.uns["none"], adata.uns["empty"], list(adata.uns["list"])) == (None, {}, ["a", "b"])
     np.testing.assert_array_equal(adata.uns["inner"].layers["twice"], VALUES[:2] * 2)
-    assert "12 cells × 200 genes" in describe(path)
+    assert "12 cells or samples × 200 genes" in describe(path)
 
 
 def test_an_x_of_none_as_anndata_0_12_0_wrote_it(tmp_path):

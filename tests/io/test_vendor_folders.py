@@ -327,7 +327,7 @@ def test_alevin_fry_in_usa_mode(tmp_path):
     for name, values in parts.items():
         check(tmp_path / "a.zarr", values, layer=name)
         assert dense(both.layers[name]).tolist() == np.r_[values, 2 * values].tolist()
-    assert "4 cells × 3 genes" in describe(tmp_path / "runs/a")
+    assert "4 cells or samples × 3 genes" in describe(tmp_path / "runs/a")
 
 
 def test_starsolo(tmp_path):

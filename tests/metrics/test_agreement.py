@@ -91,7 +91,7 @@ def test_series_are_matched_by_name():
         ([0, 1], "2 labels"),
         ("cell_type", "one label for each cell"),
         (np.eye(4), "one label for each cell"),
-        ([None] * 4, "None of the 4"),
+        ([None] * 4, "No cell has both"),
     ],
 )
 def test_refusals(true, message):

@@ -80,7 +80,7 @@ def test_the_route_follows_the_features(types, write, chosen, route, tmp_path):
     result, ran, notices = run(write(joined(*types), tmp_path / "data.h5"), feature_types=chosen)
     assert {"tfidf", "clr", "normalize_total", "log1p", "highly_variable_genes"}.intersection(ran) == {route}
     assert {"tfidf": "TF-IDF", "clr": "log ratios"}[route] in notices
-    assert ("follows depth" in notices) == (route == "tfidf")
+    assert ("follows sequencing depth" in notices) == (route == "tfidf")
     assert sd.metrics.adjusted_rand_index(TYPES[result.obs_names.astype(int)], result.obs["leiden"]) > 0.9
     assert np.isfinite(pd.read_csv(tmp_path / "out/markers.csv")["logfoldchanges"]).all()
     assert {"tfidf": "Peaks kept", "clr": "Antibodies kept"}[route] in (tmp_path / "out/report.html").read_text()

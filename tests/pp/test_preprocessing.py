@@ -248,4 +248,4 @@ def test_only_expressed_genes_are_variable(flavor, make, caplog):
     adata = make(values if flavor == "seurat_v3" else logged(values))
     sd.pp.highly_variable_genes(adata, flavor=flavor, n_top_genes=100)
     assert adata.var["highly_variable"].tolist() == [False] * 150 + [True] * 50
-    assert "Only 50 genes" in caplog.text
+    assert "Chose 50 of 200 genes" in caplog.text

@@ -65,7 +65,7 @@ def test_few_cells_among_many_large_droplets_are_found():
 
 def test_small_barcodes_that_cannot_be_judged_are_kept_with_a_warning(caplog):
     assert kept(called(cells(900, 330, "small", AMBIENT), cells(median=8000))) == {"small": 900, "cell": 300}
-    assert "sample all are small, but too few" in caplog.text
+    assert "sample all have few counts, but too few" in caplog.text
 
 
 def test_a_majority_of_small_cells_is_not_taken_for_empty_droplets():

@@ -69,7 +69,11 @@ def test_real_doublets_are_ranked_as_well_as_by_scdblfinder():
 
 def test_bad_input_is_refused(sample):
     logged = ad.AnnData(sample.X.log1p())
-    for adata, rate, words in ((logged, None, "counts"), (cells(20), None, "30 cells"), (sample.copy(), 5, "0 to 1")):
+    for adata, rate, words in (
+        (logged, None, "counts"),
+        (cells(20), None, "30 or more cells"),
+        (sample.copy(), 5, "0 to 1"),
+    ):
         with pytest.raises(sd.InputError, match=words):
             sd.pp.doublets(adata, expected_rate=rate)
 

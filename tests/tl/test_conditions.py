@@ -147,7 +147,7 @@ def test_groups_that_cannot_be_tested_are_skipped_by_name(caplog, tmp_path):
     adata = adata[~(gone | (kind == "mixed up") & np.isin(number, [3, 4]))].copy()
     assert set(expression(adata, groupby="cell_type", covariates="run")["group"]) == {"whole", "patchy"}
     assert summary(adata).loc["patchy", ["n_donors", "n_donors_reference"]].tolist() == [3, 3]
-    reasons = {"lonely": "'flu' has 1 donor", "empty": "no counts", "mixed up": "covariate 'run'", "sparse": "genes"}
+    reasons = {"lonely": "'flu' has 1 donor", "empty": "no counts", "mixed up": "covariate 'run'", "sparse": "1 gene "}
     for group, reason in reasons.items():
         assert reason in summary(adata).loc[group, "skipped"] and f"in {group}, as" in caplog.text
     sd.write(adata, tmp_path / "tested.zarr")

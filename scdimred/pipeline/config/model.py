@@ -10,7 +10,7 @@ from math import prod
 from pathlib import Path
 from typing import Any
 
-from ...errors import InputError, option
+from ...errors import InputError
 from ...files.reading import read
 from ...metrics.labels import IGNORED
 from .compute import Compute
@@ -136,14 +136,14 @@ def _check_condition(config: Config, steps: list[Step]) -> None:
     tests = [step for step in steps if step.name in CONDITION_STEPS]
     if config.condition and not config.donor and not all("donor" in step.arguments for step in tests):
         raise InputError(
-            "condition needs donor, since donors are the replicates of its tests. Name their column with "
-            f"{option('donor')}."
+            "condition needs donor, since donors are the replicates of its tests. "
+            "Add --donor COLUMN, or donor: in a config."
         )
     if not tests and (config.condition or config.reference or config.covariates):
         remedy = (
             f"Add {' or '.join(CONDITION_STEPS)} to steps."
             if config.condition
-            else f"Name the column of conditions with {option('condition')}."
+            else "Add --condition COLUMN, or condition: in a config."
         )
         raise InputError(f"No step compares conditions, so condition, reference and covariates do nothing. {remedy}")
 
