@@ -107,7 +107,7 @@ def donor_samples(
     for key, missing in blanks + [(key, _lacks_value(adata, key)) for key in covariates]:
         if missing.any():
             whose = [donor_names[each] for each in np.unique(donors.codes[missing]) if each >= 0]
-            listed = f" Affected in {donor}: {', '.join(whose[:10])}{', …' * (len(whose) > 10)}." if whose else ""
+            listed = f" This affects {donor} {', '.join(whose[:10])}{', …' * (len(whose) > 10)}." if whose else ""
             log.warning(f"The test leaves out {counted(missing.sum(), 'cell')} with no value in obs[{key!r}].{listed}")
             complete &= ~missing
     samples, members = crossed([donors, conditions, Groups(complete.astype(np.int8) - 1, 1)])

@@ -46,7 +46,7 @@ def test_of_other_layers_the_one_with_the_zeros_of_x_wins(tmp_path):
 def test_a_doubtful_layer_is_used_only_when_named(layers, tmp_path):
     path = write(tmp_path / "a.h5ad", layers)
     assert find_counts(sd.read(path)) is None
-    with pytest.raises(sd.InputError, match=r"layer sct_counts holds counts.*`layer:`"):
+    with pytest.raises(sd.InputError, match=r"layer sct_counts holds counts.*layer="):
         read_counts(path)
     np.testing.assert_array_equal(dense(read_counts(path, layer="sct_counts").X), layers["sct_counts"])
     np.testing.assert_allclose(dense(read_counts(path, values="log").X), logged(counts()))

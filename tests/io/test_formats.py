@@ -165,7 +165,7 @@ def test_counts_are_found(where, tmp_path):
 def test_without_counts_it_asks(tmp_path):
     adata = ad.AnnData(logged(counts()))
     adata.write_h5ad(path := tmp_path / "a.h5ad")
-    with pytest.raises(sd.InputError, match="values:"):
+    with pytest.raises(sd.InputError, match="values="):
         read_counts(path)
     with pytest.raises(sd.InputError, match="already logged"):
         sd.pp.log1p(read_counts(path, values="log"))

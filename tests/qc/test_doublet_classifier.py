@@ -72,7 +72,7 @@ def test_bad_input_is_refused(sample):
     for adata, rate, words in (
         (logged, None, "counts"),
         (cells(20), None, "30 or more cells"),
-        (sample.copy(), 5, "0 to 1"),
+        (sample.copy(), 5, "between 0 and 1"),
     ):
         with pytest.raises(sd.InputError, match=words):
             sd.pp.doublets(adata, expected_rate=rate)

@@ -86,7 +86,7 @@ def test_one_cell_can_be_ingested():
 
 def test_unfit_references_and_genes_are_refused():
     reference = fitted(typed_cells(300))
-    with pytest.raises(sd.InputError, match=r"only \d+ of the 300 genes"):
+    with pytest.raises(sd.InputError, match=r"\d+ of the 300 genes .*too few"):
         sd.tl.ingest(typed_cells(50)[:, :60].copy(), reference)
     with pytest.raises(sd.InputError, match=r"sd\.pp\.pca"):
         sd.tl.ingest(typed_cells(50), typed_cells(50))

@@ -166,7 +166,7 @@ class _Sentences:
     def leiden(self) -> str:
         p, found = self.p, self.run.metrics["clusterings"].get(self.p["key_added"]) if self.is_last else None
         cells = f"The cells of {p['restrict_to'][0]} {_listed(p['restrict_to'][1])}" if p["restrict_to"] else "Cells"
-        count = f", which gave {found['n_clusters']:,} clusters" if found and not p["restrict_to"] else ""
+        count = f", which gave {counted(found['n_clusters'], 'cluster')}" if found and not p["restrict_to"] else ""
         if p["resolution"] != "auto":
             return f"{cells} were clustered with the Leiden algorithm at resolution {_listed(p['resolution'])}{count}."
         return (
