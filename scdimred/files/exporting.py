@@ -19,7 +19,7 @@ from ..adapter.values.held import write_note
 from ..adapter.values.notes import Element
 from ..adapter.witnesses import cell_ids
 from ..engine.progress import log
-from ..errors import InputError
+from ..errors import InputError, option
 from ..io.write.atomic import PathLike, check_output
 from ..io.write.elements import Streamed
 from ..io.write.matrix_writer import write_matrix
@@ -35,7 +35,7 @@ _RECORDS_OF_SCALING = ("scale", "regress_out")  # in uns
 def export(
     result: AnnData | PathLike, path: PathLike, overwrite: bool = False, *, cellxgene: bool = False
 ) -> list[str]:
-    """Write one file that needs neither the input nor scdimred, streaming it in bounded memory.
+    """Write a result as one file for other tools. It needs neither the input nor scdimred.
 
     X holds the logged values and `layers["counts"]` the counts, of the result's cells and all the input's genes.
     Annotations, embeddings and graphs go with them; other layers and `raw` do not.
@@ -43,15 +43,16 @@ def export(
     Parameters
     ----------
     result
-        A run's output folder or `result.zarr`, anything else that `read` opens, or an AnnData. It is left as it is.
+        A run's output folder or `result.zarr`, anything else that `sd.read` opens, or an AnnData. It is left as it is.
     path, overwrite
-        As for `write`. An `.h5ad` file opens in anndata from 0.10 on, and in R.
+        As for `sd.write`. An `.h5ad` file opens in anndata from 0.10 on, and in R.
     cellxgene
         Lay the file out as CELLxGENE asks: the counts in `raw`, and genes named by their Ensembl ids.
 
     Returns
     -------
-    With `cellxgene`, a sentence for each thing that its schema still needs; they are logged too. Otherwise none.
+    list of str
+        With `cellxgene`, a sentence for each thing that its schema still needs; they are logged too. Otherwise empty.
     """
     inputs = input_paths(result)
     check_output(path, overwrite=overwrite, inputs=inputs, is_ours=replaceable(path))  # before any slow reading
@@ -86,8 +87,8 @@ def _values(adata: AnnData) -> tuple[AllGenes, Matrix | None]:
     """Return what becomes X, and the counts if there are any. `uns["log1p"]` is made to agree with that X."""
     if adata.X is None:
         raise InputError(
-            "There is no X to export. If this is a result whose input has moved, name the input with "
-            "sd.read(result, input=...), or --input."
+            "There is no X to export. If this is a result whose input has moved, say where the input is with "
+            f"{option('input')}."
         )
     counts = counts_of_all_genes(adata)
     if logged := logged_of_all_genes(adata, counts):
@@ -95,7 +96,7 @@ def _values(adata: AnnData) -> tuple[AllGenes, Matrix | None]:
         adata.uns["log1p"] = {"base": base}
     else:
         found = unscaled(adata)
-        log.warning(f"X holds {found.held}, and is exported as that.")
+        log.warning(f"No logged values or counts were found, so X is exported as it is. It holds {found.held}.")
         x = AllGenes(found.matrix, adata.var, np.arange(adata.n_vars))
     if counts is None:
         log.warning("No counts were found in X, layers['counts'] or raw, so the export has none.")

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..errors import InputError
+from ..errors import InputError, counted
 from .classification import class_number
 from .labels import IGNORED, IgnoreLabels, encode_labels
 
@@ -37,12 +37,12 @@ def mean_auc(
 
 
 def roc_auc(true: Any, scores: Any, positive: object = None, ignore_labels: IgnoreLabels = IGNORED) -> float:
-    """The chance that a cell of a class has a higher score for it than a cell of another class has.
+    """Return the area under the ROC curve: the chance that a cell of a class outscores a cell of another class.
 
     Parameters
     ----------
     true, ignore_labels
-        As for :func:`pair_confusion`.
+        As for `metrics.pair_confusion`.
     scores
         A value for each cell, which is higher for the class `positive`; or a table with a column for each class.
         A DataFrame's columns are matched by name. An array's are in the order of the classes that have a cell.
@@ -54,7 +54,7 @@ def roc_auc(true: Any, scores: Any, positive: object = None, ignore_labels: Igno
     present, labels = np.unique(codes[labelled], return_inverse=True)
     names = names[present]
     if len(names) < 2:
-        raise InputError(f"true has {len(names)} class(es), and the ROC AUC needs two.")
+        raise InputError(f"true has {counted(len(names), 'class', 'classes')}, and the ROC AUC needs two.")
     if isinstance(scores, pd.DataFrame):
         values = values[:, [class_number(name, scores.columns, "true") for name in names]]
     if values.shape not in ((len(codes),), (len(codes), len(names))) or np.isnan(values[labelled]).any():

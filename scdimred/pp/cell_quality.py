@@ -10,9 +10,9 @@ from ..adapter.subsetting import EMPTY_DROPLETS, FILTER_RECORDS, apply_filter, f
 from ..adapter.values.depth import counts_for_cell_totals
 from ..adapter.values.held import require_counts
 from ..engine.progress import log
-from ..errors import InputError
+from ..errors import InputError, counted
 from ..qc.by_sample import rows_by_sample
-from ..qc.damage import LOWEST_LIMIT, find_damage, outliers
+from ..qc.damage import LOWEST_LIMIT, find_damage, outliers, row_noun
 from ..qc.droplets import ambient_counts, called_cells
 from ..qc.measures import barcode_ranks
 from ..stats.composition import Composition
@@ -24,24 +24,26 @@ NO_LIMITS = (-np.inf, np.inf)
 
 @step(needs=["obs/{batch_key}"], makes=["uns/call_cells", "varm/ambient", "uns/filters"], drops_cells=True)
 def call_cells(adata: AnnData, batch_key: str | None = None, *, lower: float | None = None, fdr: float = 0.001) -> None:
-    """Drop the empty droplets of each unfiltered sample, in place. Samples that are filtered already stay as they are.
+    """Drop the empty droplets of each unfiltered sample, in place. Filtered samples stay as they are.
 
-    Barcodes above the knee of the barcode ranks are cells. Smaller ones are cells if their counts differ from the
-    ambient RNA. If any sample is unfiltered, `uns["call_cells"]["samples"]` gets a row for each such sample, and
-    `varm["ambient"]` a column with each gene's share of its ambient RNA. `pl.barcode_ranks` draws the result.
+    Barcodes above the knee of the barcode-rank plot are cells. Barcodes below it are cells if their counts differ from
+    the ambient RNA. `pl.barcode_ranks` draws the result.
+
+    If any sample is unfiltered, `uns["call_cells"]["samples"]` gets a row for each such sample. `varm["ambient"]` gets
+    a column for each, with each gene's share of the ambient RNA.
 
     Parameters
     ----------
     batch_key
         The column of `obs` that names the samples. Default: `obs["sample"]`, if there is one.
     lower
-        Take every sample to be unfiltered, and its barcodes with at most this many counts to be empty. By default
-        it is 100, or more where the empty droplets are larger.
+        Barcodes with at most this many counts are empty. Giving it also treats every sample as unfiltered. Default:
+        100, or more where the empty droplets have more counts.
     fdr
         The false discovery rate among the cells below the knee.
     """
     if not 0 <= fdr < 1 or (lower is not None and not lower > 0):
-        raise InputError(f"fdr={fdr} must lie in 0 to 1, and lower={lower} must be above 0.")
+        raise InputError(f"fdr={fdr} must lie between 0 and 1, and lower={lower} must be above 0.")
     groups, names = samples_of(adata, key := sample_key(adata, batch_key))
     counts = counts_for_cell_totals(adata, "call_cells")
     totals, samples = cell_totals(counts.matrix).total, rows_by_sample(groups)
@@ -69,9 +71,12 @@ def call_cells(adata: AnnData, batch_key: str | None = None, *, lower: float | N
     if not is_cell.any():
         raise InputError("No barcode differs from the empty droplets. Check the input, or give a smaller lower=.")
     table = pd.DataFrame(records).astype({"sample": object})
-    log.info(f"Kept {table['cells'].sum():,} cells of the {table['barcodes'].sum():,} barcodes of unfiltered samples.")
+    log.info(
+        f"Kept {counted(table['cells'].sum(), 'cell')} of the {table['barcodes'].sum():,} barcodes of unfiltered "
+        "samples."
+    )
     if failed := table["sample"][table["cells"] == 0].tolist():
-        log.warning(f"No cell was found in {key} {', '.join(failed)}.")
+        log.warning(f"No cell was found in {key} {', '.join(failed)}: every barcode looks empty, and is dropped.")
     curves = pd.concat(ranks, ignore_index=True).astype({"sample": object})
     adata.uns["call_cells"] = {"samples": table, "ranks": curves, "batch_key": key or "", "fdr": fdr}
     adata.varm["ambient"] = np.column_stack([each.profile for each in called])
@@ -110,11 +115,11 @@ def _outlying(table: pd.DataFrame) -> list[str]:
 
 @step(needs=["obs/{batch_key}"], makes=["uns/filter_damaged", *FILTER_RECORDS], drops_cells=True)
 def filter_damaged(adata: AnnData, batch_key: str | None = None) -> None:
-    """Drop dying and broken cells, in place, and name the samples that are much worse than the others.
+    """Drop dying and broken cells, in place, and warn of samples that are much worse than the others.
 
-    A cell goes if its mitochondrial share is high for its sample, and the cells like it have under half the usual
-    non-mitochondrial counts. So a type that is only rich in mitochondria, or only poor in RNA, stays. Nothing is
-    dropped without mitochondrial genes, from samples of under 50 cells, or from bulk samples.
+    A cell is dropped if two things hold. Its mitochondrial share is high for its sample. And similar cells have under
+    half the usual non-mitochondrial counts. So a cell type that is only rich in mitochondria, or only poor in RNA,
+    stays. Nothing is dropped without mitochondrial genes, from samples of under 50 cells, or from bulk samples.
 
     It uses the columns of `pp.calculate_qc_metrics` if they are there, and otherwise reads the counts.
     `uns["filter_damaged"]["samples"]` has each sample's medians, limits and number of damaged cells.
@@ -128,8 +133,13 @@ def filter_damaged(adata: AnnData, batch_key: str | None = None) -> None:
         raise InputError("filter_damaged needs at least one cell.")
     groups, names = samples_of(adata, key := sample_key(adata, batch_key))
     totals, detected, mitochondrial = _totals(adata)
-    if mitochondrial is None:
-        log.warning("No mitochondrial gene was found, so damaged cells stay. If there are any, mark them in var['mt'].")
+    if row_noun(adata.n_obs, totals) == "samples":
+        log.info('By their total counts, these are bulk samples. Wherever a result says "cells", read "samples".')
+    elif mitochondrial is None:
+        log.warning(
+            "No mitochondrial gene was found, so damaged cells cannot be detected. If the data has such genes, mark "
+            "them in var['mt']."
+        )
     damaged, records = np.zeros(adata.n_obs, bool), []
     for name, rows in zip(names, rows_by_sample(groups), strict=True):
         own = np.full(len(rows), np.nan) if mitochondrial is None else mitochondrial[rows]
@@ -150,8 +160,11 @@ def filter_damaged(adata: AnnData, batch_key: str | None = None) -> None:
     table = pd.DataFrame(records)
     table = table.assign(outlier=_outlying(table)).astype({"sample": object, "outlier": object})
     if worse := [f"{row.sample} ({row.outlier})" for row in table.itertuples() if row.outlier]:
-        log.warning(f"Much worse than the other samples, and kept: {key} {'; '.join(worse)}.")
+        log.warning(
+            f"These samples are much worse than the others, but were kept: {key} {'; '.join(worse)}. To drop one, use "
+            "pp.subset."
+        )
     adata.uns["filter_damaged"] = {"samples": table, "batch_key": key or "", "mitochondrial": mitochondrial is not None}
     if damaged.any():
-        log.info(f"Dropped {damaged.sum():,} damaged cells of {adata.n_obs:,}.")
+        log.info(f"Dropped {counted(damaged.sum(), 'damaged cell')} of {adata.n_obs:,}.")
         apply_filter(adata, [filter_entries("obs", "damaged cells", ~damaged, NO_LIMITS)], cells=~damaged)

@@ -60,16 +60,16 @@ def harmony_integrate(
     basis, adjusted_basis
         The keys in `obsm` to read and to write.
     theta
-        How strongly clusters are made to mix the batches: a number, or one for each column. "auto" starts at 2. If the
-        batches stay apart, it aligns them on the types that they share and raises it up to 8, and warns if that
-        fails. It keeps the types that only one batch has.
+        How strongly batches are mixed: a number, or one for each column. "auto" starts at 2. If the batches stay apart,
+        it aligns them on their shared cell types and raises theta up to 8, and warns if that fails. It keeps cell types
+        that only one batch has.
     lamb, alpha
-        The ridge penalty that holds corrections back, given like `theta`. By default it is `alpha` times the cells
-        that a batch would have in a cluster if all were mixed.
+        `lamb` is the ridge penalty: higher gives smaller corrections. It is a number, or one for each column. Default:
+        `alpha` times the number of cells that a batch would have in a cluster if all were mixed.
     sigma
-        The softness of the clusters.
+        The width of Harmony's soft clusters. Higher spreads a cell over more of them.
     nclust
-        How many clusters. Default: one for 30 cells, up to 100.
+        The number of soft clusters. Default: one for every 30 cells, up to 100.
     max_iter_harmony, epsilon_harmony
         Stop after this many rounds, or when one changes the objective by less than this share.
     random_state
@@ -81,7 +81,7 @@ def harmony_integrate(
     if not (SMALLEST_SIGMA <= sigma < np.inf and alpha > 0 and max_iter_harmony >= 1):
         raise InputError(f"Harmony needs sigma ≥ {SMALLEST_SIGMA}, alpha > 0 and max_iter_harmony ≥ 1.")
     if nclust is not None and not 1 <= nclust <= adata.n_obs:
-        raise InputError(f"nclust={nclust!r} must lie between 1 and the {adata.n_obs} cells.")
+        raise InputError(f"nclust={nclust!r} must lie between 1 and the number of cells, {adata.n_obs}.")
     columns = [batches_of(adata, each)[0] for each in keys]
     for each, column in zip(keys, columns, strict=True):
         if column.count > max(adata.n_obs // 2, 1):
@@ -112,8 +112,9 @@ def harmony_integrate(
         record = {"tried": tried, "aligned": kept.aligned, "n_own_cells": kept.n_own_cells}
         if kept.mixing < POORLY_MIXED:
             log.warning(
-                f"The batches of {', '.join(keys)} still lie apart after Harmony: their mixing is {kept.mixing:.2f}, "
-                f"and theta up to {tried['theta'][-1]:g} did no better. They may hold different cell types."
+                f"The batches of {', '.join(keys)} still lie apart after Harmony: their mixing is {kept.mixing:.2f} (0 "
+                f"is apart, 1 fully mixed), and theta up to {tried['theta'][-1]:g} did no better. They may hold "
+                "different cell types."
             )
     else:
         found = correct(points, theta)
