@@ -1,10 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test lint docs benchmark
 
 demo: $(VENV)/ready
-	$(VENV)/bin/python workflows/demo.py
+	@$(VENV)/bin/python workflows/demo.py
 
 test: $(VENV)/ready
 	PATH="$(abspath $(VENV))/bin:$$PATH" $(VENV)/bin/python -m pytest $(ARGS)
@@ -14,10 +14,17 @@ lint: $(VENV)/ready
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 
+# From scratch, since Sphinx does not check the links of a page that has not changed.
+docs: $(VENV)/ready
+	rm -rf site
+	$(VENV)/bin/python -m sphinx --quiet --nitpicky --fail-on-warning docs site
+	@echo "Open site/index.html"
+
 benchmark: $(VENV)/ready
 	$(VENV)/bin/python benchmarks/run.py $(or $(ARGS),pca)
 
 $(VENV)/ready: pyproject.toml
-	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/python -m pip install --quiet -e ".[dev]" $(PINS)
-	touch $@
+	@echo "Installing into $(VENV), which takes a minute or two."
+	@$(PYTHON) -m venv $(VENV)
+	@$(VENV)/bin/python -m pip install -qq -e ".[dev]" $(PINS)
+	@touch $@

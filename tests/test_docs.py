@@ -1,7 +1,8 @@
+import inspect
 import json
 import os
+import pkgutil
 import re
-import runpy
 import shutil
 import subprocess
 import sys
@@ -10,18 +11,12 @@ from pathlib import Path
 import anndata as ad
 import numpy as np
 import pytest
-from support import counts, logged
+from support import blood, counts, logged
+
+import scdimred as sd
 
 ROOT = Path(__file__).parents[1]
-
-
-def test_the_tutorial_runs(tmp_path):
-    code = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.S))
-    code = f"import matplotlib; matplotlib.use('agg')\n{code}"
-    done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert float(done.stdout.split()[0]) > 0.3
-    assert {path.name for path in tmp_path.glob("*.png")} == {"umap.png", "markers.png", "panel.png"}
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("[!.]*/*.md"), *ROOT.glob("docs/*/*.md")]
 
 
 def test_the_examples_of_a_new_transform_and_step_need_only_their_own_files(tmp_path):
@@ -49,17 +44,34 @@ def test_the_examples_of_a_new_transform_and_step_need_only_their_own_files(tmp_
     np.testing.assert_allclose(saved.uns["pca"]["variance"], variances[:3], rtol=1e-3)
 
 
-def test_the_demo_prints_its_rand_index(tmp_path):
+@pytest.mark.parametrize("page", ["README.md", "docs/index.md"])
+def test_the_first_example_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    blood.study().write_h5ad("atlas.h5ad")
+    exec(re.search(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)[1], names := {})
+    assert sd.metrics.adjusted_rand_index(names["adata"].obs["cell_type"], names["adata"].obs["leiden"]) > 0.99
+
+
+def test_the_demo_prints_its_rand_index_and_little_else(tmp_path):
     done = subprocess.run([sys.executable, ROOT / "workflows/demo.py", tmp_path], capture_output=True, text=True)
     assert float(re.search(r"Rand index ([\d.]+)", done.stdout)[1]) > 0.8, done.stderr
+    assert len((done.stdout + done.stderr).splitlines()) <= 8
 
 
-def test_the_api_reference_is_current():
-    page = runpy.run_path(ROOT / "docs/build_api.py")["page"]()
-    assert (ROOT / "docs/api.md").read_text() == page, "Run: python docs/build_api.py"
+def test_every_public_name_is_on_a_page_of_the_api_reference():
+    pages = "".join(page.read_text() for page in ROOT.glob("docs/api/*.md"))
+    listed = [pkgutil.resolve_name(name) for name in re.findall(r"^\.\. [\w:]+:: (\S+)", pages, re.M)]
+    public = {name: getattr(sd, name) for name in sd.__all__}
+    for space in [name for name, each in public.items() if inspect.ismodule(each)]:
+        module = public.pop(space)
+        public |= {f"{space}.{name}": getattr(module, name) for name in module.__all__}
+    assert not [name for name, each in public.items() if each not in listed or not each.__doc__]
 
 
-@pytest.mark.parametrize("page", [*ROOT.glob("*.md"), *ROOT.glob("[!.]*/*.md")], ids=lambda page: page.name)
-def test_links_lead_to_files(page):
-    targets = re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text())
-    assert not [target for target in targets if not (page.parent / target).exists()]
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_links_lead_to_files_and_headings(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        assert (target := page.parent / (path or page.name)).exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings], target
