@@ -16,7 +16,7 @@ lint: $(VENV)/ready
 
 # From scratch, since Sphinx does not check the links of a page that has not changed.
 docs: $(VENV)/ready
-	rm -rf site
+	rm -rf site docs/api/generated
 	$(VENV)/bin/python -m sphinx --quiet --nitpicky --fail-on-warning docs site
 	@echo "Open site/index.html"
 

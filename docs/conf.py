@@ -8,18 +8,23 @@ import scdimred
 
 project = "scdimred"
 release = scdimred.__version__
-extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
+extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.autosummary", "sphinx.ext.napoleon"]
 
 myst_heading_anchors = 4  # the anchors that git hosts make, so that one link works in both places
 default_role = "code"
 highlight_language = "text"
+smartquotes = False  # readers copy quoted values into code
+autodoc_member_order = "bysource"
 autodoc_typehints = "none"
 napoleon_google_docstring = False
+napoleon_use_param = False  # or a text that several arguments share is repeated for each
 napoleon_use_rtype = False
 toc_object_entries_show_parents = "hide"
 
 html_theme = "furo"
 html_title = f"scdimred {release}"
+html_static_path = ["site.css"]
+html_css_files = ["site.css"]
 html_show_copyright = False
 html_copy_source = False
 
