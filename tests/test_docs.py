@@ -59,8 +59,11 @@ def test_the_demo_prints_its_rand_index_and_little_else(tmp_path):
 
 
 def test_every_public_name_is_on_a_page_of_the_api_reference():
-    pages = "".join(page.read_text() for page in ROOT.glob("docs/api/*.md"))
-    listed = [pkgutil.resolve_name(name) for name in re.findall(r"(?::: |  ~)(scdimred\.\S+)$", pages, re.M)]
+    listed = []
+    for page in ROOT.glob("docs/api/*.md"):
+        listed += re.findall(r"^\.\. [\w:]+:: (\S+)", page.read_text(), re.M)
+        listed += [f"scdimred.{page.stem}.{name}" for name in re.findall(r"^   (\w+)$", page.read_text(), re.M)]
+    listed = list(map(pkgutil.resolve_name, listed))
     public = {name: getattr(sd, name) for name in sd.__all__}
     for space in [name for name, each in public.items() if inspect.ismodule(each)]:
         module = public.pop(space)
