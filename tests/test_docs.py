@@ -1,11 +1,11 @@
 import inspect
 import json
 import os
-import pkgutil
 import re
 import shutil
 import subprocess
 import sys
+from operator import attrgetter
 from pathlib import Path
 
 import anndata as ad
@@ -63,7 +63,7 @@ def test_every_public_name_is_on_a_page_of_the_api_reference():
     for page in ROOT.glob("docs/api/*.md"):
         listed += re.findall(r"^\.\. [\w:]+:: (\S+)", page.read_text(), re.M)
         listed += [f"scdimred.{page.stem}.{name}" for name in re.findall(r"^   (\w+)$", page.read_text(), re.M)]
-    listed = list(map(pkgutil.resolve_name, listed))
+    listed = [attrgetter(name.removeprefix("scdimred."))(sd) for name in listed]
     public = {name: getattr(sd, name) for name in sd.__all__}
     for space in [name for name, each in public.items() if inspect.ismodule(each)]:
         module = public.pop(space)

@@ -3,6 +3,7 @@
 The cells are from Zheng et al. 2017 (10x Genomics), as reduced and labelled in scanpy's pbmc68k_reduced.
 """
 
+import logging
 import sys
 from pathlib import Path
 
@@ -11,7 +12,9 @@ from anndata import AnnData
 
 import scdimred as sd
 from scdimred.cli import main
+from scdimred.engine.progress import log
 
+log.setLevel(logging.WARNING)  # the result, without the progress
 folder = Path(sys.argv[1] if len(sys.argv) > 1 else "results/demo")
 folder.mkdir(parents=True, exist_ok=True)
 if not (store := folder / "pbmc.zarr").exists():
