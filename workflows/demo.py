@@ -12,9 +12,9 @@ from anndata import AnnData
 
 import scdimred as sd
 from scdimred.cli import main
-from scdimred.engine.progress import log
+from scdimred.engine.progress import progress_log
 
-log.setLevel(logging.WARNING)  # the result, without the progress
+progress_log.setLevel(logging.WARNING)  # or a first run would print the time that each step takes to compile
 folder = Path(sys.argv[1] if len(sys.argv) > 1 else "results/demo")
 folder.mkdir(parents=True, exist_ok=True)
 if not (store := folder / "pbmc.zarr").exists():
