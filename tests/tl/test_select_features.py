@@ -161,7 +161,7 @@ def test_bands_of_genes_change_nothing(method, monkeypatch, tmp_path):
         sd.write(adata, tmp_path / "ranked.h5ad", overwrite=True)
         by_class = ad.read_h5ad(tmp_path / "ranked.h5ad").varm[ranking], adata.uns["rank_features"][ranking]["by_class"]
         results.append([result["genes"], result["scores"], result["held_out_confusion"], *by_class])
-        monkeypatch.setattr("scdimred.engine.budget.room", lambda: 20_000)
+        monkeypatch.setattr("scdimred.engine.budget.room", lambda beside=0: 20_000)
         monkeypatch.setattr("scdimred.engine.scratch.IN_MEMORY_SHARE", 0)
     assert not isinstance(adata.varm[ranking], np.ndarray)
     for whole, banded in zip(*results, strict=True):
