@@ -72,6 +72,8 @@ def _copy_variable_genes(now: _Outlook, arguments: Arguments) -> Rider | None:
 
 def _count_rank_bins(now: _Outlook, arguments: Arguments) -> Rider | None:
     """Make the first pass of binned ranks, which does not depend on the groups."""
+    if not now.between:  # the step makes that pass itself, and its second pass would only repeat it
+        return None
     exact = now.adata.n_obs <= EXACT_CELLS if arguments["exact"] is None else arguments["exact"]
     of_all = arguments["reference"] == "rest" and arguments["mask_var"] is None and arguments["layer"] is None
     if arguments["method"] == "wilcoxon" and not exact and of_all and now.keeps_cells and now.keeps_values:
