@@ -3,8 +3,8 @@
 Values are put in bins, with zero in a bin of its own. The first pass counts each gene's bins over the reference
 cells, which gives each bin its rank. The second sums those ranks by group. Values that share a bin tie.
 
-A table of genes × bins is far larger than a core's cache. So rows are gathered into a tile, which is walked in
-stripes: the first part of every row, then the second part, and so on. Those parts hold nearly the same genes.
+A table of genes × bins is far larger than a core's cache, so both passes fetch its entries ahead of their use. The
+second also gathers rows into a tile, and walks that in stripes of genes, each a group at a time.
 """
 
 import threading
@@ -15,14 +15,14 @@ from typing import Any
 import numpy as np
 
 from ..engine import budget
-from ..engine.jit import kernel
+from ..engine.jit import kernel, zeros
 from ..engine.simd import add_lanes, prefetch
-from ..engine.threads import thread_map
+from ..engine.threads import spans, thread_map
 from ..matrix.block import Block, Buffers
 from ..matrix.long_tasks import with_long_tasks
 from ..matrix.matrix import Matrix
 from ..matrix.riders import Rider
-from ..matrix.scan import load_sparse, scan
+from ..matrix.scan import add, load_sparse, scan
 from .bands import gene_bands, partials_held
 from .moments import Groups
 from .ranks import ALL_CELLS, RankSums, tie_term
@@ -32,10 +32,11 @@ TABLE_WIDTH = N_BINS + 16  # with a power of two, the same bin of every gene wou
 KEY_SHIFT = 15  # a value's key is the top of its float32: the sign, the exponent and 8 bits
 N_KEYS = 2 ** (32 - KEY_SHIFT)
 MOST_GENES = 2**22  # of a band, so that a place in its table fits 32 bits
-MOST_TILE_ENTRIES = 2**23
-STRIPE_GENES, FEWEST_STRIPE_ENTRIES = 3000, 128  # the width of a stripe, and the least that it takes of a mean row
-ROWS_AHEAD = 2  # of the row in hand, at which its part of a stripe is fetched from memory
-FEW_GROUPS = 40  # whose sums of values stay in the cache from block to block
+AHEAD = 256  # values
+MOST_RECENT_ROWS = 2**16 - 1
+FEWEST_TILE_ENTRIES, MOST_TILE_ENTRIES = 2**23, 2**24  # many groups need more, to use each sum several times a tile
+STRIPE_GENES, FEWEST_STRIPE_ENTRIES = 2000, 128  # the width of a stripe, and the least that it takes of a mean row
+ROWS_AHEAD = 3
 KEPT_SHARE = 0.1  # of the budget, for counts that wait for their step
 
 
@@ -54,15 +55,64 @@ def _choose_bins(matrix: Matrix) -> np.ndarray:
     return np.searchsorted(np.union1d(key_values[seen], key_values[:2]), key_values, side="right").astype(np.uint8)
 
 
-class _Binning:
-    """The bins of a pass, and each thread's memory for its tiles. A tile's size changes no result."""
+@kernel(inline=True)
+def _place(gene: np.uint32, bits: np.uint32, bins: np.ndarray) -> np.uint32:
+    """Return where a value belongs in a table of genes × bins."""
+    return np.uint32(gene * np.uint32(TABLE_WIDTH) + bins[bits >> np.uint32(KEY_SHIFT)])
 
-    def __init__(self, bins: np.ndarray) -> None:
-        self.bins, self._local = bins, threading.local()
-        self.tile_entries = min(MOST_TILE_ENTRIES, budget.usable() // 128)
+
+@kernel
+def _count_bins(indices: np.ndarray, bits: np.ndarray, bins: np.ndarray, counts: np.ndarray) -> None:
+    """Each count is fetched AHEAD values before it is raised. Until then its place waits in a ring."""
+    waiting = zeros(AHEAD, np.uint32)
+    for entry in range(np.uint64(len(indices))):
+        turn, place = entry % np.uint64(AHEAD), _place(indices[entry], bits[entry], bins)
+        prefetch(counts, place)
+        counts[waiting[turn]] += np.uint16(1)
+        waiting[turn] = place
+    for place in waiting:
+        counts[place] += np.uint16(1)
+    counts[0] -= np.uint16(AHEAD)  # for the ring's first turn
+
+
+class _BinCounter:
+    """Counts the values of a partition, as genes × bins. They are counted in 16 bits, which halves the cache misses."""
+
+    def __init__(self, bins: np.ndarray, part: Matrix) -> None:
+        self._bins, self._buffers, self._n_rows = bins, Buffers(), 0
+        self._recent, self._earlier = np.zeros((part.shape[1], TABLE_WIDTH), np.uint16), None
+
+    def add(self, rows: slice, block: Block) -> None:
+        bits = self._buffers.cast("values", block.data, np.float32).view(np.uint32)
+        for some in spans(block.n_rows, MOST_RECENT_ROWS):
+            if self._n_rows + some.stop - some.start > MOST_RECENT_ROWS:
+                self._earlier, self._n_rows = self.result(), 0
+                self._recent[:] = 0
+            entries = slice(block.indptr[some.start], block.indptr[some.stop])
+            _count_bins(block.indices[entries], bits[entries], self._bins, self._recent.ravel())
+            self._n_rows += some.stop - some.start
+
+    def result(self) -> np.ndarray:
+        return self._recent.astype(np.uint32) if self._earlier is None else add(self._earlier, self._recent)
+
+
+def _histogram(bins: np.ndarray, part: Matrix) -> np.ndarray:
+    counter = _BinCounter(bins, part)
+    for rows, block in part.blocks():
+        counter.add(rows, block)
+    return counter.result()
+
+
+class _Ranking:
+    """What the second pass looks up, and each thread's memory for its tiles. A tile's size changes no result."""
+
+    def __init__(self, bins: np.ndarray, ranks: np.ndarray, n_groups: int) -> None:
+        self.bins, self.ranks, self._n_groups, self._local = bins, ranks, n_groups, threading.local()
+        wanted = min(max(n_groups * len(ranks), FEWEST_TILE_ENTRIES), MOST_TILE_ENTRIES)
+        self.tile_entries = min(wanted, budget.usable() // 192)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Binning, (self.bins,)
+        return _Ranking, (self.bins, self.ranks, self._n_groups)
 
     @property
     def buffers(self) -> Buffers:
@@ -70,160 +120,117 @@ class _Binning:
 
 
 @kernel
-def _encode(indices: np.ndarray, bits: np.ndarray, bins: np.ndarray, places: np.ndarray) -> None:
-    for entry in range(len(indices)):
-        places[entry] = indices[entry] * np.uint32(TABLE_WIDTH) + bins[bits[entry] >> np.uint32(KEY_SHIFT)]
+def _encode(
+    indptr: np.ndarray,
+    indices: np.ndarray,
+    bits: np.ndarray,
+    bins: np.ndarray,
+    stripe_genes: int,
+    first: int,
+    pairs: np.ndarray,
+    cuts: np.ndarray,
+) -> bool:
+    """Write each entry's place and bits to `pairs`, from `first` on, and where each row's stripes start to `cuts`.
+
+    Return whether the genes rise within every row. If not, only the outer cuts hold.
+    """
+    falls = np.uint32(0)
+    for row in range(len(cuts)):
+        start, stop = indptr[row], indptr[row + 1]
+        genes, values, out, own = indices[start:stop], bits[start:stop], pairs[first + start :], cuts[row]
+        for entry in range(len(genes)):
+            place = _place(genes[entry], values[entry], bins)
+            out[entry] = np.uint64(place) | np.uint64(values[entry]) << np.uint64(32)
+        later, width = genes[1:], len(genes) + 1
+        for entry in range(len(later)):
+            falls = np.uint32(falls | np.uint32(later[entry] < genes[entry]))
+        while width > 1:  # the binary searches of all cuts take each step together, so that their waits overlap
+            half = width >> 1
+            for stripe in range(len(own)):
+                own[stripe] += half * (genes[np.uint64(own[stripe] + half - 1)] < stripe * stripe_genes)
+            width -= half
+        for stripe in range(len(own) - 1):
+            own[stripe] += first + start
+        own[-1] = first + stop
+    return bool(falls == 0)
+
+
+@kernel
+def _add_tile(
+    pairs: np.ndarray,
+    values: np.ndarray,
+    cuts: np.ndarray,
+    tables: np.ndarray,
+    ranks: np.ndarray,
+    rank_sums: np.ndarray,
+    value_sums: np.ndarray,
+) -> None:
+    """Add rows to the sums that start at their `tables`. `values` is a view of `pairs`, and the two sums share memory.
+
+    While one row is added, the ranks and sums for the next are fetched, and the entries of a later one.
+    """
+    one, two, last = np.uint64(1), np.uint64(2), len(tables) - 1
+    for stripe in range(len(cuts) - 1):
+        starts, stops = cuts[stripe], cuts[stripe + 1]
+        for row in range(len(tables)):
+            later, following = min(row + ROWS_AHEAD, last), min(row + 1, last)
+            for entry in range(starts[later], stops[later] + 8, 8):
+                prefetch(pairs, 2 * entry)
+            table, next_table, gap = tables[row], tables[following], np.uint64(starts[following] - starts[row])
+            for entry in range(np.uint64(starts[row]), np.uint64(stops[row])):
+                place = pairs[two * (entry + gap)]
+                prefetch(ranks, place)
+                prefetch(rank_sums, next_table + two * np.uint64(np.uint32(place // np.uint32(TABLE_WIDTH))))
+                place, value = pairs[two * entry], values[two * entry + one]
+                at = table + two * np.uint64(np.uint32(place // np.uint32(TABLE_WIDTH)))
+                rank_sums[at] += ranks[place]
+                add_lanes(value_sums, at + one, (value, np.float32(1) if value else np.float32(0)))
 
 
 class _Tile:
-    """Consecutive rows of a partition, with each entry's place in a table of genes × bins."""
+    """Consecutive rows of a partition, as pairs of a place in the table of ranks and a value."""
 
-    def __init__(self, binning: _Binning, part: Matrix) -> None:
-        self._bins, self._n_genes = binning.bins, part.shape[1]
-        self._ends, self.rows = np.zeros(part.shape[0] + 1, np.int64), slice(0, 0)
-        self.places = binning.buffers.get("places", binning.tile_entries, np.uint32)
+    def __init__(self, ranking: _Ranking, slots: np.ndarray, sums: np.ndarray) -> None:
+        self._ranking, self._slots, self._sums, self._n_genes = ranking, slots, sums, sums.shape[1]
+        self._cuts, self._n_entries, self._rising = list[np.ndarray](), 0, True
 
-    @property
-    def indptr(self) -> np.ndarray:
-        return self._ends[self.rows.start : self.rows.stop + 1]
+    def append(self, block: Block) -> None:
+        ranking, n_genes, length = self._ranking, self._n_genes, len(block.data)
+        if self._n_entries + length > ranking.tile_entries:
+            self.add_to_sums()
+        if not self._cuts:
+            room = max(ranking.tile_entries, length) + n_genes  # fetching ahead reads up to a row past the end
+            self._pairs = ranking.buffers.get("pairs", room, np.uint64)
+            mean_row = length // max(block.n_rows, 1)
+            self._n_stripes = max(min(n_genes // STRIPE_GENES, mean_row // FEWEST_STRIPE_ENTRIES), 1)
+        bits = ranking.buffers.cast("values", block.data, np.float32).view(np.uint32)
+        self._cuts.append(cuts := np.zeros((block.n_rows, self._n_stripes + 1), np.int64))
+        where = n_genes // self._n_stripes, self._n_entries, self._pairs, cuts
+        self._rising &= _encode(block.indptr, block.indices, bits, ranking.bins, *where)
+        self._n_entries += length
 
-    @property
-    def n_stripes(self) -> int:
-        mean_row = self.indptr[-1] // max(len(self.indptr) - 1, 1)
-        return max(int(min(self._n_genes // STRIPE_GENES, mean_row // FEWEST_STRIPE_ENTRIES)), 1)
-
-    def has_room_for(self, block: Block) -> bool:
-        return self.indptr[-1] + len(block.data) <= len(self.places)
-
-    def append(self, block: Block, values: np.ndarray) -> slice:
-        """Add the next rows, whose `values` are in float32. Return their entries in the tile."""
-        if not self.has_room_for(block):  # the block alone is larger than a tile
-            self.places = np.resize(self.places, self.indptr[-1] + len(values))
-        start, stop = int(self.indptr[-1]), self.rows.stop + block.n_rows
-        _encode(block.indices, values.view(np.uint32), self._bins, self.places[start:])
-        self._ends[self.rows.stop : stop + 1], self.rows = start + block.indptr, slice(self.rows.start, stop)
-        return slice(start, start + len(values))
-
-    def clear(self) -> None:
-        self.rows, self._ends[self.rows.stop] = slice(self.rows.stop, self.rows.stop), 0
-
-
-@kernel(inline=True)
-def _stripe(indptr: np.ndarray, row: int, stripe: int, share: float) -> tuple[np.uint64, np.uint64]:
-    """Return the entries of a row that lie in a stripe. `share` is a little over 1 / the number of stripes."""
-    start, length = indptr[row], indptr[row + 1] - indptr[row]
-    return np.uint64(start + int(length * share * stripe)), np.uint64(start + int(length * share * (stripe + 1)))
+    def add_to_sums(self) -> None:
+        """Add the rows group by group, and empty the tile. Every sum takes its terms in the order of the rows."""
+        if not self._cuts:
+            return
+        cuts = np.concatenate(self._cuts)
+        slots, self._slots = np.split(self._slots, [len(cuts)])
+        order = np.argsort(slots, kind="stable")
+        cuts = np.ascontiguousarray((cuts if self._rising else cuts[:, [0, -1]])[order].T)
+        tables, sums = (2 * self._n_genes * slots[order]).astype(np.uint64), self._sums.ravel()
+        halves = self._pairs.view(np.uint32), self._pairs.view(np.float32)
+        _add_tile(*halves, cuts, tables, self._ranking.ranks.ravel(), sums, sums.view(np.float32).reshape(-1, 2))
+        self._cuts, self._n_entries, self._rising = [], 0, True
 
 
-@kernel(inline=True)
-def _fetch_stripe(indptr: np.ndarray, places: np.ndarray, row: int, stripe: int, share: float) -> None:
-    start, stop = _stripe(indptr, row, stripe, share)
-    for entry in range(np.int64(start), np.int64(stop) + 16, 16):
-        prefetch(places, entry)
-
-
-@kernel
-def _count_bins(indptr: np.ndarray, places: np.ndarray, n_stripes: int, counts: np.ndarray) -> None:
-    n_rows, share = len(indptr) - 1, (1 + 1e-12) / n_stripes
-    for stripe in range(n_stripes):
-        for row in range(n_rows):
-            _fetch_stripe(indptr, places, min(row + ROWS_AHEAD, n_rows - 1), stripe, share)
-            start, stop = _stripe(indptr, row, stripe, share)
-            for entry in range(start, stop):
-                counts[places[entry]] += np.uint32(1)
-
-
-class _BinCounter:
-    """Counts the values of a partition, as genes × bins."""
-
-    def __init__(self, binning: _Binning, part: Matrix) -> None:
-        self._tile, self._buffers = _Tile(binning, part), Buffers()
-        self._counts = np.zeros((part.shape[1], TABLE_WIDTH), np.uint32)
-
-    def add(self, rows: slice, block: Block) -> None:
-        if not self._tile.has_room_for(block):
-            self._count_tile()
-        self._tile.append(block, self._buffers.cast("values", block.data, np.float32))
-
-    def _count_tile(self) -> None:
-        _count_bins(self._tile.indptr, self._tile.places, self._tile.n_stripes, self._counts.ravel())
-        self._tile.clear()
-
-    def result(self) -> np.ndarray:
-        self._count_tile()
-        return self._counts
-
-
-def _histogram(binning: _Binning, part: Matrix) -> np.ndarray:
-    counter = _BinCounter(binning, part)
-    for rows, block in part.blocks():
-        counter.add(rows, block)
-    return counter.result()
-
-
-@kernel
-def _add_ranks(
-    indptr: np.ndarray,
-    places: np.ndarray,
-    n_stripes: int,
-    order: np.ndarray,
-    slots: np.ndarray,
-    ranks: np.ndarray,
-    sums: np.ndarray,
-) -> None:
-    """Add to `sums`, slots × genes. They are integers, so the order of the stripes changes no bit."""
-    share = (1 + 1e-12) / n_stripes
-    for stripe in range(n_stripes):
-        for number, row in enumerate(order):
-            _fetch_stripe(indptr, places, order[min(number + ROWS_AHEAD, len(order) - 1)], stripe, share)
-            start, stop = _stripe(indptr, row, stripe, share)
-            table, own = sums[slots[row]], places[start:stop]
-            for entry in range(len(own)):
-                table[np.uint32(own[entry] // np.uint32(TABLE_WIDTH))] += ranks[own[entry]]
-
-
-@kernel
-def _add_values(
-    indptr: np.ndarray, places: np.ndarray, values: np.ndarray, order: np.ndarray, slots: np.ndarray, sums: np.ndarray
-) -> None:
-    for row in order:
-        table = sums[slots[row]]
-        for entry in range(np.uint64(indptr[row]), np.uint64(indptr[row + 1])):
-            gene, value = np.uint32(places[entry] // np.uint32(TABLE_WIDTH)), values[entry]
-            add_lanes(table, gene, (value, np.float32(1) if value else np.float32(0)))
-
-
-def _group_sums(
-    binning: _Binning, ranks: np.ndarray, part: Matrix, codes: np.ndarray
-) -> dict[int, tuple[np.ndarray, np.ndarray]]:
-    """Return, for each group present, each gene's Σ rank, and its Σ value and detections.
-
-    Rows are taken group by group, while that group's sums are in the cache. With many groups a block has too few rows
-    for that, so the values wait for the tile to fill.
-    """
+def _group_sums(ranking: _Ranking, part: Matrix, codes: np.ndarray) -> dict[int, tuple[np.ndarray, ...]]:
+    """Return, for each group present, each gene's Σ rank, Σ value and detections. They lie side by side in memory."""
     present, slots = np.unique(codes, return_inverse=True)
-    shape, tile, waiting = (len(present), part.shape[1]), _Tile(binning, part), np.empty(0, np.float32)
-    rank_sums, value_sums = np.zeros(shape, np.int64), np.zeros((*shape, 2), np.float32)
-
-    def add_tile() -> None:
-        order = np.argsort(own := slots[tile.rows], kind="stable")
-        _add_ranks(tile.indptr, tile.places, tile.n_stripes, order, own, ranks.ravel(), rank_sums)
-        if len(present) > FEW_GROUPS:
-            _add_values(tile.indptr, tile.places, waiting, order, own, value_sums)
-        tile.clear()
-
-    for rows, block in part.blocks():
-        if not tile.has_room_for(block):
-            add_tile()
-        entries = tile.append(block, values := binning.buffers.cast("values", block.data, np.float32))
-        if len(present) > FEW_GROUPS:
-            waiting = binning.buffers.get("waiting values", len(tile.places), np.float32)
-            waiting[entries] = values
-        else:
-            order = np.argsort(slots[rows], kind="stable")
-            _add_values(block.indptr, tile.places[entries], values, order, slots[rows], value_sums)
-    add_tile()
-    return dict(zip(present.tolist(), zip(rank_sums, value_sums, strict=True), strict=True))
+    tile = _Tile(ranking, slots, sums := np.zeros((len(present), part.shape[1], 2), np.int64))
+    for _, block in part.blocks():
+        tile.append(block)
+    tile.add_to_sums()
+    return {group: (own[:, 0], *own.view(np.float32).T[2:]) for group, own in zip(present.tolist(), sums, strict=True)}
 
 
 @kernel
@@ -253,13 +260,13 @@ def _table_bytes(matrix: Matrix) -> int:
     return 4 * TABLE_WIDTH * matrix.shape[1]
 
 
-def _count_in_bins(matrix: Matrix, binning: _Binning) -> np.ndarray:
+def _count_in_bins(matrix: Matrix, bins: np.ndarray) -> np.ndarray:
     return scan(
         with_long_tasks(matrix, 2 * _table_bytes(matrix)),
-        partial(_histogram, binning),
+        partial(_histogram, bins),
         label="Ranking",
         partial_bytes=_table_bytes(matrix),
-        work_bytes=4 * binning.tile_entries,
+        work_bytes=_table_bytes(matrix) / 2,
         fits=lambda found: found.shape == (matrix.shape[1], TABLE_WIDTH),
     )
 
@@ -271,13 +278,12 @@ def bin_counter(matrix: Matrix) -> Rider | None:
         return None
     if width > MOST_GENES or not budget.fits(_table_bytes(matrix), KEPT_SHARE):
         return None
-    binning = _Binning(bins := _choose_bins(matrix))
+    bins, n_bytes = _choose_bins(matrix), _table_bytes(matrix)
 
     def keep(counts: np.ndarray) -> None:
         matrix.stats.overall[key] = bins, counts
 
-    start = partial(_BinCounter, binning)
-    return Rider(matrix, start, keep, partial_bytes=_table_bytes(matrix), work_bytes=4 * binning.tile_entries)
+    return Rider(matrix, partial(_BinCounter, bins), keep, partial_bytes=n_bytes, work_bytes=n_bytes / 2)
 
 
 def waiting_bytes(matrix: Matrix) -> int:
@@ -285,20 +291,22 @@ def waiting_bytes(matrix: Matrix) -> int:
     return _table_bytes(matrix) * (matrix.key("bin counts") in matrix.stats.overall)
 
 
-def _band_sums(matrix: Matrix, groups: Groups, reference: int, binning: _Binning, counts: np.ndarray) -> RankSums:
+def _band_sums(matrix: Matrix, groups: Groups, reference: int, bins: np.ndarray, counts: np.ndarray) -> RankSums:
     """Return the rank sums, given the `counts` of the reference cells in each bin."""
-    sizes, zero = groups.sizes(), int(binning.bins[0])
+    sizes, zero = groups.sizes(), int(bins[0])
     n_base = sizes.sum() if reference == ALL_CELLS else sizes[reference]
     counts[:, zero] = 0
     ranks, (at_zero, base_detected, cubes) = _rank_bins(counts, zero, n_base)
+    ranking = _Ranking(bins, ranks, groups.count)
     sums = scan(
         matrix,
-        partial(_group_sums, binning, ranks),
+        partial(_group_sums, ranking),
         per_cell=[groups.codes],
         label="Summing ranks",
         partial_bytes=16 * groups.count * matrix.shape[1],
-        work_bytes=(8 if groups.count > FEW_GROUPS else 4) * binning.tile_entries,
+        work_bytes=9 * ranking.tile_entries,
     )
+    del ranking, ranks
 
     def ties(n: int, pooled: np.ndarray) -> np.ndarray:
         """Under the null hypothesis, the `pooled` values that are not zero tie as the reference's do."""
@@ -307,8 +315,8 @@ def _band_sums(matrix: Matrix, groups: Groups, reference: int, binning: _Binning
     table, among_all = np.zeros((4, groups.count, matrix.shape[1])), ties(n_base, base_detected)
 
     def fill(group: int) -> None:
-        (total, detected, lead, tied), (rank_sums, value_sums) = table[:, group], sums[group]
-        total[:], detected[:] = value_sums.T
+        (total, detected, lead, tied), (rank_sums, *value_sums) = table[:, group], sums[group]
+        total[:], detected[:] = value_sums
         lead[:] = rank_sums + sizes[group] * at_zero
         tied[:] = among_all if reference == ALL_CELLS else ties(n_base + sizes[group], base_detected + detected)
 
@@ -325,11 +333,11 @@ def binned_rank_sums(matrix: Matrix, groups: Groups, reference: int = ALL_CELLS)
     if reference != ALL_CELLS or shapes != ((N_KEYS,), (matrix.shape[1], TABLE_WIDTH)):
         bins, known = _choose_bins(matrix), None
     base = matrix if reference == ALL_CELLS else matrix.take(groups.codes == reference)
-    summed, binning = with_long_tasks(matrix, 16 * groups.count * matrix.shape[1]), _Binning(bins)
+    summed = with_long_tasks(matrix, 16 * groups.count * matrix.shape[1])
     partial_bytes = max(4 * TABLE_WIDTH * (known is None), 16 * groups.count)
     gene_bytes = max(
         partials_held(matrix) * partial_bytes + 4 * TABLE_WIDTH + 32 * groups.count, budget.room() / MOST_GENES
     )
     for band in gene_bands(np.full(matrix.shape[1], gene_bytes)):
-        counts = _count_in_bins(base.take(genes=band), binning) if known is None else known[band]
-        yield _band_sums(summed.take(genes=band), groups, reference, binning, counts)
+        counts = _count_in_bins(base.take(genes=band), bins) if known is None else known[band]
+        yield _band_sums(summed.take(genes=band), groups, reference, bins, counts)

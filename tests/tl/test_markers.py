@@ -135,11 +135,41 @@ def test_workers_and_bands_of_genes_change_no_bit(options):
         np.testing.assert_array_equal(adata.uns["a"][field], adata.uns["b"][field])
 
 
-@pytest.mark.parametrize("n_groups", [3, 60])
-def test_binned_ranks_over_many_tiles_and_stripes_equal_scipy(n_groups, monkeypatch):
-    for name, value in {"MOST_TILE_ENTRIES": 30_000, "STRIPE_GENES": 20, "FEWEST_STRIPE_ENTRIES": 3}.items():
+def use_small_tiles(monkeypatch, entries):
+    small = {"MOST_TILE_ENTRIES": entries, "STRIPE_GENES": 20, "FEWEST_STRIPE_ENTRIES": 3, "MOST_RECENT_ROWS": 100}
+    for name, value in small.items():
         monkeypatch.setattr(f"scdimred.stats.binned_ranks.{name}", value)
     monkeypatch.setattr("scdimred.matrix.source.BLOCK_ENTRIES", 8000)
+
+
+@pytest.mark.parametrize("entries", [5000, 30_000])
+def test_tiles_and_unsorted_rows_change_no_bit(entries, monkeypatch):
+    values = sp.random(3000, 150, 0.3, "csr", "f4", np.random.default_rng(0))
+    adata = ad.AnnData(values.copy(), obs=labels(3000))
+    sd.tl.rank_genes_groups(adata, "g", method="wilcoxon", exact=False, key_added="plain")
+    for row in (5, 1000, 1001):
+        own = slice(*values.indptr[row : row + 2])
+        values.indices[own], values.data[own] = values.indices[own][::-1].copy(), values.data[own][::-1].copy()
+    values.has_sorted_indices = False
+    adata.X = values
+    use_small_tiles(monkeypatch, entries)
+    sd.tl.rank_genes_groups(adata, "g", method="wilcoxon", exact=False)
+    for field in ("names", "scores", "logfoldchanges", "pts"):
+        np.testing.assert_array_equal(adata.uns["rank_genes_groups"][field], adata.uns["plain"][field])
+
+
+def test_a_bin_holds_more_cells_of_one_partition_than_16_bits_count(monkeypatch):
+    monkeypatch.setattr("scdimred.matrix.source.Source.partition_bounds", lambda self: np.array([0, self.shape[0]]))
+    values, obs = np.random.default_rng(0).choice(3, (80_000, 2), p=[0.05, 0.9, 0.05]).astype("f4"), labels(80_000)
+    adata = ad.AnnData(obs=obs, layers={"counts": sp.csr_matrix(values)})
+    sd.tl.rank_genes_groups(adata, "g", method="wilcoxon", layer="counts")
+    x, y = values[obs["g"] == "2"].astype("f8"), values[obs["g"] != "2"].astype("f8")
+    np.testing.assert_allclose(by_gene(adata, "pvals")["2"], mannwhitneyu(x, y, use_continuity=False).pvalue, rtol=1e-9)
+
+
+@pytest.mark.parametrize("n_groups", [3, 60])
+def test_binned_ranks_over_many_tiles_and_stripes_equal_scipy(n_groups, monkeypatch):
+    use_small_tiles(monkeypatch, 30_000)
     rng, obs = np.random.default_rng(0), labels(5000, n_groups)
     values = rng.poisson(rng.gamma(0.5, 1, 150) * rng.gamma(2, 0.5, (5000, 1))).clip(max=8).astype("f4")
     adata = ad.AnnData(obs=obs, layers={"counts": sp.csr_matrix(values)})
