@@ -15,7 +15,7 @@ from ..adapter.steps.decorator import step
 from ..adapter.values.expression import expression_of, with_true_zeros
 from ..engine import budget
 from ..engine.progress import log
-from ..engine.threads import thread_map
+from ..engine.threads import spans, thread_map
 from ..errors import InputError, suggest
 from ..markers import cell_tests
 from ..metrics.labels import encode_labels
@@ -25,6 +25,7 @@ from ..stats.ranks import ALL_CELLS
 METHODS = ("t-test", "t-test_overestim_var", "wilcoxon", "logreg")
 CORRECTIONS = {"benjamini-hochberg": cell_tests.benjamini_hochberg, "bonferroni": cell_tests.bonferroni}
 COLUMNS = {"names": "O", "scores": "f4", "pvals": "f8", "pvals_adj": "f8", "logfoldchanges": "f4"}
+WORK_TYPES = ("i8", *list(COLUMNS.values())[1:])  # a name is first the number of its gene
 COLUMN_BYTES, SHARE_BYTES = 32, 16  # for each group and gene: the five columns; `pts` and `pts_rest`
 WORK_BYTES = 200  # for each gene, while one group is tested
 RESULT_SHARE = 0.25  # of the budget, up to which tables list every gene
@@ -199,15 +200,20 @@ def rank_genes_groups(
     result: dict[str, Any] = {}  # a table without columns cannot be stored
     errors, listed = [0.0], np.full(len(genes), n_listed == len(genes))
 
-    def report(group: int) -> float:
-        found = test.contrast(group)
-        order = cell_tests.best_first(found.scores, rankby_abs)[:length]
-        adjusted = CORRECTIONS[corr_method](found.pvals)
-        change = cell_tests.log2_fold_change(test.sides.means(group), held.log_base, held.logarithm != "log")
-        for key, values in zip(COLUMNS, (genes, found.scores, found.pvals, adjusted, change), strict=True):
-            result[key][labels[group]] = values[order]
-        listed[order] = True
-        return found.auc_error
+    def report(some: slice) -> float:
+        columns, error = [np.empty((some.stop - some.start, length), kind) for kind in WORK_TYPES], 0.0
+        for row, group in enumerate(range(some.start, some.stop)):
+            found = test.contrast(group)
+            order = cell_tests.best_first(found.scores, rankby_abs)[:length]
+            adjusted = CORRECTIONS[corr_method](found.pvals)
+            change = cell_tests.log2_fold_change(test.sides.means(group), held.log_base, held.logarithm != "log")
+            columns[0][row], error = order, max(error, found.auc_error)
+            for column, values in zip(columns[1:], (found.scores, found.pvals, adjusted, change), strict=True):
+                column[row] = values[order]
+        listed[columns[0]] = True
+        for table, column in zip(tables, columns, strict=True):
+            table[:, some] = genes[column.T] if table.dtype == object else column.T
+        return error
 
     if tested:
         if method == "wilcoxon":
@@ -216,8 +222,15 @@ def rank_genes_groups(
             test = cell_tests.logistic(matrix, compared, base)
         else:
             test = cell_tests.welch(matrix, compared, base, overestimate=method != "t-test")
-        result = {key: np.recarray(length, [(label, kind) for label in labels]) for key, kind in COLUMNS.items()}
-        errors = thread_map(report, range(len(tested)), task_bytes=WORK_BYTES * len(genes))
+        # A record holds one place of every group, so groups are written several at a time, to fill whole cache lines.
+        tables, batch = (
+            [np.empty((length, len(tested)), kind) for kind in COLUMNS.values()],
+            1 + min(len(tested) // 32, 15),
+        )
+        task_bytes = WORK_BYTES * len(genes) + 2 * COLUMN_BYTES * batch * length
+        errors = thread_map(report, spans(len(tested), batch), task_bytes=task_bytes)
+        for key, table in zip(COLUMNS, tables, strict=True):
+            result[key] = np.recarray(length, [(label, table.dtype) for label in labels], buf=table)
         if pts and detections is not expression.matrix:
             del test
             test = cell_tests.welch(detections.take(codes >= 0, mask), compared, base, overestimate=False)
