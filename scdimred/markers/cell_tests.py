@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import ndtr, stdtr
+from scipy.special import ndtr
 
+from ..engine.threads import thread_map
+from ..matrix.long_tasks import with_long_tasks
 from ..matrix.matrix import Matrix
 from ..stats.bands import gene_bands, partials_held
 from ..stats.binned_ranks import binned_rank_sums
@@ -15,6 +17,7 @@ from ..stats.grouped import grouped_moments
 from ..stats.moments import Groups
 from ..stats.ranks import ALL_CELLS, exact_rank_sums
 from .logistic import logistic_weights
+from .student import student_pvalues
 
 EXACT_CELLS = 50_000  # up to here ranks are exact by default
 PSEUDOCOUNT = 1e-9
@@ -84,15 +87,23 @@ def wilcoxon(matrix: Matrix, groups: Groups, reference: int, *, tie_correct: boo
 def _moment_sums(matrix: Matrix, groups: Groups) -> np.ndarray:
     """Return Σx, the detections, Σd and Σd² of each group, where d is x less the gene's mean over all groups."""
     found = grouped_moments(matrix, groups, detected=True)
-    assert found.detected is not None
-    center = found.mean[0] + ((found.mean - found.mean[0]) * found.n).sum(axis=0) / found.n.sum()
-    gaps = found.mean - center
-    return np.array([found.mean * found.n, found.detected, gaps * found.n, found.scatter + gaps**2 * found.n])
+    detected, sizes, table = found.detected, found.n.ravel(), np.empty((4, *found.mean.shape))
+    assert detected is not None
+    first = found.mean[0]
+    center = first + sum((mean - first) * n for mean, n in zip(found.mean, sizes, strict=True)) / sizes.sum()
+
+    def fill(group: int) -> None:
+        n, gaps = sizes[group], found.mean[group] - center
+        table[:, group] = found.mean[group] * n, detected[group], gaps * n, found.scatter[group] + gaps**2 * n
+
+    thread_map(fill, range(groups.count))
+    return table
 
 
 def welch(matrix: Matrix, groups: Groups, reference: int, *, overestimate: bool) -> Test:
     """Return Welch's t-test. To `overestimate` the variance, the others count as no more cells than the group has."""
     sides = Sides(GroupTable(4, groups.count, matrix.shape[1]), groups.sizes(), reference)
+    matrix = with_long_tasks(matrix, 32 * groups.count * matrix.shape[1])
     for band in gene_bands(np.full(matrix.shape[1], 32 * (partials_held(matrix) + 1) * groups.count)):
         sides.table.append(_moment_sums(matrix.take(genes=band), groups))
 
@@ -107,7 +118,7 @@ def welch(matrix: Matrix, groups: Groups, reference: int, *, overestimate: bool)
             scores = (offsets[0] - offsets[1]) / np.sqrt(errors.sum(axis=0))
             freedom = np.nan_to_num(errors.sum(axis=0) ** 2 / (errors**2 / (n - 1)).sum(axis=0), nan=1)
         scores[np.isnan(scores)] = 0
-        return Contrast(scores, 2 * stdtr(freedom, -np.abs(scores)))
+        return Contrast(scores, student_pvalues(scores, freedom))
 
     return Test(contrast, sides)
 

@@ -32,11 +32,11 @@ TABLE_WIDTH = N_BINS + 16  # with a power of two, the same bin of every gene wou
 KEY_SHIFT = 15  # a value's key is the top of its float32: the sign, the exponent and 8 bits
 N_KEYS = 2 ** (32 - KEY_SHIFT)
 MOST_GENES = 2**22  # of a band, so that a place in its table fits 32 bits
-AHEAD = 256  # values
-MOST_RECENT_ROWS = 2**16 - 1
+AHEAD = 256  # values between the fetching of a count and its use
+MOST_RECENT_ROWS = 2**16 - 1  # that 16 bits can count
 FEWEST_TILE_ENTRIES, MOST_TILE_ENTRIES = 2**23, 2**24  # many groups need more, to use each sum several times a tile
 STRIPE_GENES, FEWEST_STRIPE_ENTRIES = 2000, 128  # the width of a stripe, and the least that it takes of a mean row
-ROWS_AHEAD = 3
+ROWS_AHEAD = 3  # of the row in hand, at which its part of a stripe is fetched from memory
 KEPT_SHARE = 0.1  # of the budget, for counts that wait for their step
 
 
@@ -80,7 +80,8 @@ class _BinCounter:
 
     def __init__(self, bins: np.ndarray, part: Matrix) -> None:
         self._bins, self._buffers, self._n_rows = bins, Buffers(), 0
-        self._recent, self._earlier = np.zeros((part.shape[1], TABLE_WIDTH), np.uint16), None
+        self._recent = np.zeros((part.shape[1], TABLE_WIDTH), np.uint16)
+        self._earlier: np.ndarray | None = None
 
     def add(self, rows: slice, block: Block) -> None:
         bits = self._buffers.cast("values", block.data, np.float32).view(np.uint32)

@@ -18,6 +18,7 @@ from .totals import detected_at_most
 
 ALL_CELLS = -1  # as a reference
 SORT_ENTRIES = 2**17  # sorted at once, in cache
+SIGN = np.uint32(2**31)
 
 
 class RankSums(NamedTuple):
@@ -50,14 +51,23 @@ def _are_pieces(shape: tuple[int, int], pieces: list[sp.csc_matrix]) -> bool:
 
 
 @kernel
-def _gather(order: np.ndarray, genes: np.ndarray, starts: np.ndarray) -> np.ndarray:
-    """Return `order` sorted by gene, stably."""
-    places, gathered = starts.copy(), np.empty_like(order)
-    for entry in order:
-        gene = genes[entry]
-        gathered[places[gene]] = entry
-        places[gene] += 1
-    return gathered
+def _pack(bounds: np.ndarray, bits: np.ndarray, codes: np.ndarray, code_bits: int, keys: np.ndarray) -> None:
+    """Join each entry's gene, value and group in a key that sorts by them in turn. `bounds` is pieces × genes."""
+    entry, shift = np.uint64(0), np.uint64(code_bits)
+    for piece in range(len(bounds)):
+        for gene in range(bounds.shape[1] - 1):
+            for _ in range(bounds[piece, gene + 1] - bounds[piece, gene]):
+                level = np.uint32(~bits[entry] if bits[entry] & SIGN else bits[entry] | SIGN)
+                keys[entry] = (np.uint64(gene) << np.uint64(32) | np.uint64(level)) << shift | np.uint64(codes[entry])
+                entry += np.uint64(1)
+
+
+@kernel
+def _unpack(keys: np.ndarray, code_bits: int, bits: np.ndarray, codes: np.ndarray) -> None:
+    for entry in range(len(keys)):
+        level = np.uint32(keys[entry] >> np.uint64(code_bits))
+        bits[entry] = level ^ SIGN if level & SIGN else ~level
+        codes[entry] = keys[entry] & np.uint64((1 << code_bits) - 1)
 
 
 @kernel
@@ -104,13 +114,20 @@ def _walk(
 
 def _rank_span(pieces: list[sp.csc_matrix], sizes: np.ndarray, reference: int, out: np.ndarray, span: slice) -> None:
     width = span.stop - span.start
-    bounds = [piece.indptr[span.start : span.stop + 1].astype(np.int64) for piece in pieces]
+    bounds = np.array([piece.indptr[span.start : span.stop + 1] for piece in pieces], np.int64)
     values = np.concatenate([piece.data[at[0] : at[-1]] for piece, at in zip(pieces, bounds, strict=True)])
     codes = np.concatenate([piece.indices[at[0] : at[-1]] for piece, at in zip(pieces, bounds, strict=True)])
-    genes = np.repeat(np.tile(np.arange(width, dtype=np.uint32), len(pieces)), np.diff(bounds).ravel())
-    starts = np.sum([at - at[0] for at in bounds], axis=0)
-    order, sums = _gather(np.argsort(values), genes, starts), np.zeros((4, width, len(sizes)))
-    _walk(starts, values[order].astype(np.float64), codes[order].view(np.uint32), sizes, reference, sums)
+    codes, distinct = codes.view(np.uint32), None
+    if values.dtype != np.float32:  # their places among the distinct values sort as the bits of a float32 do
+        distinct, places = np.unique(values, return_inverse=True)
+        values = places.astype(np.uint32)
+    # Genes × groups is at most about SORT_ENTRIES in a span, so both numbers fit in the key beside the value.
+    bits, keys, code_bits = values.view(np.uint32), np.empty(len(values), np.uint64), len(sizes).bit_length()
+    _pack(bounds, bits, codes, code_bits, keys)
+    keys.sort()
+    _unpack(keys, code_bits, bits, codes)
+    values, sums = values if distinct is None else distinct[bits], np.zeros((4, width, len(sizes)))
+    _walk((bounds - bounds[:, :1]).sum(axis=0), values.astype(np.float64), codes, sizes, reference, sums)
     out[:, :, span] = sums.transpose(0, 2, 1)
 
 

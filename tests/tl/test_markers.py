@@ -6,12 +6,14 @@ import pandas as pd
 import pytest
 import scanpy as sc
 import scipy.sparse as sp
+from scipy.special import stdtr
 from scipy.stats import mannwhitneyu
 from sklearn.linear_model import LogisticRegression
 from support import FORMS, as_form, counts, logged
 from support.runs import typed_cells
 
 import scdimred as sd
+from scdimred.markers.student import student_pvalues
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:scipy", "ignore::RuntimeWarning:scanpy")
 
@@ -100,13 +102,13 @@ def test_clipping_in_memory_needs_raw():
 
 
 @pytest.mark.parametrize("reference", ["rest", "2"])
-@pytest.mark.parametrize("exact", [True, False])
-def test_ranks_of_signed_values_keep_their_stated_bound(exact, reference):
+@pytest.mark.parametrize(("exact", "dtype"), [(True, "f4"), (True, "f8"), (False, "f8")])
+def test_ranks_of_signed_values_keep_their_stated_bound(exact, dtype, reference):
     rng, obs = np.random.default_rng(0), labels(5000)
     values = (rng.normal(size=(5000, 12)) + (obs["g"] == "1").to_numpy()[:, None]) * (rng.random((5000, 12)) < 0.7)
-    adata = ad.AnnData(sp.csr_matrix(values), obs=obs, uns={"scdimred": {"values": {"X": "continuous"}}})
+    adata = ad.AnnData(sp.csr_matrix(values, dtype=dtype), obs=obs, uns={"scdimred": {"values": {"X": "continuous"}}})
     adata.X.data[::50] = 0  # stored zeros
-    values = adata.X.toarray()
+    values = adata.X.toarray().astype("f8")
     sd.tl.rank_genes_groups(adata, "g", method="wilcoxon", reference=reference, exact=exact, tie_correct=False)
     x, y = values[obs["g"] == "1"], values[obs["g"] != "1" if reference == "rest" else obs["g"] == "2"]
     pairs = len(x) * len(y)
@@ -198,6 +200,14 @@ def test_tables_larger_than_the_budget_give_the_same_top_genes(options):
     assert set(tight["pts"].index) == {gene for row in tight["names"] for gene in row}
     for field in ("pts", "pts_rest"):
         pd.testing.assert_frame_equal(tight[field], roomy[field].loc[tight["pts"].index], check_exact=True)
+
+
+def test_p_values_of_t_equal_scipys_far_into_the_tail():
+    rng = np.random.default_rng(0)
+    freedom = np.exp(rng.uniform(0, 18, 50_000))
+    scores = rng.choice([-1, 1], 50_000) * np.append([0, np.inf], np.exp(rng.uniform(-12, 4, 49_998)))
+    expected = 2 * stdtr(freedom, -np.abs(scores))
+    np.testing.assert_allclose(student_pvalues(scores, freedom), expected, rtol=2e-12, atol=1e-300)
 
 
 @pytest.mark.parametrize("exact", [True, False])
