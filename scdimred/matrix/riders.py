@@ -6,7 +6,7 @@ A rider only fills a cache. If it finds no pass to join, the later step reads th
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Protocol
 
@@ -14,7 +14,7 @@ import numpy as np
 
 from ..engine import budget
 from ..engine.threads import in_task
-from .block import Block, Buffers, take
+from .block import ALL_GENES, Block, Buffers, take
 from .gene_copy import NO_COPY, CopyWriter, GeneCopy
 from .matrix import Matrix
 from .offsets import chain_of
@@ -54,16 +54,21 @@ def _covers(whole: Matrix, some: Matrix) -> bool:
 
 @dataclass
 class Lookahead:
-    """The riders that wait for a pass, and the copy of some genes that one of them has made."""
+    """The riders that wait for a pass, and the copies in scratch that riders have made."""
 
+    for_report: bool = False  # whether the run ends in a report
     _make_riders: Callable[[], list[Rider]] = list
     _waiting: list[Rider] | None = None
-    _copied: Matrix | None = None
-    copy: GeneCopy = NO_COPY
+    _copies: dict[str, tuple[Matrix, GeneCopy]] = field(default_factory=dict)  # of some "genes", and of some "cells"
+
+    @property
+    def copy(self) -> GeneCopy:
+        """The copy of some genes."""
+        return self._copies["genes"][1] if "genes" in self._copies else NO_COPY
 
     @contextmanager
-    def offering(self, make_riders: Callable[[], list[Rider]]) -> Iterator[None]:
-        """Let the passes inside a `with` block read from the copy, and take riders, which are made at the first one."""
+    def offering(self, make_riders: Callable[[], list[Rider]] = list) -> Iterator[None]:
+        """Let the passes inside a `with` block read from the copies, and take riders, which the first one makes."""
         self._make_riders, token = make_riders, _lookahead.set(self)
         try:
             yield
@@ -83,19 +88,43 @@ class Lookahead:
         return riders
 
     def copy_of(self, matrix: Matrix) -> GeneCopy:
-        return self.copy if self._copied and _covers(self._copied, matrix) else NO_COPY
+        return next((copy for copied, copy in self._copies.values() if _covers(copied, matrix)), NO_COPY)
 
-    def copier(self, matrix: Matrix) -> Rider | None:
-        """Return a rider that copies a Matrix's stored values to scratch, unless they are there or it is shuffled."""
-        if self.copy_of(matrix) is not NO_COPY or not matrix.is_in_source_order:
-            return None
+    def copier(self, matrix: Matrix, cells: np.ndarray | None = None) -> Rider | None:
+        """Return a rider that copies a Matrix's stored values to scratch, unless they are there or it is shuffled.
+
+        With `cells`, which must rise, it copies only those. That copy is kept beside the one of all cells.
+        """
         stored = matrix.before()
-        copy = GeneCopy.for_matrix(stored)
+        copied = stored if cells is None else stored.take(cells)
+        if self.copy_of(copied) is not NO_COPY or not matrix.is_in_source_order:
+            return None
+        copy = GeneCopy.for_matrix(copied)
 
         def keep(_: None) -> None:
-            self._copied, self.copy = stored, copy
+            self._copies["genes" if cells is None else "cells"] = copied, copy
 
-        return Rider(stored, partial(CopyWriter, copy), keep)
+        if copied is stored:
+            return Rider(stored, partial(CopyWriter, copy), keep)
+        wanted = np.zeros(matrix.shape[0], bool)
+        wanted[cells] = True
+        return Rider(stored, partial(_SomeRows, partial(CopyWriter, copy)), keep, [wanted])
+
+
+class _SomeRows:
+    """Hands another gatherer the `wanted` rows of a partition, if there are any."""
+
+    def __init__(self, start: Callable[[Matrix], Gatherer], part: Matrix, wanted: np.ndarray) -> None:
+        self._gatherer = start(part.take(wanted)) if wanted.any() else None
+        self._wanted, self._n_done, self._buffers = wanted, 0, Buffers()
+
+    def add(self, rows: slice, block: Block) -> None:
+        if self._gatherer and len(own := np.flatnonzero(self._wanted[rows])):
+            first, self._n_done = self._n_done, self._n_done + len(own)
+            self._gatherer.add(slice(first, self._n_done), take(block, own, ALL_GENES, self._buffers))
+
+    def result(self) -> Any:
+        return self._gatherer and self._gatherer.result()
 
 
 _lookahead: ContextVar[Lookahead | None] = ContextVar("lookahead", default=None)

@@ -16,6 +16,7 @@ from ..matrix.scan import scan
 from ..stats.moments import Groups
 from .encoding import numbers, packed
 from .finished_run import FinishedRun
+from .picture import evenly_drawn
 
 TOP_MARKERS = 300
 MOST_GENES, MOST_MEANS = 30_000, 1_500_000  # of the other genes, and of those times the groups
@@ -52,7 +53,10 @@ def _partition_values(n_groups: int, n_top: int, part: Matrix, codes: np.ndarray
 
 
 def read_gene_values(run: FinishedRun, cells: np.ndarray) -> GeneValues | None:
-    """Read the values that the markers were tested on. It is the report's only use of the matrix, and reads `cells`."""
+    """Read the values that the markers were tested on. It is the report's only use of the matrix, and reads `cells`.
+
+    Those that are evenly drawn are read apart from the few others, since a run has a copy of them in scratch.
+    """
     params, clusters = run.markers.get("params"), run.clusters
     if not params or clusters is None or clusters.key != params["groupby"]:
         return None
@@ -68,8 +72,12 @@ def read_gene_values(run: FinishedRun, cells: np.ndarray) -> GeneValues | None:
     matrix = expression.matrix.take(cells, match_genes(expression.var, names))
     groups, n_top = Groups(clusters.codes[cells], clusters.count), min(TOP_MARKERS, len(names))
     by_cell, function = np.empty((len(cells), n_top), np.float32), partial(_partition_values, groups.count, n_top)
-    n_bytes = 4 * groups.count * len(names)
-    sums = scan(matrix, function, per_cell=[groups.codes], into=[by_cell], label="Report", partial_bytes=n_bytes)
+    sums, is_even = np.zeros((groups.count, len(names)), np.float32), np.isin(cells, evenly_drawn(run.adata.n_obs))
+    for some in filter(np.any, (is_even, ~is_even)):
+        part, codes = matrix.take(some), groups.codes[some]
+        own = np.empty((len(codes), n_top), np.float32)
+        sums += scan(part, function, per_cell=[codes], into=[own], label="Report", partial_bytes=sums.nbytes)
+        by_cell[some] = own
     offset = np.zeros(len(names), np.float32) if matrix.offset is None else matrix.offset
     by_cell += offset[:n_top]
     return GeneValues(names, by_cell, sums / groups.sizes().clip(1)[:, None] + offset, groups)

@@ -26,6 +26,11 @@ IMAGE_BYTES = 1_400_000  # of all the images together
 EMBEDDINGS = {"X_umap": "UMAP", "X_pca_harmony": "corrected principal components", "X_pca": "principal components"}
 
 
+def evenly_drawn(n_cells: int) -> np.ndarray:
+    """Return the cells that are drawn whatever the groups turn out to be. Rare groups add a few of their own."""
+    return balanced_sample([], n_cells, DRAWN_CELLS, RUN_LENGTH)
+
+
 def _colorings(run: FinishedRun) -> list[Grouping]:
     """Return the columns that the picture can be coloured by. The clusters are first."""
     keys = [run.clusters.key if run.clusters else None, run.metrics["labels"], *(each.key for each in run.design)]

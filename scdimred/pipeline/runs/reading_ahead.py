@@ -1,4 +1,4 @@
-"""What the later steps of a run will need from the matrix, as riders for the passes of the step in hand."""
+"""What the later steps of a run and its output will need from the matrix, as riders for the step in hand."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -14,10 +14,14 @@ from ...adapter.steps.declaration import Arguments
 from ...adapter.values.held import held_in
 from ...adapter.values.matrices import element_of
 from ...engine import budget
+from ...engine.cluster.client import active_client
 from ...errors import InputError
 from ...markers.cell_tests import EXACT_CELLS
+from ...matrix.block import Block
+from ...matrix.checksum import row_checksums
 from ...matrix.matrix import Matrix
 from ...matrix.riders import Lookahead, Rider
+from ...report.picture import evenly_drawn
 from ...selection.likely_variable import guesser, likely_variable
 from ...stats.binned_ranks import bin_counter, waiting_bytes
 from ...stats.moments import Groups
@@ -81,22 +85,55 @@ def _count_rank_bins(now: _Outlook, arguments: Arguments) -> Rider | None:
     return None
 
 
-PREPARATIONS: dict[str, Callable[[_Outlook, Arguments], Rider | None]] = {
-    "highly_variable_genes": _guess_variable_genes,
-    "pca": _copy_variable_genes,
-    "rank_genes_groups": _count_rank_bins,
-}
+def _copy_drawn_cells(now: _Outlook, arguments: Arguments) -> Rider | None:
+    """Copy the cells on which the report will show the markers, once the cells are final."""
+    is_copied_whole = now.adata.n_obs <= FEW_CELLS and any(step.name == "pca" for step in now.between)
+    on_x = arguments["layer"] is None and (now.adata.raw is None or arguments["use_raw"] is False)
+    if now.ahead.for_report and now.keeps_cells and on_x and not is_copied_whole:
+        return now.ahead.copier(now.matrix, evenly_drawn(now.adata.n_obs))
+    return None
+
+
+PREPARATIONS: list[tuple[str, Callable[[_Outlook, Arguments], Rider | None]]] = [
+    ("highly_variable_genes", _guess_variable_genes),
+    ("pca", _copy_variable_genes),
+    ("rank_genes_groups", _count_rank_bins),
+    ("rank_genes_groups", _copy_drawn_cells),
+]
+
+
+class _RowChecksums:
+    def __init__(self, part: Matrix) -> None:
+        self._rows, self._total = part.row_numbers(), np.zeros(1, np.uint64)
+
+    def add(self, rows: slice, block: Block) -> None:
+        self._total += row_checksums(self._rows[rows], block).sum()
+
+    def result(self) -> np.ndarray:
+        return self._total
+
+
+def _fingerprint_on_workers(matrix: Matrix) -> Rider | None:
+    """Gather the input's checksum on a cluster. Threads add to it whenever they read."""
+    running = matrix.source.checksum
+    if running is None or not running.unread.any() or active_client() is None:
+        return None
+
+    def keep(total: np.ndarray) -> None:
+        running.total, running.unread[:] = int(total[0]), False
+
+    return Rider(Matrix.of(matrix.source), _RowChecksums, keep)
 
 
 def _riders(ahead: Lookahead, adata: AnnData, steps: Sequence[Step], batch: str | None) -> list[Rider]:
     if (matrix := matrix_in(adata.X)) is None or not adata.n_obs:
         return []
-    found, names = list[Rider | None](), [step.name for step in steps]
-    for name in (name for name in PREPARATIONS if name in names):
+    found, names = [_fingerprint_on_workers(matrix)], [step.name for step in steps]
+    for name, prepare in (each for each in PREPARATIONS if each[0] in names):
         step = steps[number := names.index(name)]
         now = _Outlook(adata, matrix, ahead, batch if step.adapt else None, steps[:number])
         with suppress(InputError):  # a step that needs these values, or the scratch folder, will report it
-            found.append(PREPARATIONS[name](now, declared(name).with_defaults(step.arguments)))
+            found.append(prepare(now, declared(name).with_defaults(step.arguments)))
     return [rider for rider in found if rider]
 
 
