@@ -116,20 +116,21 @@ class Executor:
         self._input_key, self._opened = "", OpenInput()
         self._n_cells, self._saves_results = 0, saves_results
         self.reached: State | None = None  # after the last step that completed
+        self.ahead = Lookahead()  # with the copies in scratch that the steps left
 
     def execute(self, config: Config, keys: list[str]) -> State:
         """Return the state after the last step. `keys` are the fingerprints of the input and after each step."""
         self.reached = None
         saved, state = self._resume(config, keys)
         self.reached = state
-        since, ahead = time.monotonic(), Lookahead()
+        since, self.ahead = time.monotonic(), Lookahead(for_report=self._saves_results)
         for number, step in list(enumerate(config.steps))[saved:]:
             check_budget(config.steps[number:], state.adata)
             if step.name == "write":
                 write = partial(self._write, step, state, keys[number + 1], config.overwrite)
                 self.snapshots.giving_way(step.arguments["path"], write)
             else:
-                preparing = reading_ahead(ahead, state.adata, config.steps[number:], config.batch)
+                preparing = reading_ahead(self.ahead, state.adata, config.steps[number:], config.batch)
                 with self.snapshots.journal(keys[number], self._opened), preparing:
                     take_step(step, state)
             self._collect()

@@ -96,7 +96,7 @@ def _publish(run: Run, state: State, executor: Executor) -> Metrics:
     metrics["provenance"] = provenance(config, state, run.inputs, run.fingerprint, executor.snapshots.meter.spent)
 
     def publish() -> Metrics:
-        with folder.publishing(run.folder) as staging:
+        with folder.publishing(run.folder) as staging, executor.ahead.offering():
             return write_outputs(state, metrics, staging, run.with_result)
 
     return executor.snapshots.giving_way(run.folder, publish)
