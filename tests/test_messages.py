@@ -132,3 +132,10 @@ def test_counts_read_well_at_their_edges():
     adata = counts()
     adata.obs["batch"] = [None, *"a" * 59]
     assert "is missing for 1 cell." in refusal(sd.pp.doublets, adata, "batch")
+
+
+def test_a_group_too_small_for_markers_is_named_with_its_size(caplog):
+    adata = logged()
+    adata.obs["fine"] = pd.Categorical(["0", "2", *"1" * 29, *"3" * 29])
+    sd.tl.rank_genes_groups(adata, "fine")
+    assert "These groups of fine get no markers: '0' (1 cell), '2' (1 cell). A test needs" in caplog.text

@@ -11,7 +11,7 @@ from ..engine import budget
 from ..engine.jit import kernel
 from ..engine.scratch import read_rows
 from ..engine.threads import spans, thread_map
-from ..errors import InputError, check_numbers
+from ..errors import InputError, check_numbers, counted
 from ..matrix.row_arrays import Embedding, rows_at
 from ..partitions.storage import SharedArray
 from ..partitions.tasks import task_map
@@ -47,7 +47,7 @@ def fit_kmeans(
     n_points, n_dims = points.shape
     check_numbers(1, whole=True, n_clusters=n_clusters, n_init=n_init, max_iter=max_iter)
     if n_clusters > n_points:
-        raise InputError(f"Cannot form {n_clusters} clusters from {n_points} cells. Lower n_clusters.")
+        raise InputError(f"Cannot form {n_clusters} clusters from {counted(n_points, 'cell')}. Lower n_clusters.")
     n_sampled = min(n_points, max(SAMPLE_ROWS, SAMPLE_ROWS_PER_CLUSTER * n_clusters))
     start_bytes = 8 * n_sampled * (n_dims + 16) + 8 * MAX_TASKS * n_clusters * n_dims
     budget.require(4 * n_points + start_bytes, f"k-means with {n_clusters} clusters")

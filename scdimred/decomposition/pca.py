@@ -13,7 +13,7 @@ from ..engine import budget
 from ..engine.blas import one_blas_thread
 from ..engine.scratch import ScratchArray
 from ..engine.settings import settings
-from ..errors import InputError, check_choice
+from ..errors import InputError, check_choice, counted
 from ..matrix.matrix import Matrix
 from ..matrix.source import PARTITION_ROWS
 from ..preprocessing.fitted import check_genes, ratio
@@ -128,7 +128,7 @@ class PCA:
         depth, scores = depth - depth.mean(), scores - scores.mean(axis=0)
         self.depth_correlation_ = ratio(depth @ scores, np.linalg.norm(scores, axis=0) * np.linalg.norm(depth))
         if not (kept := np.abs(self.depth_correlation_) <= limit).any():
-            raise InputError("Every component follows the cells' depth. Raise n_comps or max_depth_correlation.")
+            raise InputError("Every component follows sequencing depth. Raise n_comps or max_depth_correlation.")
         self.components_ = replace(found, axes=found.axes[:, kept], eigenvalues=found.eigenvalues[kept])
 
     def _fit_pooled(self, matrix: Matrix, earlier: Sequence[Scatter]) -> None:
@@ -193,7 +193,9 @@ def _chosen(
     """Return the components that `n_comps` asks for: that many, that share of the variance, or by default up to 50."""
     n, n_genes = shape
     if n < 2 or n_genes < 1:
-        raise InputError(f"PCA needs at least 2 cells and 1 gene, and there are {n} and {n_genes}.")
+        raise InputError(
+            f"PCA needs at least 2 cells and 1 gene, and got {counted(n, 'cell')} and {counted(n_genes, 'gene')}."
+        )
     limit = min(n - 1 if zero_center else n, n_genes)
     if isinstance(n_comps, Integral) and n_comps >= 1:
         if n_comps > limit:

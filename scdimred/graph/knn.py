@@ -9,7 +9,7 @@ import numpy as np
 from ..clustering.kmeans import nearest_centers
 from ..engine import budget
 from ..engine.threads import spans, thread_map
-from ..errors import InputError
+from ..errors import InputError, counted
 from ..matrix.row_arrays import Embedding
 from ..partitions.shuffle import by_bucket
 from .effort import RECALL, SAMPLE_QUERIES, Accuracy, Effort, least_effort
@@ -111,7 +111,9 @@ class Index:
 
 def _check_count(k: int, available: int) -> None:
     if not isinstance(k, Integral) or not 1 <= k <= available:
-        raise InputError(f"Cannot find {k!r} neighbours among {max(available, 0)} cells. Ask for fewer, and 1 or more.")
+        raise InputError(
+            f"Cannot find {k!r} neighbours among {counted(max(available, 0), 'cell')}. Ask for fewer, and 1 or more."
+        )
 
 
 def _empty_neighbors(n_queries: int, effort: Effort) -> Neighbors:

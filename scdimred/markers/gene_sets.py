@@ -27,7 +27,7 @@ def control_genes(
         drawn.append(rng.choice(candidates, size, replace=False) if size < len(candidates) else candidates)
     controls = np.setdiff1d(np.concatenate(drawn), genes)
     if not len(controls):
-        raise InputError("No other gene is expressed like these, to be a control. Lower n_bins, or widen gene_pool.")
+        raise InputError("No other gene has a similar mean, to serve as a control. Lower n_bins, or widen gene_pool.")
     return controls
 
 

@@ -44,6 +44,7 @@ def logistic_weights(matrix: Matrix, groups: Groups) -> np.ndarray:
     found = minimize(objective, np.zeros((n_genes + 1) * groups.count), jac=True, method="L-BFGS-B", options=options)
     if (left := np.abs(found.jac).max()) > TOLERANCE:
         log.warning(
-            f"Logistic regression stopped after {found.nfev} passes at a gradient of {left:.1g}, not {TOLERANCE}."
+            f"Logistic regression did not converge, so its scores are approximate. It stopped after {found.nfev} "
+            f"passes at a gradient of {left:.1g}, not {TOLERANCE}."
         )
     return found.x.reshape(n_genes + 1, groups.count)[:-1]

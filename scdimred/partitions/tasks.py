@@ -19,6 +19,7 @@ from ..engine.reduce import tree_reduce
 from ..engine.scratch import scratch_folder
 from ..engine.settings import settings
 from ..engine.threads import thread_map
+from ..errors import option
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -38,7 +39,7 @@ def cluster_threads() -> int:
         if not known[settings.scratch]:
             log.info(
                 f"The workers cannot see {settings.scratch}, so the steps after the PCA run on this machine. To use "
-                "the cluster, point sd.settings.scratch at storage that every node mounts."
+                f"the cluster, point {option('scratch')} at storage that every node mounts."
             )
     planned = getattr(client.cluster, "planned_threads", 1)
     return max(sum(client.nthreads().values()), planned) if known[settings.scratch] else 0

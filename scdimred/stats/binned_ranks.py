@@ -235,12 +235,11 @@ def _group_sums(ranking: _Ranking, part: Matrix, codes: np.ndarray) -> dict[int,
 
 
 @kernel
-def _rank_bins(counts: np.ndarray, zero: int, n: int) -> tuple[np.ndarray, np.ndarray]:
-    """Return each bin's rank relative to zero's; and by gene, zero's rank and Σt and Σt³ of the other bins' sizes.
+def _rank_bins(counts: np.ndarray, zero: int, n: int, ranks: np.ndarray, by_gene: np.ndarray) -> None:
+    """Write each bin's rank relative to zero's; and by gene, zero's rank and Σt and Σt³ of the other bins' sizes.
 
     A rank here is the number of cells below the bin less the number above it.
     """
-    ranks, by_gene = np.empty(counts.shape, np.int32), np.empty((3, len(counts)))
     for gene in range(len(counts)):
         at_zero = detected = below = np.int64(0)
         cubes = 0.0
@@ -253,8 +252,7 @@ def _rank_bins(counts: np.ndarray, zero: int, n: int) -> tuple[np.ndarray, np.nd
             count = np.int64(n - detected) if level == zero else np.int64(counts[gene, level])
             ranks[gene, level] = 2 * below + count - n - at_zero
             below += count
-        by_gene[0, gene], by_gene[1, gene], by_gene[2, gene] = at_zero, detected, cubes
-    return ranks, by_gene
+        by_gene[gene, 0], by_gene[gene, 1], by_gene[gene, 2] = at_zero, detected, cubes
 
 
 def _table_bytes(matrix: Matrix) -> int:
@@ -297,7 +295,9 @@ def _band_sums(matrix: Matrix, groups: Groups, reference: int, bins: np.ndarray,
     sizes, zero = groups.sizes(), int(bins[0])
     n_base = sizes.sum() if reference == ALL_CELLS else sizes[reference]
     counts[:, zero] = 0
-    ranks, (at_zero, base_detected, cubes) = _rank_bins(counts, zero, n_base)
+    ranks, by_gene = np.empty(counts.shape, np.int32), np.empty((len(counts), 3))
+    _rank_bins(counts, zero, n_base, ranks, by_gene)  # numpy's arrays get huge pages, and numba's do not
+    at_zero, base_detected, cubes = by_gene.T
     ranking = _Ranking(bins, ranks, groups.count)
     sums = scan(
         matrix,

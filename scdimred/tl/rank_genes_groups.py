@@ -16,7 +16,7 @@ from ..adapter.values.expression import expression_of, with_true_zeros
 from ..engine import budget
 from ..engine.progress import log
 from ..engine.threads import spans, thread_map
-from ..errors import InputError, suggest
+from ..errors import InputError, counted, suggest
 from ..markers import cell_tests
 from ..metrics.labels import encode_labels
 from ..stats.moments import Groups
@@ -115,7 +115,9 @@ def rank_genes_groups(
     layer: str | None = None,
     exact: bool | None = None,
 ) -> AnnData | None:
-    """Rank the genes that set each group of cells apart. After `pp.scale` it tests the values from before.
+    """Find the marker genes of each group of cells.
+
+    After `pp.scale` it tests the values from before scaling.
 
     Writes `uns["rank_genes_groups"]` in scanpy's layout: `names`, `scores`, `logfoldchanges`, `pvals`, `pvals_adj`,
     `pts` and `pts_rest`. It adds `skipped`, the groups too small to test; `n_left_out`, the cells without a group;
@@ -129,7 +131,7 @@ def rank_genes_groups(
     mask_var
         Test only these genes: a mask, or a column of `var`.
     use_raw, layer
-        The matrix to test. By default the logged values, of raw or else of X; counts only if they are chosen here.
+        The matrix to test. Default: the logged values, of raw or else of X. Counts are used only if chosen here.
     groups
         The groups to report.
     reference
@@ -138,7 +140,7 @@ def rank_genes_groups(
         Keep this many genes a group. Default: all. If the shares of all genes would not fit the budget, `pts`,
         `pts_rest` and `ambient_share` then hold only the genes that some group keeps.
     rankby_abs
-        Order the genes by the size of their score, whatever its sign.
+        Order the genes by their absolute score.
     pts
         Report the share of cells that express each gene.
     key_added
@@ -170,16 +172,21 @@ def rank_genes_groups(
         matrix, var = matrix.take(genes=mask), var[mask]
     if not len(var) or not sizes.any():
         raise InputError(
-            f"There are {len(var)} genes to test, and {sizes.sum()} cells with a value in obs[{groupby!r}]."
+            f"Nothing can be tested: there are {counted(len(var), 'gene')} to test, and {counted(sizes.sum(), 'cell')} "
+            f"with a value in obs[{groupby!r}]. Check mask_var and groupby."
         )
     length = min(int(n_genes or len(var)), len(var))
     n_listed = _n_listed(len(tested), len(var), length)
     purpose = f"Keeping {length} marker genes (see n_genes=) for each of {len(tested)} groups"
     budget.require(_needed_bytes(len(tested), len(var), length, pts), purpose)
     if skipped:
-        log.warning(f"Not tested, as a side has under 2 cells: {groupby} {', '.join(names[g] for g in skipped)}.")
+        small = ", ".join(f"{names[g]!r} ({counted(sizes[g], 'cell')})" for g in skipped)
+        log.warning(
+            f"These groups of {groupby} get no markers: {small}. A test needs at least 2 cells in the group, and 2 "
+            "to compare it with."
+        )
     if n_left_out := adata.n_obs - int(sizes.sum()):
-        log.info(f"{n_left_out} cells have no value in obs[{groupby!r}], and are left out of the markers.")
+        log.info(f"The markers leave out {counted(n_left_out, 'cell')} with no value in obs[{groupby!r}].")
     if tested and (donor := donor_column(adata, groupby, codes >= 0, codes[codes >= 0])):
         log.warning(
             f"obs[{groupby!r}] is constant within each group of obs[{donor!r}], so these p-values do not hold: they "
@@ -223,10 +230,8 @@ def rank_genes_groups(
         else:
             test = cell_tests.welch(matrix, compared, base, overestimate=method != "t-test")
         # A record holds one place of every group, so groups are written several at a time, to fill whole cache lines.
-        tables, batch = (
-            [np.empty((length, len(tested)), kind) for kind in COLUMNS.values()],
-            1 + min(len(tested) // 32, 15),
-        )
+        batch = 1 + min(len(tested) // 32, 15)
+        tables = [np.empty((length, len(tested)), kind) for kind in COLUMNS.values()]
         task_bytes = WORK_BYTES * len(genes) + 2 * COLUMN_BYTES * batch * length
         errors = thread_map(report, spans(len(tested), batch), task_bytes=task_bytes)
         for key, table in zip(COLUMNS, tables, strict=True):

@@ -15,7 +15,7 @@ from typing import TypeVar, cast
 from ...engine.progress import progress_log
 from ...engine.saving.archive import replacing
 from ...engine.settings import settings
-from ...errors import InputError
+from ...errors import InputError, option
 from ...files.report_notice import NOTICE, REPORT, RESULT
 from ...files.saving import result_at
 from ...io.moved_inputs import moved_with
@@ -146,7 +146,7 @@ class RunFolder:
             scratch = Path(tempfile.mkdtemp(node_suffix(), prefix, settings.scratch))
         except OSError as error:
             raise InputError(
-                f"The scratch folder {settings.scratch} cannot be written: {error.strerror}. Set compute.scratch."
+                f"The scratch folder {settings.scratch} cannot be written: {error.strerror}. Choose another with {option('scratch')}."
             ) from error
         with suppress(OSError):  # on a full disk, go on until the checkpoints can give way
             self.write_record(f"scratch{node_suffix()}", str(scratch))
@@ -168,7 +168,7 @@ class RunFolder:
             if not set(map(os.path.realpath, earlier + moved)) & set(map(os.path.realpath, inputs)):
                 raise InputError(
                     f"{folder} holds the finished result of other data ({', '.join(earlier[:1])}). "
-                    "Choose another output, or replace it with --overwrite."
+                    "Choose another output, or replace it with {option('overwrite', True)}."
                 )
 
     def _hashes_record(self, folder: Path) -> str:
@@ -212,7 +212,9 @@ class RunFolder:
             numbered = (self.path / EARLIER / str(number) for number in count(1))
             self._earlier = next(each for each in numbered if not each.exists())
             if not self._overwrite:
-                progress_log.info(f"The earlier result is kept in {self._earlier}. --overwrite would delete it.")
+                progress_log.info(
+                    f"The earlier result is kept in {self._earlier}. To delete it, use {option('overwrite', True)}."
+                )
         (target := self._earlier / path.relative_to(self.path)).parent.mkdir(parents=True, exist_ok=True)
         path.rename(target)
         if not unchanged and (as_written or self._overwrite):

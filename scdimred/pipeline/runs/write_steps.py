@@ -11,7 +11,7 @@ from anndata import AnnData
 
 from ...adapter.steps.outdating import OUTDATED
 from ...engine.progress import progress_log
-from ...errors import InputError
+from ...errors import InputError, option
 from ...files.writing import replaceable
 from ...io.storage.locations import is_url
 from ..config.model import Config
@@ -90,7 +90,9 @@ class WrittenFiles:
                 continue
             path = step.arguments["path"]
             if (path.is_file() or any(path.glob("*"))) and not (self._is_own(path) or UNDER_WAY in self._entry(path)):
-                raise InputError(f"write: {path} exists already. Choose another path, or replace it with --overwrite.")
+                raise InputError(
+                    f"write: {path} exists already. Choose another path, or replace it with {option('overwrite', True)}."
+                )
 
     @contextmanager
     def writing(self, path: Path, key: str, overwrite: bool) -> Iterator[bool]:
