@@ -146,7 +146,8 @@ class RunFolder:
             scratch = Path(tempfile.mkdtemp(node_suffix(), prefix, settings.scratch))
         except OSError as error:
             raise InputError(
-                f"The scratch folder {settings.scratch} cannot be written: {error.strerror}. Choose another with {option('scratch')}."
+                f"The scratch folder {settings.scratch} cannot be written: {error.strerror}. "
+                f"Choose another with {option('scratch')}."
             ) from error
         with suppress(OSError):  # on a full disk, go on until the checkpoints can give way
             self.write_record(f"scratch{node_suffix()}", str(scratch))
@@ -168,7 +169,7 @@ class RunFolder:
             if not set(map(os.path.realpath, earlier + moved)) & set(map(os.path.realpath, inputs)):
                 raise InputError(
                     f"{folder} holds the finished result of other data ({', '.join(earlier[:1])}). "
-                    "Choose another output, or replace it with {option('overwrite', True)}."
+                    f"Choose another output, or replace it with {option('overwrite', True)}."
                 )
 
     def _hashes_record(self, folder: Path) -> str:
@@ -213,7 +214,7 @@ class RunFolder:
             self._earlier = next(each for each in numbered if not each.exists())
             if not self._overwrite:
                 progress_log.info(
-                    f"The earlier result is kept in {self._earlier}. To delete it, use {option('overwrite', True)}."
+                    f"The earlier result is kept in {self._earlier}. {option('overwrite', True)} would delete it."
                 )
         (target := self._earlier / path.relative_to(self.path)).parent.mkdir(parents=True, exist_ok=True)
         path.rename(target)

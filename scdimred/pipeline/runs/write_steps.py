@@ -91,7 +91,8 @@ class WrittenFiles:
             path = step.arguments["path"]
             if (path.is_file() or any(path.glob("*"))) and not (self._is_own(path) or UNDER_WAY in self._entry(path)):
                 raise InputError(
-                    f"write: {path} exists already. Choose another path, or replace it with {option('overwrite', True)}."
+                    f"write: {path} exists already. "
+                    f"Choose another path, or replace it with {option('overwrite', True)}."
                 )
 
     @contextmanager
