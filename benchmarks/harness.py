@@ -1,6 +1,7 @@
 """What a benchmark case is made of, and the process that runs one contender. Standard library only: peers import it."""
 
 import json
+import resource
 import signal
 import sys
 import time
@@ -13,14 +14,28 @@ from typing import Any, NamedTuple
 SCANPY = ("scanpy[dask,leiden,skmisc]", "scikit-image")
 
 
+class Finished(Exception):
+    """The last stage that was asked for has ended."""
+
+
+def cpu_time() -> float:
+    """Of all threads, and of the child processes that have ended."""
+    children = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return time.process_time() + children.ru_utime + children.ru_stime
+
+
 class Clock:
     """`with clock("stage"):` times a stage. An alarm ends the process when a stage reaches its limit in `limits`.
 
-    The times are saved as they come, and a stage that has not ended stands as minus its limit.
+    The times are saved as they come, and a stage that has not ended stands as minus its limit. With `cpu`, times and
+    limits are in CPU seconds. Stages after `last` are not run.
     """
 
-    def __init__(self, limits: dict[str, float] | None = None, file: Path | None = None) -> None:
-        self._limits, self._file = limits or {}, file
+    def __init__(
+        self, file: Path | None = None, limits: dict[str, float] | None = None, last: str = "", cpu: bool = False
+    ) -> None:
+        self._file, self._limits, self._last = file, limits or {}, last
+        self._now, self._timer = (cpu_time, signal.ITIMER_PROF) if cpu else (time.perf_counter, signal.ITIMER_REAL)
         self.seconds: dict[str, float] = {}
 
     def save(self, figures: dict[str, Any] | None = None) -> None:
@@ -29,14 +44,22 @@ class Clock:
 
     @contextmanager
     def __call__(self, stage: str) -> Iterator[None]:
+        if stage != self._last and self._last in self.seconds:
+            raise Finished
         earlier, limit = self.seconds.get(stage, 0), self._limits.get(stage, self._limits.get("", 0))
         self.seconds[stage] = -limit
         self.save()
-        start = time.perf_counter()
-        signal.setitimer(signal.ITIMER_REAL, limit and max(limit - earlier, 0.01))
+        start = self._now()
+        signal.setitimer(self._timer, limit and max(limit - earlier, 0.01))
         yield
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        self.seconds[stage] = earlier + time.perf_counter() - start
+        signal.setitimer(self._timer, 0)
+        self.seconds[stage] = earlier + self._now() - start
+
+    def run(self, function: Callable[..., Any], data: Path) -> None:
+        try:
+            self.save(function(data, self))
+        except Finished:
+            self.save()
 
 
 class Contender(NamedTuple):
@@ -74,9 +97,9 @@ def load_case(name: str) -> Any:
 if __name__ == "__main__":
     import harness  # the cases register with the importable module, not with __main__
 
-    case, name, data, small, out, limits = sys.argv[1:]
+    case, name, data, small, out, rules = sys.argv[1:]
     load_case(case)
-    chosen, clock = harness.CONTENDERS[name], Clock(json.loads(limits), Path(out))
+    chosen, options = harness.CONTENDERS[name], json.loads(rules)
     if chosen.warm_up:
-        chosen.function(Path(small), Clock())
-    clock.save(chosen.function(Path(data), clock))
+        Clock(last=options.get("last", "")).run(chosen.function, Path(small))
+    Clock(Path(out), **options).run(chosen.function, Path(data))

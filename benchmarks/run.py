@@ -91,16 +91,19 @@ def set_cache(path: Path, cold: bool) -> None:
 
 
 def race(
-    case: str, name: str, inputs: list[Path], work: Path, limits: dict[str, float], repeats: int, cold: bool = False
+    case: str, name: str, inputs: list[Path], work: Path, repeats: int = 1, cold: bool = False, **rules: Any
 ) -> dict[str, Any]:
-    """The best of the repeats for each stage, and the highest peak. A stage that was stopped has minus its limit."""
+    """The best of the repeats for each stage, and the highest peak. A stage that was stopped has minus its limit.
+
+    `rules` are the options of `harness.Clock`.
+    """
     chosen, best = CONTENDERS[name], {}
     with tempfile.NamedTemporaryFile() as out:
-        command = [interpreter(work, chosen), HERE / "harness.py", case, name, *inputs, out.name, json.dumps(limits)]
+        command = [interpreter(work, chosen), HERE / "harness.py", case, name, *inputs, out.name, json.dumps(rules)]
         for _ in range(repeats):
             set_cache(inputs[0], cold)
             status, wall, peak = measure(command)
-            if status not in (0, -signal.SIGALRM):
+            if status not in (0, -signal.SIGALRM, -signal.SIGPROF):
                 return {"notes": f"failed ({status})"}
             result = json.loads(Path(out.name).read_text())
             seconds = result["seconds"] if chosen.warm_up or status else result["seconds"] | {"whole process": wall}
@@ -146,7 +149,7 @@ def main() -> None:
     data = options.data or simulated(work, options.shape, cells, options.seed, suffix)
     inputs, limits = inputs_for(case, data, work), {"": options.limit}
     for name in options.only or CONTENDERS:
-        results[name] = race(options.case, name, inputs, work, limits, options.repeats, options.cold)
+        results[name] = race(options.case, name, inputs, work, options.repeats, options.cold, limits=limits)
         print(f"{name}: { ({key: show(value) for key, value in results[name].items()}) }", file=sys.stderr)
     print(f"\n{options.case} on {data.name}, in seconds\n\n{table(results)}")
 

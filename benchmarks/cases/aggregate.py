@@ -2,7 +2,7 @@
 
 from harness import SCANPY, contender
 
-from ._recipes import BRISC
+from ._recipes import BRISC, CORES, SCRANPY, scranpy_counts
 
 STAGE, BY = "file to pseudobulk", ["batch", "cell_type"]
 
@@ -29,3 +29,14 @@ def scanpy(data, clock):
 
     with clock(STAGE):
         sc.get.aggregate(sc.read_h5ad(data), BY, "sum")
+
+
+@contender("scranpy", SCRANPY)
+def scranpy(data, clock):
+    import anndata as ad
+    from scranpy import aggregate_across_cells
+
+    with clock(STAGE):
+        adata = ad.read_h5ad(data)
+        groups = [adata.obs[key].cat.codes.to_numpy() for key in BY]
+        aggregate_across_cells(scranpy_counts(adata), groups, num_threads=CORES)

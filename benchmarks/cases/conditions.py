@@ -7,6 +7,7 @@ for donors, and every second cell is treated. All contenders get the same genes 
 from harness import contender
 
 from ._edger import edger
+from ._recipes import CREST
 
 CELLS, STAGE = 20_000, "sums to tests"
 
@@ -66,7 +67,7 @@ def r_edger(data, clock):
     clock.seconds[STAGE] = edger(counts, pd.concat(jobs))[1]
 
 
-@contender("crest-sc", ["crest-sc"])
+@contender("crest-sc", CREST)
 def crest_sc(data, clock):
     import crest
     import polars as pl

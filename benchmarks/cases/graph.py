@@ -2,7 +2,7 @@
 
 from harness import SCANPY, contender
 
-from ._recipes import BRISC, CREST, brisc_points, crest_points, pcs_file
+from ._recipes import BRISC, CORES, CREST, SCARF, SCRANPY, brisc_points, crest_points, pcs_file
 
 prepare = pcs_file
 
@@ -69,3 +69,36 @@ def scanpy(data, clock):
 
     stages(sc, adata := sc.read_h5ad(data), clock, flavor="igraph", n_iterations=2, directed=False)
     return graph_recall(adata)
+
+
+@contender("scranpy", SCRANPY)
+def scranpy(data, clock):
+    """Its HNSW index, with a short search while it is built, is its quickest way to a recall like ours."""
+    import h5py
+    import knncolle
+    import scranpy as scran
+
+    points = h5py.File(data)["obsm/X_pca"][:]
+    with clock("neighbours"):
+        index = knncolle.build_index(knncolle.HnswParameters(ef_construction=50, ef_search=30), points)
+        found = knncolle.find_knn(index, 14, num_threads=CORES)
+        graph = scran.build_snn_graph(found, num_threads=CORES)
+    with clock("Leiden"):
+        scran.cluster_graph(graph, method="leiden")
+    with clock("UMAP"):
+        scran.run_umap(found, num_threads=CORES)
+    return recall(points, found.index.__getitem__)
+
+
+@contender("Scarf", SCARF, python="3.11")
+def scarf(data, clock):
+    """Only its search takes given PCs. It is spared the weights; its Leiden and UMAP are leidenalg and umap-learn."""
+    import h5py
+    from scarf.ann import instantiate_knn_index
+
+    points = h5py.File(data)["obsm/X_pca"][:]
+    with clock("neighbours"):
+        index = instantiate_knn_index("l2", points.shape[1], len(points), 50, 16, 0, 30, CORES)
+        index.add_items(points)
+        found, _ = index.knn_query(points, k=15)
+    return recall(points, found.__getitem__)

@@ -2,7 +2,21 @@
 
 from harness import SCANPY, contender
 
-from ._recipes import BRISC, CREST, brisc_pcs, crest_pcs, scanpy_dask_pcs, scanpy_pcs, scdimred_pcs
+from ._recipes import (
+    BPCELLS,
+    BRISC,
+    CREST,
+    SCARF,
+    SCRANPY,
+    bpcells_pcs,
+    brisc_pcs,
+    crest_pcs,
+    scanpy_dask_pcs,
+    scanpy_pcs,
+    scarf_pcs,
+    scdimred_pcs,
+    scranpy_pcs,
+)
 
 STAGE = "file to PCs"
 
@@ -45,3 +59,21 @@ def scanpy(data, clock):
 
     with clock(STAGE):
         scanpy_pcs(ad.read_zarr(data) if data.is_dir() else ad.read_h5ad(data))
+
+
+@contender("scranpy", SCRANPY)
+def scranpy(data, clock):
+    with clock(STAGE):
+        scranpy_pcs(data)
+
+
+@contender("Scarf", SCARF, python="3.11")
+def scarf(data, clock):
+    with clock(STAGE):
+        scarf_pcs(data)
+
+
+@contender("BPCells", BPCELLS, python="3.11")
+def bpcells(data, clock):
+    with clock(STAGE):
+        bpcells_pcs(data)

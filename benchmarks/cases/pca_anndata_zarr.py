@@ -28,4 +28,5 @@ def brisc(data, clock):
         brisc_pcs(SingleCell(X=adata.X, obs=obs, var=var))
 
 
-del CONTENDERS["crest-sc"]  # its recipe starts from an h5ad file; the other contenders are those of `pca`
+for name in ("crest-sc", "scranpy", "Scarf", "BPCells"):
+    del CONTENDERS[name]  # its recipe starts from an h5ad file; the other contenders are those of `pca`

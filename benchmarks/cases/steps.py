@@ -2,7 +2,7 @@
 
 from harness import SCANPY, contender
 
-from ._recipes import CREST
+from ._recipes import CORES, CREST, SCRANPY, scranpy_counts
 
 
 def alike(tool, adata, clock):
@@ -58,3 +58,18 @@ def crest(data, clock):
         crest.tl.score_genes(frame, list(frame.var_names[:50]))
     with clock("t-test markers"):
         crest.tl.rank_genes_groups(frame, "cell_type", method="t-test", n_genes=None)
+
+
+@contender("scranpy", SCRANPY)
+def scranpy(data, clock):
+    """Only the variable genes are the same job: its metrics leave out the genes', and its scores are a PCA."""
+    import anndata as ad
+    import scranpy as scran
+    from mattress import initialize
+
+    adata = ad.read_h5ad(data)
+    totals = scran.compute_rna_qc_metrics(counts := initialize(scranpy_counts(adata)), [], num_threads=CORES)["sum"]
+    values, batches = scran.normalize_counts(counts, totals.clip(1) / 1e4), adata.obs["batch"].cat.codes.to_numpy()
+    with clock("variable genes by batch"):
+        trend = scran.model_gene_variances(values, block=batches, num_threads=CORES)["statistics"]
+        scran.choose_highly_variable_genes(trend["residual"], top=2000)
