@@ -42,8 +42,10 @@ def simulated(work: Path, shape: str, cells: int | None, seed: int, suffix: str)
 
 
 def inputs_for(case: Any, data: Path, work: Path) -> list[Path]:
-    """What the contenders are timed on, and what they warm up on."""
+    """What the contenders are timed on, and what they warm up on. A file smaller than the warm-up's is its own."""
     inputs = [data.absolute(), simulated(work, "atlas", WARM_UP_CELLS, 0, "zarr" if data.is_dir() else "h5ad")]
+    if data.is_file() and data.stat().st_size < inputs[1].stat().st_size:
+        inputs[1] = inputs[0]
     if not hasattr(case, "prepare"):
         return inputs
     with ProcessPoolExecutor(1) as pool:  # or the contenders would inherit this process's peak memory

@@ -2,7 +2,7 @@
 
     python benchmarks/table.py [INPUT...] [--cases CASE...] [--real pbmc3k.h5ad] [--atlas FILE] [--seed N]
 
-All peers first run a heat on the warm-up's cells. For each step, those within `MARGIN` of the heat's best then run on
+All peers first run a heat on 10,000 cells. For each step, those within `MARGIN` of the heat's best then run on
 the input: the first to the end, and each other until it has taken as long as the fastest so far. Heats count CPU
 seconds, so a busy machine can run them, and are kept in `heats/` under the work folder.
 """
@@ -26,7 +26,7 @@ CASES = dict.fromkeys(SHAPES, TO_CLUSTERS) | {
     "500-labels": ["steps", "on_pcs", "markers", "f_test"],
     "2000-batches": ["steps", "harmony", "scrublet"],
 }
-MARGIN = 2  # on two cores, a peer that needs twice the CPU seconds cannot be the faster
+MARGIN = 3  # in CPU seconds: a peer that fills two cores would still take 1.5 times as long as one that fills one
 UNEVEN, MANY_CELLS = {"neighbours"}, 100_000  # searches scale so differently that no heat rules one out at this size
 STREAMING = ("scanpy-dask",)
 LIGHTER_JOBS = ("brisc-detection-rates",)  # these have a row of their own
@@ -88,8 +88,12 @@ def rows_of(case, data, many_cells, options):
     names = [name for name in CONTENDERS if not name.startswith(OURS) and name in (options.peers or CONTENDERS)]
     names = [name for name in names if name in STREAMING or not inputs[0].is_dir()]
     lighter = [name for name in names if name in LIGHTER_JOBS]
-    if len(names := [name for name in names if name not in lighter]) > 1:
-        peers = finals(case, heats(case, names, work), inputs, work, UNEVEN if many_cells else (), cpu)
+    names = [name for name in names if name not in lighter]
+    heat = heats(case, names, work) if len(names) > 1 else {}
+    if options.prepare:
+        return
+    if heat:
+        peers = finals(case, heat, inputs, work, UNEVEN if many_cells else (), cpu)
     else:
         peers = {name: race(case, name, inputs, work, cpu=cpu) for name in names}
     groups = [peers, *({name: race(case, name, inputs, work, cpu=cpu)} for name in lighter)]
@@ -115,6 +119,7 @@ def main():
     parser.add_argument("--cases", nargs="+")
     parser.add_argument("--peers", nargs="+", help="default: all")
     parser.add_argument("--cpu", action="store_true", help="give CPU seconds, for a busy machine")
+    parser.add_argument("--prepare", action="store_true", help="only make the inputs and run the heats")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--work", type=Path, default=WORK)
     options = parser.parse_args()
