@@ -37,7 +37,10 @@ def simulated(work: Path, shape: str, cells: int | None, seed: int, suffix: str)
     if not (path := work / f"{shape}-{options['cells']}-seed{seed}.{suffix}").exists():
         words = [f"--{name}={value}" for name, value in options.items()]
         work.mkdir(parents=True, exist_ok=True)
-        subprocess.run([sys.executable, HERE / "simulate_atlas.py", path, *words], check=True)
+        with tempfile.TemporaryDirectory(dir=work) as folder:  # or an interrupted file would pass for a whole one
+            unfinished = Path(folder, path.name)
+            subprocess.run([sys.executable, HERE / "simulate_atlas.py", unfinished, *words], check=True)
+            unfinished.rename(path)
     return path
 
 

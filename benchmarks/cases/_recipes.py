@@ -180,8 +180,9 @@ def pcs_file(data: Path, work: Path) -> Path:
     if not (path := work / f"{data.stem}-pcs.h5ad").exists():
         adata = scdimred_pcs(data)
         one_gene = sp.csr_matrix(np.ones((adata.n_obs, 1), "f4"))
-        obs = adata.obs.select_dtypes("category")
-        ad.AnnData(one_gene, obs, obsm={"X_pca": np.asarray(adata.obsm["X_pca"])}).write_h5ad(path)
+        obs, partial = adata.obs.select_dtypes("category"), path.with_suffix(".partial")
+        ad.AnnData(one_gene, obs, obsm={"X_pca": np.asarray(adata.obsm["X_pca"])}).write_h5ad(partial)
+        partial.rename(path)
     return path
 
 

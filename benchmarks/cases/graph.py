@@ -73,7 +73,7 @@ def scanpy(data, clock):
 
 @contender("scranpy", SCRANPY)
 def scranpy(data, clock):
-    """Its HNSW index, with a short search while it is built, is its quickest way to a recall like ours."""
+    """Its HNSW index, with a shorter search than the default while it is built."""
     import h5py
     import knncolle
     import scranpy as scran
