@@ -37,13 +37,18 @@ def simulated(work: Path, shape: str, cells: int | None, seed: int, suffix: str)
     if not (path := work / f"{shape}-{options['cells']}-seed{seed}.{suffix}").exists():
         words = [f"--{name}={value}" for name, value in options.items()]
         work.mkdir(parents=True, exist_ok=True)
-        subprocess.run([sys.executable, HERE / "simulate_atlas.py", path, *words], check=True)
+        with tempfile.TemporaryDirectory(dir=work) as folder:  # or an interrupted file would pass for a whole one
+            unfinished = Path(folder, path.name)
+            subprocess.run([sys.executable, HERE / "simulate_atlas.py", unfinished, *words], check=True)
+            unfinished.rename(path)
     return path
 
 
 def inputs_for(case: Any, data: Path, work: Path) -> list[Path]:
-    """What the contenders are timed on, and what they warm up on."""
+    """What the contenders are timed on, and what they warm up on. A file smaller than the warm-up's is its own."""
     inputs = [data.absolute(), simulated(work, "atlas", WARM_UP_CELLS, 0, "zarr" if data.is_dir() else "h5ad")]
+    if data.is_file() and data.stat().st_size < inputs[1].stat().st_size:
+        inputs[1] = inputs[0]
     if not hasattr(case, "prepare"):
         return inputs
     with ProcessPoolExecutor(1) as pool:  # or the contenders would inherit this process's peak memory
@@ -91,16 +96,19 @@ def set_cache(path: Path, cold: bool) -> None:
 
 
 def race(
-    case: str, name: str, inputs: list[Path], work: Path, limits: dict[str, float], repeats: int, cold: bool = False
+    case: str, name: str, inputs: list[Path], work: Path, repeats: int = 1, cold: bool = False, **rules: Any
 ) -> dict[str, Any]:
-    """The best of the repeats for each stage, and the highest peak. A stage that was stopped has minus its limit."""
+    """The best of the repeats for each stage, and the highest peak. A stage that was stopped has minus its limit.
+
+    `rules` are the options of `harness.Clock`.
+    """
     chosen, best = CONTENDERS[name], {}
     with tempfile.NamedTemporaryFile() as out:
-        command = [interpreter(work, chosen), HERE / "harness.py", case, name, *inputs, out.name, json.dumps(limits)]
+        command = [interpreter(work, chosen), HERE / "harness.py", case, name, *inputs, out.name, json.dumps(rules)]
         for _ in range(repeats):
             set_cache(inputs[0], cold)
             status, wall, peak = measure(command)
-            if status not in (0, -signal.SIGALRM):
+            if status not in (0, -signal.SIGALRM, -signal.SIGPROF):
                 return {"notes": f"failed ({status})"}
             result = json.loads(Path(out.name).read_text())
             seconds = result["seconds"] if chosen.warm_up or status else result["seconds"] | {"whole process": wall}
@@ -146,7 +154,7 @@ def main() -> None:
     data = options.data or simulated(work, options.shape, cells, options.seed, suffix)
     inputs, limits = inputs_for(case, data, work), {"": options.limit}
     for name in options.only or CONTENDERS:
-        results[name] = race(options.case, name, inputs, work, limits, options.repeats, options.cold)
+        results[name] = race(options.case, name, inputs, work, options.repeats, options.cold, limits=limits)
         print(f"{name}: { ({key: show(value) for key, value in results[name].items()}) }", file=sys.stderr)
     print(f"\n{options.case} on {data.name}, in seconds\n\n{table(results)}")
 
