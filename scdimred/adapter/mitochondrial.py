@@ -18,10 +18,13 @@ _SYMBOL = re.compile(r"(?i)(?:\w+_)?mt[-.:]")  # after an optional genome prefix
 
 
 def mitochondrial_genes(var: pd.DataFrame) -> np.ndarray:
-    found = np.zeros(len(var), bool)
-    for names in gene_aliases(var):
-        for gene, name in enumerate(map(str, names.tolist())):
-            stem, dot, version = name.partition(".")
-            if ("mt" in name.lower() and _SYMBOL.match(name)) or (stem in _IDS and (not dot or version.isdecimal())):
+    found, aliases = np.zeros(len(var), bool), [names.tolist() for names in gene_aliases(var)]
+    for names in (names for number, names in enumerate(aliases) if names not in aliases[:number]):
+        for gene, name in enumerate(map(str, names)):
+            if name.startswith("ENS"):
+                stem, dot, version = name.partition(".")
+                if stem in _IDS and (not dot or version.isdecimal()):
+                    found[gene] = True
+            if "mt" in name.lower() and _SYMBOL.match(name):
                 found[gene] = True
     return found
