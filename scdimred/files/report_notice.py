@@ -5,8 +5,9 @@ import shutil
 from pathlib import Path
 
 from ..engine.saving.archive import replacing
+from ..io.discover.folders import RESULT
 
-RESULT, REPORT = "result.zarr", "report.html"
+REPORT = "report.html"
 NOTICE = (
     b'<p role="alert" style="margin:0;padding:12px 16px;background:#fff3cd;color:#533f03"><b>Out of date.</b> '
     b"result.zarr has been changed with sd.save. This report and the tables beside it show the run as it ended.</p>"

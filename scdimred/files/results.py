@@ -130,6 +130,10 @@ def _places_to_look(result: str, source: Any) -> Iterator[Any]:
             yield moved[source] if isinstance(source, str) else [moved[place] for place in source]
 
 
+def _sentence(error: Exception) -> str:
+    return str(error) + "." * (not str(error).endswith((".", "?")))
+
+
 def _opened(
     name: str, record: InputRecord, shapes: dict[str, list[int]], read: Callable[..., AnnData], given: Any
 ) -> dict[str, Matrix]:
@@ -141,15 +145,15 @@ def _opened(
         except (InputError, OSError) as error:
             if given is not None:
                 raise InputError(
-                    f"That input cannot be attached to {name}: {error}. Name an unchanged copy."
+                    f"That input cannot be attached to {name}: {_sentence(error)} Name an unchanged copy."
                 ) from error
-            problems.append(str(error).rstrip("."))
+            problems.append(_sentence(error))
             continue
         if lost := [element for element in shapes if element not in matrices]:
             log.warning(f"{name} opens without {' and '.join(lost)} of {source}, which has changed or is gone.")
         return matrices
     log.warning(
-        f"{name} opens without the matrices of its input: {'; '.join(problems)}. To attach them, name an unchanged "
+        f"{name} opens without the matrices of its input: {' '.join(problems)} To attach them, name an unchanged "
         f"copy with {option('input')}."
     )
     return {}

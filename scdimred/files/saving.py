@@ -15,6 +15,7 @@ from ..adapter.steps.outdating import retire_outdated
 from ..adapter.steps.rollback import shallow_copy
 from ..engine.progress import log
 from ..errors import InputError
+from ..io.discover.folders import result_in
 from ..io.formats.anndata_layout import ALIGNED, layout_of
 from ..io.formats.anndata_members import frame_keys, members_of
 from ..io.matrix_digests import names_digest
@@ -54,10 +55,10 @@ def _matrix_names(adata: AnnData) -> dict[str, str]:
 
 
 def result_at(source: object) -> tuple[Path, Revision] | None:
-    """Return the absolute path and the present revision of `source`, if it is the folder of a result."""
+    """Return the absolute path and the present revision of `source`, if it is a result or a run's output folder."""
     if not isinstance(source, str | os.PathLike):
         return None
-    path = Path(os.path.expanduser(source)).absolute()  # noqa: PTH111
+    path = result_in(Path(os.path.expanduser(source)).absolute())  # noqa: PTH111
     recover(path)
     revision = revision_in(FolderLocation(path)) if os.path.isdir(path) else None  # noqa: PTH112
     return revision and (path, revision)

@@ -150,8 +150,8 @@ def _joined_matrix(name: str, matrices: Sequence[Matrix], places: Sequence[np.nd
     for matrix, place in zip(matrices, places, strict=True):
         if matrix.transforms or not isinstance(matrix.rows, range) or len(matrix.rows) != matrix.source.shape[0]:
             raise InputError(
-                f"{matrix.source.name} belongs to the result of a run, which cannot be joined with other files. Save "
-                "the result with sd.write, and join that file."
+                f"One of the inputs is the result of a run on {matrix.source.name}, which cannot be joined with other "
+                "files. Read the result alone, or save it with sd.write and join that file."
             )
         key = id(place), 0 if matrix.genes is None else hash((matrix.source.shape[1], matrix.genes.tobytes()))
         if key not in made:  # samples of one reference share one index

@@ -39,6 +39,7 @@ UNSUPPORTED = {
 }
 
 DEEPEST_FOLDER = 8
+RESULT, METRICS = "result.zarr", "metrics.json"  # in the output folder of a run
 
 _SUFFIXES = "|".join(re.escape(each) for each in (*HDF5_SUFFIXES, *TABLE_SUFFIXES, *ARCHIVE_SUFFIXES, *DECOMPRESSORS))
 _ROLES = re.compile(
@@ -130,8 +131,14 @@ def _is_plain_table(path: Path) -> bool:
     return suffix_of(path) in TABLE_SUFFIXES and not MATRIX_TABLE.search(path.name)
 
 
+def result_in(path: Path) -> Path:
+    """Return the result of a run's output folder, and any other path as it is."""
+    return path / RESULT if os.path.isfile(path / METRICS) and os.path.isdir(path / RESULT) else path  # noqa: PTH112, PTH113
+
+
 def _search(path: Path, depth: int) -> list[Path]:
     """Return the data sets at or below a path."""
+    path = result_in(path)  # beside it are earlier results and exports, which are not samples
     if not path.is_dir() or is_zarr(path):
         return [path]
     entries = natsorted((each for each in path.iterdir() if not each.name.startswith((".", "__MACOSX"))), key=str)

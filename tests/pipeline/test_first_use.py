@@ -1,0 +1,45 @@
+"""What a new user does next, after a recipe: reruns, exports, subclusters and typing errors."""
+
+import json
+import shutil
+
+import anndata as ad
+import numpy as np
+import pandas as pd
+import pytest
+
+import scdimred as sd
+from scdimred.cli import main
+from tests.support import blood
+
+
+@pytest.fixture
+def cells(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (adata := ad.concat([blood.donor(number, 100) for number in (1, 2, 3)])).write_h5ad("cells.h5ad")
+    return adata
+
+
+def logged(adata):
+    sd.pp.normalize_total(adata, target_sum=1e4)
+    sd.pp.log1p(adata)
+    return adata
+
+
+def test_an_output_folder_stands_for_its_result_whatever_else_it_holds(cells):
+    for n_comps in (3, 4):
+        sd.run({"input": "cells.h5ad", "output": "out", "steps": ["normalize_total", "log1p", {"pca": n_comps}]})
+    assert main(["export", "out", "out/first.h5ad"]) == 0  # beside earlier/1/result.zarr
+    result = sd.read("out")
+    result.obs["checked"] = True
+    sd.save(result)
+    exported = sd.export("out", "second.h5ad") or ad.read_h5ad("second.h5ad")
+    assert exported.obsm["X_pca"].shape == (300, 4) and exported.obs["checked"].all()
+    assert (exported.layers["counts"] != cells.X).nnz == 0
+
+
+def test_a_moved_input_is_explained_in_whole_sentences(cells, caplog):
+    sd.run({"input": "cells.h5ad", "output": "out", "steps": ["normalize_total"]})
+    shutil.move("cells.h5ad", "cells2.h5ad")
+    assert main(["export", "out", "export.h5ad"]) == 2
+    assert "Did you mean 'cells2.h5ad'? To attach them, name an unchanged copy with --input." in caplog.text
