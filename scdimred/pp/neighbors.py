@@ -6,9 +6,11 @@ from numbers import Integral, Real
 from anndata import AnnData
 
 from ..adapter.records.graph import graph_keys, obsp_in_memory, store_graph
+from ..adapter.records.reference import HARMONY
 from ..adapter.steps.declaration import Arguments, Cost, Key, Size, embedding_used
 from ..adapter.steps.decorator import step
 from ..adapter.values.matrices import embedding_of
+from ..engine.progress import log
 from ..errors import InputError, check_numbers
 from ..graph.build import SMALLEST_SKETCH, graph_bytes, scratch_bytes, sketch_graph, whole_graph
 from ..graph.points import METRICS
@@ -98,6 +100,11 @@ def neighbors(
         raise InputError(f"recall={recall!r} must be a share above 0 and up to 1, such as 0.95.")
     if sketch_size is not None:
         check_numbers(SMALLEST_SKETCH, whole=True, sketch_size=sketch_size)
+    if use_rep is None and n_pcs != 0 and HARMONY in adata.obsm:
+        log.warning(
+            f"The neighbours are found without batch correction. To use Harmony's components, pass use_rep={HARMONY!r}. "
+            "To keep the batches uncorrected, pass use_rep='X_pca'."
+        )
     adata = adata.copy() if copy else adata
     embedding, k = embedding_of(adata, use_rep, n_pcs), int(n_neighbors) - 1
     if sketch_size is None or sketch_size >= adata.n_obs:

@@ -43,3 +43,14 @@ def test_a_moved_input_is_explained_in_whole_sentences(cells, caplog):
     shutil.move("cells.h5ad", "cells2.h5ad")
     assert main(["export", "out", "export.h5ad"]) == 2
     assert "Did you mean 'cells2.h5ad'? To attach them, name an unchanged copy with --input." in caplog.text
+
+
+def test_neighbours_that_ignore_a_batch_correction_say_so(cells, caplog):
+    sd.pp.pca(logged(cells), 5)
+    sd.pp.neighbors(cells)
+    sd.pp.harmony_integrate(cells, "donor")
+    for chosen in ("X_pca", "X_pca_harmony"):
+        sd.pp.neighbors(cells, use_rep=chosen)
+    assert "without batch correction" not in caplog.text
+    sd.pp.neighbors(cells[cells.obs["cell_type"] == "T cell"].copy())
+    assert "without batch correction" in caplog.text
