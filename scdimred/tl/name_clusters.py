@@ -8,14 +8,27 @@ import pandas as pd
 from anndata import AnnData
 
 from ..adapter.annotations import column_of
-from ..adapter.genes import find_gene_set
+from ..adapter.genes import find_gene_set, match_genes
 from ..adapter.steps.decorator import step
 from ..adapter.values.expression import expression_of
+from ..engine.progress import log
 from ..errors import InputError, suggest
 from ..markers.gene_sets import cluster_scores
 from ..metrics.labels import encode_labels
 from ..stats.grouped import crossed
 from ..stats.moments import Groups
+
+
+def _gene_sets(var: pd.DataFrame, markers: Mapping[str, Sequence[str]]) -> dict[str, np.ndarray]:
+    """Find the genes of each list. Those of a type that the sample lacks are often filtered out, which is no error."""
+    absent = [name for name, genes in markers.items() if len(genes) and (match_genes(var, genes) < 0).all()]
+    if absent and len(absent) < len(markers):
+        log.warning(
+            f"No cluster can be named {' or '.join(map(repr, absent))}, since the data has none of those markers. "
+            "Check their spelling. They may also have been filtered out as too rarely detected."
+        )
+        markers = {name: genes for name, genes in markers.items() if name not in absent}
+    return {name: find_gene_set(var, genes, f"markers[{name!r}]") for name, genes in markers.items()}
 
 
 @step(needs=["obs/{groupby}"], makes=["obs/{key_added}", "uns/{key_added}"], describes="obs/{groupby}", clusters=True)
@@ -53,6 +66,8 @@ def name_clusters(
     """
     if not names and not markers:
         raise InputError("Give names={cluster: name}, or markers={name: [genes]}, or both.")
+    if not isinstance(names, Mapping | None):
+        raise InputError("names must say which cluster gets each name, as in names={0: 'T cell', 1: 'B cell'}.")
     if key_added == groupby:
         raise InputError(f"key_added={key_added!r} would overwrite the clusters. Choose another key.")
     codes, categories = encode_labels(column_of(adata.obs, groupby), ignore_labels=None)
@@ -68,10 +83,12 @@ def name_clusters(
         matrix, var = found.matrix, found.var
         if (base := found.held.log_base) is None:
             raise InputError("Naming by markers needs logged values. Run pp.normalize_total and pp.log1p first.")
-        gene_sets = [find_gene_set(var, genes, f"markers[{name!r}]") for name, genes in markers.items()]
+        gene_sets = _gene_sets(var, markers)
         used = groups.codes >= 0
-        scores = cluster_scores(matrix.take(used), Groups(groups.codes[used], groups.count), gene_sets, base)
-        result["scores"] = scores = pd.DataFrame(scores, clusters, pd.Index(map(str, markers), dtype=object))
+        scores = cluster_scores(
+            matrix.take(used), Groups(groups.codes[used], groups.count), [*gene_sets.values()], base
+        )
+        result["scores"] = scores = pd.DataFrame(scores, clusters, pd.Index(map(str, gene_sets), dtype=object))
         table["score"] = scores.max(axis=1)
         table.loc[table["score"] >= min_score, "name"] = scores.idxmax(axis=1)
     for cluster, name in (names or {}).items():

@@ -54,3 +54,13 @@ def test_neighbours_that_ignore_a_batch_correction_say_so(cells, caplog):
     assert "without batch correction" not in caplog.text
     sd.pp.neighbors(cells[cells.obs["cell_type"] == "T cell"].copy())
     assert "without batch correction" in caplog.text
+
+
+def test_a_type_whose_markers_are_all_missing_does_not_stop_the_naming(cells, caplog):
+    sd.tl.name_clusters(logged(cells), "cell_type", markers={"pDC": ["LILRA4", "CLEC4C"], **blood.MARKERS})
+    assert cells.obs["cluster_name"].tolist() == cells.obs["cell_type"].tolist()
+    assert "No cluster can be named 'pDC'" in caplog.text
+    with pytest.raises(sd.InputError, match="Did you mean 'CD3D'"):
+        sd.tl.name_clusters(cells, "cell_type", markers={"T cell": ["Cd3d"], "B cell": ["Ms4a1"]})
+    with pytest.raises(sd.InputError, match="which cluster gets each name"):
+        sd.tl.name_clusters(cells, "cell_type", names=["T", "M", "B", "NK"])
