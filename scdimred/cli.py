@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from . import __version__
 from .engine.settings import settings
-from .errors import InputError, called_with
+from .errors import InputError, called_with, flag
 from .pipeline.runs.signals import Stopped, stoppable
 from .pipeline.stack import with_stack_room
 
@@ -33,6 +33,8 @@ _READING = {
     "values": ("KIND", "what X holds: counts, normalized, log or continuous"),
     "orientation": ("WAY", "for a table: cells_by_genes if its rows are cells, or genes_by_cells"),
     "join": ("HOW", "for many files: keep the genes that all have (inner, the default) or that any has (outer)"),
+    "feature_types": ("TYPE", "the features to keep, such as Peaks or 'Antibody Capture', or all"),
+    "genome": ("NAME", "for a 10x HDF5 file with several genomes: the one to keep"),
 }
 _COLUMNS = {
     "labels": ("COLUMN", "the column of known cell types, to score the clusters against"),
@@ -59,7 +61,7 @@ def _parser() -> argparse.ArgumentParser:
         added = commands.add_parser(name, help=words, description=words, epilog=EXIT_CODES)
         added.set_defaults(command=function)
         for option, (metavar, meaning) in (item for group in groups for item in group.items()):
-            added.add_argument(f"--{option}", metavar=metavar, help=meaning, type=int if metavar == "N" else str)
+            added.add_argument(flag(option), metavar=metavar, help=meaning, type=int if metavar == "N" else str)
         return added
 
     for function in (_run, _plan, _submit):
@@ -104,7 +106,9 @@ def _parser() -> argparse.ArgumentParser:
     added.add_argument("path", metavar="FILE.h5ad", help="the file to write, or a .zarr store")
     added.add_argument("--cellxgene", action="store_true", help="put the counts in raw, and list what CELLxGENE needs")
     added.add_argument("--overwrite", action="store_true", help="replace the file if it exists")
-    command(_info, _READING).add_argument("source", nargs="+", metavar="DATA", help=_DATA)
+    command(_info, {"orientation": _READING["orientation"]}).add_argument(
+        "source", nargs="+", metavar="DATA", help=_DATA
+    )
     command(_verify, _RESOURCES).add_argument("store", metavar="STORE.zarr", help="the store to check")
     command(_schema)
     return parser
@@ -170,14 +174,20 @@ def _plan(arguments: argparse.Namespace) -> int:
     return 0
 
 
+def _run_options(arguments: argparse.Namespace) -> list[str]:
+    """Return the options that were given, as words for a job's `scdimred run`."""
+    options = _given(arguments, ["out"], _COLUMNS, _READING, _RESOURCES)
+    words = [f"{flag(name)}={value}" for name, value in options.items()]
+    words += [f"--{name}={each}" for name in ("covariates", "set") for each in getattr(arguments, name) or ()]
+    return words + ["--overwrite"] * arguments.overwrite + ["--doublets"] * arguments.doublets
+
+
 def _submit(arguments: argparse.Namespace) -> int:
     """Submit a run as a cluster job. If it reaches its time limit, it is queued again and continues."""
     from .pipeline.submit import submit
 
     config, file = _config(arguments), Path(arguments.source[0]).expanduser()
-    options = _given(arguments, ["out"], _COLUMNS, _READING, _RESOURCES)
-    words = [f"--{name}={value}" for name, value in options.items()] + [f"--set={each}" for each in arguments.set]
-    words += ["--overwrite"] * arguments.overwrite + ["--doublets"] * arguments.doublets
+    words = _run_options(arguments)
     if file.suffix.lower() in CONFIG_SUFFIXES:
         job, folder = submit(config, file, words)
     else:
@@ -214,7 +224,7 @@ def _info(arguments: argparse.Namespace) -> int:
     """Show the shape, density, layout, size and label columns of some data."""
     from .files.info import describe
 
-    print(describe(_data(arguments), **_given(arguments, _READING)))
+    print(describe(_data(arguments), orientation=arguments.orientation))
     return 0
 
 

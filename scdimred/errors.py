@@ -32,12 +32,16 @@ def called_with(*, flags: Collection[str] = (), config: bool = False) -> Iterato
         _caller.reset(token)
 
 
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
 def option(name: str, value: object = None) -> str:
     """Spell a setting, `overwrite` or an argument of `sd.read` as the reader would type it."""
     flags, config = _caller.get()
     text = "..." if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     if name in flags:
-        return f"--{name}" if value is None or value is True else f"--{name} {shlex.quote(text)}"
+        return flag(name) if value is None or value is True else f"{flag(name)} {shlex.quote(text)}"
     if config and name != "input":  # a config's `input` is its data, not the input of a result
         key = f"compute.{name}" if name in _SETTINGS else name
         return f"--set {shlex.quote(f'{key}={text}')}" if flags else f"`{key}: {text}` in the config"

@@ -7,9 +7,10 @@ import anndata as ad
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.io
 
 import scdimred as sd
-from scdimred.cli import main
+from scdimred.cli import _parser, _run_options, main
 from tests.support import blood
 
 
@@ -64,3 +65,35 @@ def test_a_type_whose_markers_are_all_missing_does_not_stop_the_naming(cells, ca
         sd.tl.name_clusters(cells, "cell_type", markers={"T cell": ["Cd3d"], "B cell": ["Ms4a1"]})
     with pytest.raises(sd.InputError, match="which cluster gets each name"):
         sd.tl.name_clusters(cells, "cell_type", names=["T", "M", "B", "NK"])
+
+
+def test_a_job_is_given_every_option_of_its_submission():
+    parser = _parser()
+    names = vars(parser.parse_args(["run", "data"])).keys() - {"command", "config", "source", "paths_from"}
+    words = [f"--{name.replace('_', '-')}" + "=2" * (name not in ("doublets", "overwrite")) for name in names]
+    assert "--covariates=2" in words
+    assert sorted(_run_options(parser.parse_args(["run", "data", *words]))) == sorted(words)
+
+
+def test_commands_choose_a_feature_type(cells):
+    cells.var["feature_types"] = ["Antibody Capture"] * 12 + ["Gene Expression"] * 588
+    cells.write_h5ad("both.h5ad")
+    assert main(["convert", "both.h5ad", "proteins.h5ad", "--feature-types", "Antibody Capture"]) == 0
+    assert (ad.read_h5ad("proteins.h5ad").X != cells.X[:, :12]).nnz == 0
+
+
+def test_info_takes_only_the_option_that_it_uses(cells, capsys):
+    cells[:5, :3].to_df().set_axis(["x", "y", "z"], axis=1).set_axis(list("abcde")).to_csv("table.csv")
+    assert main(["info", "table.csv", "--orientation", "genes_by_cells"]) == 0
+    assert "× 5 genes" in capsys.readouterr().out
+    with pytest.raises(SystemExit):
+        main(["info", "cells.h5ad", "--layer", "raw"])
+
+
+def test_info_gives_no_density_for_counts_in_three_parts(cells, tmp_path, capsys):
+    (folder := tmp_path / "alevin").mkdir()
+    scipy.io.mmwrite(folder / "quants_mat.mtx", cells.X[:4, -6:])
+    (folder / "quants_mat_rows.txt").write_text("\n".join(cells.obs_names[:4]))
+    (folder / "quants_mat_cols.txt").write_text("A\nB\nA-U\nB-U\nA-A\nB-A")
+    assert main(["info", "alevin"]) == 0
+    assert "× 2 genes" in (printed := capsys.readouterr().out) and "density" not in printed

@@ -192,5 +192,6 @@ def outline_mtx(path: Path) -> Outline:
     symbols, columns = read_genes(name_lists_of(path)[1])
     n_cells = header.shape[1] if header.shape[0] == len(symbols) else header.shape[0]
     n_genes = _n_usa_genes(columns.get("gene_ids", symbols)) or len(symbols)
-    matrix = MatrixOutline((n_cells, n_genes), f"text, {header.field}", header.n_entries)
+    n_entries = header.n_entries if n_genes == len(symbols) else None  # a gene's three parts become one entry
+    matrix = MatrixOutline((n_cells, n_genes), f"text, {header.field}", n_entries)
     return Outline("Matrix Market", {"X": matrix}, others=count_feature_types(columns.get("feature_types", ())))
