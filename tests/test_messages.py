@@ -55,7 +55,8 @@ def test_twelve_bulk_samples_are_not_called_cells(tmp_path, capsys, caplog):
     table.to_csv(path := tmp_path / "bulk.csv")
     assert main(["info", str(path)]) == 0
     assert "12 cells or samples × 3,000 genes" in capsys.readouterr().out
-    sd.run({"input": path, "output": tmp_path / "out"})
+    assert main(["run", str(path), "--out", str(tmp_path / "out")]) == 0
+    assert "All 12 samples and all 3,000 genes kept." in capsys.readouterr().out
     page = (tmp_path / "out/report.html").read_text()
     assert "Samples kept" in page and "Data of 12 samples" in page and "12 cells" not in page
     assert "these are bulk samples" in caplog.text and "mitochondrial" not in caplog.text

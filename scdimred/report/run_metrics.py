@@ -23,11 +23,13 @@ class Metrics(TypedDict, total=False):
     n_genes: int
     n_cells_read: int
     n_genes_read: int
+    rows: str  # what they are called: "cells", "samples" (bulk) or "cells or samples"
     labels: str | None
     batch: str | None
     clusterings: dict[str, dict[str, Any]]
     batch_mixing: dict[str, float]
     cluster_mixing: dict[str, dict[str, float]]
+    panel: dict[str, Any]
     peak_memory: int  # of the whole run, the report included
     notices: list[str]
     warnings: list[str]

@@ -42,7 +42,7 @@ def _gene_tables(run: FinishedRun) -> dict[str, pd.DataFrame]:
     if record := adata.uns.get("select_features"):
         genes = _annotations(adata.var.loc[adata.var_names.isin(record["genes"])]).drop_duplicates("gene")
         notes = record.get("panel", pd.DataFrame({"gene": record["genes"]})).drop_duplicates("gene")
-        genes = genes.drop(columns=notes.columns.drop("gene"), errors="ignore")
+        genes = genes.drop(columns=[*notes.columns.drop("gene"), "selected"], errors="ignore")
         tables["selected_genes.csv"] = notes.merge(genes, "left", "gene")
     if "highly_variable" in adata.var:
         genes = tables["variable_genes.csv"] = _annotations(ranked_variable_genes(run))

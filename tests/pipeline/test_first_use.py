@@ -97,3 +97,13 @@ def test_info_gives_no_density_for_counts_in_three_parts(cells, tmp_path, capsys
     (folder / "quants_mat_cols.txt").write_text("A\nB\nA-U\nB-U\nA-A\nB-A")
     assert main(["info", "alevin"]) == 0
     assert "× 2 genes" in (printed := capsys.readouterr().out) and "density" not in printed
+
+
+def test_a_panel_run_prints_its_score(cells, tmp_path, capsys):
+    steps = ["normalize_total", "log1p", {"select_features": {"n_features": 2}}]
+    config = {"input": "cells.h5ad", "output": "out", "labels": "cell_type", "steps": steps}
+    (tmp_path / "panel.json").write_text(json.dumps(config))
+    assert main(["run", "panel.json"]) == 0
+    score = sd.read("out").uns["select_features"]["held_out_score"]
+    assert f"Panel: 2 genes; held-out balanced accuracy {score:.4f}, 95% interval" in capsys.readouterr().out
+    assert "selected" not in pd.read_csv("out/selected_genes.csv")

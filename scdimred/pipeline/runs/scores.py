@@ -10,9 +10,10 @@ from ...adapter.lazy.array import from_element
 from ...adapter.records.graph import embedding_behind
 from ...adapter.records.trees import level_of
 from ...engine.progress import log
-from ...errors import InputError
+from ...errors import InputError, counted, out_of
 from ...metrics.agreement import clustering_scores
 from ...metrics.mixing import SPLIT_BY_BATCH, batch_mixing, mixing_by_cluster
+from ...qc.damage import row_noun
 from ...report.run_metrics import Metrics, StepRecord
 from ..config.model import Config
 from ..config.steps import declared
@@ -38,14 +39,28 @@ def metrics_of(config: Config, state: State) -> Metrics:
         "n_genes": adata.n_vars,
         "n_cells_read": state.records[0]["n_cells"],
         "n_genes_read": state.records[0]["n_genes"],
+        "rows": row_noun(state.records[0]["n_cells"], adata.obs.get("total_counts")),
         "labels": config.labels,
         "batch": config.batch,
         "clusterings": clusterings,
         "batch_mixing": _harmony_mixing(config.batch, state),
         "cluster_mixing": by_cluster,
+        "panel": _panel(state),
         "notices": state.notices,
         "warnings": state.warnings,
     }
+
+
+def _panel(state: State) -> dict[str, Any]:
+    """Return the size and the held-out score of the gene panel, if this run chose one."""
+    record = state.adata.uns.get("select_features")
+    if not record or all(step["name"] != "select_features" for step in state.records):
+        return {}
+    found: dict[str, Any] = {"n_genes": len(record["genes"])}
+    if "held_out_score" not in record:
+        return found
+    interval = record["held_out_interval"].tolist()
+    return found | {"scoring": record["params"]["scoring"], "score": record["held_out_score"], "interval": interval}
 
 
 def _used_labels(labels: str | None, record: StepRecord) -> bool:
@@ -111,16 +126,19 @@ def _classified(arguments: dict[str, Any], scored: dict[str, Any]) -> str:
 
 
 def summary(metrics: Metrics) -> str:
-    lines = [
-        f"{metrics['n_cells']:,} of {metrics['n_cells_read']:,} cells and "
-        f"{metrics['n_genes']:,} of {metrics['n_genes_read']:,} genes kept."
-    ]
+    rows = out_of(metrics["n_cells"], metrics["n_cells_read"], metrics.get("rows", "cells"))
+    lines = [f"{rows} and {out_of(metrics['n_genes'], metrics['n_genes_read'], 'genes')} kept.".capitalize()]
     for key, found in metrics["clusterings"].items():
         scores = ", ".join(f"{words} {found[name]:.4f}" for name, words in SCORES.items() if name in found)
         against = f"; against {metrics['labels']}: {scores}" if scores else ""
-        lines.append(f"{key}: {found['n_clusters']} clusters{against}")
+        lines.append(f"{key}: {counted(found['n_clusters'], 'cluster')}{against}")
     if mixing := [f"{value:.3f} in {key}" for key, value in metrics["batch_mixing"].items() if value is not None]:
-        lines.append(f"Batch mixing, from 0 (apart) to 1 (as by chance): {', '.join(mixing)}")
+        lines.append(f"Batch mixing (0 is apart, about 1 is fully mixed): {', '.join(mixing)}")
+    if panel := metrics.get("panel"):
+        line = f"Panel: {counted(panel['n_genes'], 'gene')}"
+        if "score" in panel:
+            line += f"; held-out {panel['scoring'].replace('_', ' ')} {panel['score']:.4f}{_uncertainty(panel)}"
+        lines.append(line)
     steps = {step["returned"]: step for step in metrics["provenance"]["steps"] if "returned" in step}
     for name, returned in metrics["returned"].items():
         if isinstance(returned, dict) and isinstance(returned.get("mean"), float):
