@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from .engine.settings import settings
-from .errors import InputError
+from .errors import InputError, not_offered
 from .io.storage.blosc_threads import import_zarr_keeping_blosc_setting
 
 if TYPE_CHECKING:
@@ -57,7 +57,7 @@ def __getattr__(name: str) -> Any:
         return getattr(import_module(f".{_HOMES[name]}", __name__), name)
     if name in __all__:
         return import_module(f".{name}", __name__)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return not_offered(__name__, name)
 
 
 def __dir__() -> list[str]:

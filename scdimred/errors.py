@@ -10,7 +10,7 @@ from importlib import import_module
 from math import inf
 from numbers import Integral, Real
 from types import ModuleType
-from typing import Any
+from typing import Any, NoReturn
 
 _SETTINGS = ("memory", "scratch")
 
@@ -70,6 +70,16 @@ def suggest(name: object, known: Iterable[object]) -> str:
         return f"Did you mean {names[nearest[0]]!r}?"
     listed = ", ".join(map(repr, list(names.values())[:12])) + (", …" if len(names) > 12 else "")
     return f"Choose from {listed}." if names else "There are none."
+
+
+def not_offered(module: str, name: str) -> NoReturn:
+    """Raise the error for a name that one of the modules named after scanpy's does not have."""
+    message, theirs = f"module {module!r} has no attribute {name!r}", module.replace("scdimred", "sc")
+    if module == "scdimred" and name.startswith("read_"):
+        message += ". sd.read opens every format"
+    elif module != "scdimred" and not name.startswith("_"):
+        message += f". If scanpy has it, call {theirs}.{name} on the same AnnData"
+    raise AttributeError(message)
 
 
 def check_choice(argument: str, value: object, choices: Collection[object]) -> None:

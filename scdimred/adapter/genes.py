@@ -102,10 +102,12 @@ def match_genes(var: pd.DataFrame, names: Iterable[str]) -> np.ndarray:
     return np.array([genes[0] if genes else -1 for genes in _matches(var, _listed(names))], np.int64)
 
 
-def _absence(var: pd.DataFrame, absent: pd.Index) -> InputError:
-    known = (each for alias in gene_aliases(var) for each in alias if each)
+def _absence(var: pd.DataFrame, absent: pd.Index, columns: Sequence[str] = ()) -> InputError:
+    known = [*columns, *(each for alias in gene_aliases(var) for each in alias if each)]
     also = f" (nor {len(absent) - 1} more of those named)" if len(absent) > 1 else ""
-    return InputError(f"There is no gene {absent[0]!r}{also}. {suggest(absent[0], known)}")
+    return InputError(
+        f"There is no gene {'or column ' * bool(columns)}{absent[0]!r}{also}. {suggest(absent[0], known)}"
+    )
 
 
 def _ambiguity(var: pd.DataFrame, name: str, genes: list[int]) -> str:
@@ -116,11 +118,14 @@ def _ambiguity(var: pd.DataFrame, name: str, genes: list[int]) -> str:
     return f"{name!r} is ambiguous, as it stands for {len(genes)} genes. To choose one, use its own name: {listed}."
 
 
-def find_genes(var: pd.DataFrame, names: Iterable[str]) -> np.ndarray:
-    """Return the position in `var` of one gene for each name. A missing gene or an ambiguous symbol is an error."""
+def find_genes(var: pd.DataFrame, names: Iterable[str], columns: Sequence[str] = ()) -> np.ndarray:
+    """Return the position in `var` of one gene for each name. A missing gene or an ambiguous symbol is an error.
+
+    The error may suggest one of the `columns`, for a caller that takes those too.
+    """
     found = _matches(var, wanted := _listed(names))
     if not all(found):
-        raise _absence(var, wanted[[not genes for genes in found]])
+        raise _absence(var, wanted[[not genes for genes in found]], columns)
     for name, genes in zip(wanted, found, strict=True):
         if len(genes) > 1 and var.index[genes].is_unique:
             raise InputError(_ambiguity(var, name, genes))

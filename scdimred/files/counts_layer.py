@@ -106,9 +106,14 @@ def find_counts_layer(dataset: Dataset, layer: str | None) -> str | None:
     held = found.get(layer)
     if held and held.known_by in ("record", "mark") and (held.kind in DECLARABLE or held.is_new_kind):
         return layer
+    if held and held.kind == "scaled" and (logged := [key for key in whole if key and found[key].kind == "log"]):
+        raise InputError(
+            f"No counts were found in {dataset.name}: {listed}. To start from the logged values, use "
+            f"{option('layer', logged[0])} and {option('values', 'log')}."
+        )
     choose = f" Or choose another matrix with {option('layer')}." if len(dataset.matrices()) > 1 else ""
     raise InputError(
         f"No counts were found in {dataset.name}: {listed}. Say what it holds with {option('values')}: log for logged "
-        "values, normalized for normalised ones, counts for fractional counts, or continuous for scaled values and "
-        "ratios." + choose
+        "values, normalized for normalised ones such as TPM or FPKM, counts for fractional counts, or continuous for "
+        "scaled values and ratios." + choose
     )

@@ -1,5 +1,9 @@
 """Plots in scanpy's style, on matplotlib, for any number of cells."""
 
+from functools import partial
+from typing import TYPE_CHECKING
+
+from ..errors import not_offered
 from .charts import comparison, confusion, selection_curve, variance_ratio
 from .dots import dotplot
 from .embeddings import embedding, pca, umap
@@ -19,3 +23,6 @@ __all__ = [
     "umap",
     "variance_ratio",
 ]
+
+if not TYPE_CHECKING:  # or a type checker would accept any name
+    __getattr__ = partial(not_offered, __name__)

@@ -245,7 +245,7 @@ def embedding(
         by_default = use_raw is None and layer is None and adata.raw is not None
         raw = expression_of(adata, "embedding", any_kind=True).from_raw if by_default else bool(use_raw)
         var = (adata.raw if raw else adata).var
-        found, places = np.unique(find_genes(var, genes), return_inverse=True)
+        found, places = np.unique(find_genes(var, genes, list(adata.obs)), return_inverse=True)
         symbols = dict(zip(genes, gene_symbols(var)[found[places]], strict=True))
         numbers = dict(zip(genes, load_dense(matrix_of(adata, layer, raw).take(genes=found)).T[places], strict=True))
 

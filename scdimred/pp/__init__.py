@@ -1,5 +1,9 @@
 """Preprocessing, with scanpy's names."""
 
+from functools import partial
+from typing import TYPE_CHECKING
+
+from ..errors import not_offered
 from .cell_quality import call_cells, filter_damaged
 from .doublets import doublets, scrublet
 from .drop_correlated import drop_correlated
@@ -38,3 +42,6 @@ __all__ = [
     "tfidf",
     "variance_threshold",
 ]
+
+if not TYPE_CHECKING:  # or a type checker would accept any name
+    __getattr__ = partial(not_offered, __name__)

@@ -1,5 +1,9 @@
 """Tools, with scanpy's names."""
 
+from functools import partial
+from typing import TYPE_CHECKING
+
+from ..errors import not_offered
 from ..pp.pca import pca
 from .compare import compare
 from .conditions import differential_abundance, differential_expression
@@ -33,3 +37,6 @@ __all__ = [
     "select_features",
     "umap",
 ]
+
+if not TYPE_CHECKING:  # or a type checker would accept any name
+    __getattr__ = partial(not_offered, __name__)

@@ -107,3 +107,32 @@ def test_a_panel_run_prints_its_score(cells, tmp_path, capsys):
     score = sd.read("out").uns["select_features"]["held_out_score"]
     assert f"Panel: 2 genes; held-out balanced accuracy {score:.4f}, 95% interval" in capsys.readouterr().out
     assert "selected" not in pd.read_csv("out/selected_genes.csv")
+
+
+def test_the_advice_for_a_file_from_scanpys_tutorial_works(cells, capsys):
+    cells.raw = logged(cells).copy()
+    values = cells.X.toarray()
+    tutorial = ad.AnnData((values - values.mean(0)) / values.std(0), cells.obs, cells.var, raw=cells.raw)
+    tutorial.write_h5ad("tutorial.h5ad")
+    assert main(["run", "tutorial.h5ad", "--out", "out"]) == 2
+    assert "use --layer raw and --values log." in capsys.readouterr().err
+    assert main(["run", "tutorial.h5ad", "--out", "out", "--layer", "raw", "--values", "log"]) == 0
+
+
+def test_tpm_that_is_declared_logged_gets_a_way_out(cells, capsys):
+    ad.AnnData(cells.X.multiply(1e6 / cells.X.sum(1)).tocsr()[:, :300]).write_h5ad("tpm.h5ad")
+    assert main(["run", "tpm.h5ad", "--out", "out", "--values", "log"]) == 2
+    assert "too large to be logarithms. For TPM or FPKM, use --values normalized." in capsys.readouterr().err
+
+
+def test_a_name_in_the_wrong_place_is_sent_to_the_right_one(cells, capsys):
+    for module, name in ((sd.pl, "violin"), (sd.tl, "paga"), (sd.pp, "combat"), (sd.get, "obs_df")):
+        with pytest.raises(AttributeError, match=rf"call sc\.\w+\.{name} on the same AnnData"):
+            getattr(module, name)
+    with pytest.raises(AttributeError, match=r"sd\.read opens every format"):
+        sd.read_h5ad("cells.h5ad")
+    cells.obsm["X_umap"] = np.zeros((cells.n_obs, 2))
+    with pytest.raises(sd.InputError, match=r"no gene or column 'celltype'\. Did you mean 'cell_type'"):
+        sd.pl.umap(cells, color="celltype")
+    assert main(["run", "cells.h5ad", "--out", "out", "--set", "resolution=0.5"]) == 2
+    assert "Name the step too: leiden.resolution" in capsys.readouterr().err

@@ -36,7 +36,7 @@ def _share(pattern: re.Pattern[str], names: Sequence[str]) -> float:
     return sum(pattern.search(name) is not None for name in some) / max(len(some), 1)
 
 
-def _evidence(side: Side) -> dict[str, str]:
+def _evidence(side: Side, which: str) -> dict[str, str]:
     """Return the reason, if any, to think that this side holds "cells", and that it holds "genes"."""
     found = {}
     for kind, pattern in (("cells", OF_CELLS), ("genes", OF_GENES)):
@@ -49,15 +49,15 @@ def _evidence(side: Side) -> dict[str, str]:
         ("genes", GENE_NAME, genes > 0.02 and genes * len(side.names) > 1.5),
     ):
         if enough:
-            found[kind] = f"names such as {next(name for name in side.names if pattern.search(name))!r}"
+            found[kind] = f"{which} names such as {next(name for name in side.names if pattern.search(name))!r}"
     return found
 
 
 def orientation_of(name: str, rows: Side, columns: Side) -> tuple[str, str]:
     """Return the orientation and the evidence for it. No evidence, or evidence both ways, is an error."""
-    of_rows, of_columns = _evidence(rows), _evidence(columns)
+    of_rows, of_columns = _evidence(rows, "row"), _evidence(columns, "column")
     if not of_rows and not of_columns:
-        of_rows, of_columns = (_evidence(Side((), side.hints)) for side in (rows, columns))
+        of_rows, of_columns = _evidence(Side((), rows.hints), "row"), _evidence(Side((), columns.hints), "column")
     reasons = {
         "cells_by_genes": of_rows.get("cells") or of_columns.get("genes"),
         "genes_by_cells": of_rows.get("genes") or of_columns.get("cells"),

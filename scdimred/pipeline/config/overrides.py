@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ...errors import InputError
-from .steps import catalogue, named_arguments, step_name
+from .steps import catalogue, named_arguments, step_name, step_parameters
 from .value_types import CommandLineText, match_name
 from .yaml_loader import parse_yaml
 
@@ -31,6 +31,12 @@ def listed_steps(steps: object) -> list[tuple[str, Any]]:
 def with_value(config: dict[str, Any], key: str, value: Any, keys: Sequence[str]) -> dict[str, Any]:
     """Return a copy with `key` set, such as `labels`, `compute.workers`, `pca.n_comps` or `steps.3.n_comps`."""
     first, *rest = key.split(".")
+    if first not in (*keys, *catalogue()) and (
+        takers := [each for each in catalogue() if first in step_parameters(each)]
+    ):
+        raise InputError(
+            f"{first} is an argument of a step. Name the step too: {' or '.join(f'{each}.{key}' for each in takers)}."
+        )
     first = match_name(first, [*keys, *catalogue(), "defaults"], "a setting or a step")
     if first == "sweep" and rest:
         rest = [".".join(rest)]
