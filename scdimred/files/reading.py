@@ -108,7 +108,7 @@ def read_counts(
     if options.get("feature_types") is None:
         _keep_main_modality(adata)
     if values is not None and (held := held_in(element_of(adata))).kind != values:
-        advice = "Correct it, or leave it out."
+        advice = f"Use {option('values', held.kind)}." if held.kind in DECLARABLE else "Correct it, or leave it out."
         if values == "log" and held.kind == "unlogged":
             advice = f"They are too large to be logarithms. For TPM or FPKM, use {option('values', 'normalized')}."
         raise InputError(f"{option('values', values)} does not fit the data, since X holds {held}. {advice}")

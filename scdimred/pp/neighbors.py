@@ -102,7 +102,7 @@ def neighbors(
         check_numbers(SMALLEST_SKETCH, whole=True, sketch_size=sketch_size)
     if use_rep is None and n_pcs != 0 and HARMONY in adata.obsm:
         log.warning(
-            f"The neighbours are found without batch correction. To use Harmony's components, pass use_rep={HARMONY!r}. "
+            f"The neighbours are found without batch correction. For Harmony's components, pass use_rep={HARMONY!r}. "
             "To keep the batches uncorrected, pass use_rep='X_pca'."
         )
     adata = adata.copy() if copy else adata

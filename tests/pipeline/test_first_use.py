@@ -8,10 +8,10 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.io
+from support import blood
 
 import scdimred as sd
 from scdimred.cli import _parser, _run_options, main
-from tests.support import blood
 
 
 @pytest.fixture
@@ -29,12 +29,19 @@ def logged(adata):
 
 def test_an_output_folder_stands_for_its_result_whatever_else_it_holds(cells):
     for n_comps in (3, 4):
-        sd.run({"input": "cells.h5ad", "output": "out", "steps": ["normalize_total", "log1p", {"pca": n_comps}]})
+        sd.run(
+            {
+                "input": "cells.h5ad",
+                "output": "out",
+                "steps": ["normalize_total", "log1p", {"pca": {"n_comps": n_comps}}],
+            }
+        )
     assert main(["export", "out", "out/first.h5ad"]) == 0  # beside earlier/1/result.zarr
     result = sd.read("out")
     result.obs["checked"] = True
     sd.save(result)
-    exported = sd.export("out", "second.h5ad") or ad.read_h5ad("second.h5ad")
+    sd.export("out", "second.h5ad")
+    exported = ad.read_h5ad("second.h5ad")
     assert exported.obsm["X_pca"].shape == (300, 4) and exported.obs["checked"].all()
     assert (exported.layers["counts"] != cells.X).nnz == 0
 
@@ -79,7 +86,7 @@ def test_commands_choose_a_feature_type(cells):
     cells.var["feature_types"] = ["Antibody Capture"] * 12 + ["Gene Expression"] * 588
     cells.write_h5ad("both.h5ad")
     assert main(["convert", "both.h5ad", "proteins.h5ad", "--feature-types", "Antibody Capture"]) == 0
-    assert (ad.read_h5ad("proteins.h5ad").X != cells.X[:, :12]).nnz == 0
+    assert (cells.X[:, :12] != ad.read_h5ad("proteins.h5ad").X).nnz == 0
 
 
 def test_info_takes_only_the_option_that_it_uses(cells, capsys):
@@ -120,7 +127,8 @@ def test_the_advice_for_a_file_from_scanpys_tutorial_works(cells, capsys):
 
 
 def test_tpm_that_is_declared_logged_gets_a_way_out(cells, capsys):
-    ad.AnnData(cells.X.multiply(1e6 / cells.X.sum(1)).tocsr()[:, :300]).write_h5ad("tpm.h5ad")
+    per_length = cells.X.toarray() / np.random.default_rng(0).uniform(0.5, 5, cells.n_vars)
+    ad.AnnData(1e6 * per_length[:, :300] / per_length.sum(1, keepdims=True)).write_h5ad("tpm.h5ad")
     assert main(["run", "tpm.h5ad", "--out", "out", "--values", "log"]) == 2
     assert "too large to be logarithms. For TPM or FPKM, use --values normalized." in capsys.readouterr().err
 

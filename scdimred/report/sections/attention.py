@@ -79,7 +79,7 @@ def _findings(run: FinishedRun, quality: Quality, doubts: dict[str, list[str]]) 
         if after is not None and after < POORLY_MIXED:
             yield (
                 f"The batches still lie apart after Harmony: their mixing is {after:.2f} (0 is apart, 1 fully mixed). "
-                "Give harmony_integrate theta: auto."
+                "Set theta: auto in the step harmony_integrate."
             )
     for doubt, names in doubts.items():
         yield f"The cells of cluster{'s' * (len(names) > 1)} {_listed(names)} {DOUBTS[doubt]}."
@@ -101,7 +101,11 @@ def _droplet_checks(run: FinishedRun, quality: Quality) -> Iterator[Check]:
         return
     looked = bool(run.steps_named("call_cells"))
     yield Check(
-        "Empty droplets", looked, "None: the input was filtered." if looked else "The step call_cells looks for them."
+        "Empty droplets",
+        looked,
+        "None were found. The input looks filtered already."
+        if looked
+        else "This needs counts, and the step call_cells.",
     )
     yield Check("Ambient RNA", False, "It is measured in empty droplets, so it needs the unfiltered matrix.")
 
@@ -122,7 +126,7 @@ def _cell_checks(run: FinishedRun, quality: Quality) -> Iterator[Check]:
         )
         yield Check("Damaged cells", False, reason)
     else:
-        yield Check("Damaged cells", False, "The step filter_damaged looks for them, in counts.")
+        yield Check("Damaged cells", False, "This needs counts, and the step filter_damaged.")
     if run.steps_named("doublets", "scrublet") and "predicted_doublet" in run.adata.obs:
         dropped, kept = quality.dropped_by("predicted_doublet"), run.adata.obs["predicted_doublet"].sum()
         yield Check(
@@ -143,7 +147,7 @@ def _sample_checks(run: FinishedRun, quality: Quality) -> Iterator[Check]:
             "Bad samples", True, f"Much worse than the others: {_listed(worse)}." if worse else "None stands out."
         )
     else:
-        yield Check("Bad samples", False, "It takes three samples, and the step filter_damaged, to tell.")
+        yield Check("Bad samples", False, "This needs at least three samples, and the step filter_damaged.")
     if run.metrics["batch_mixing"]:
         yield Check("Batch effects", True, "Corrected with Harmony.")
     elif run.metrics["cluster_mixing"]:

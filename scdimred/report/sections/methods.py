@@ -67,8 +67,8 @@ class _Sentences:
         if not self.dropped["cells"]:
             return ""
         return (
-            f"Cells were told from empty droplets{_within(self.p)} by the knee of the barcode ranks, and below it by a "
-            f"test against the ambient RNA (false discovery rate {self.p['fdr']:g}), which removed "
+            f"Cells were distinguished from empty droplets{_within(self.p)} by the knee of the barcode ranks, and below "
+            f"it by a test against the ambient RNA (false discovery rate {self.p['fdr']:g}), which removed "
             f"{self.dropped['cells']:,} barcodes."
         )
 
@@ -85,8 +85,8 @@ class _Sentences:
         if (record := self._record("filter_damaged")) and record["samples"]["pct_mt_limit"].isna().all():
             return ""
         return (
-            "Cells with both a high mitochondrial share and under half the usual other counts in cells like them were "
-            f"taken for damaged{_within(self.p)} ({self.dropped['cells']:,} removed)."
+            f"Damaged cells were identified{_within(self.p)} as populations with a high mitochondrial share and under "
+            f"half the usual non-mitochondrial counts ({self.dropped['cells']:,} cells removed)."
         )
 
     def doublets(self) -> str:
@@ -170,8 +170,8 @@ class _Sentences:
         if p["resolution"] != "auto":
             return f"{cells} were clustered with the Leiden algorithm at resolution {_listed(p['resolution'])}{count}."
         return (
-            f"{cells} were divided finely with the Leiden algorithm. The parts were joined into a tree, and the splits "
-            f"likely to separate cell types were kept{count}."
+            f"{cells} were over-clustered with the Leiden algorithm. These clusters were merged into a tree, and the "
+            f"splits likely to separate cell types were kept{count}."
         )
 
     def kmeans(self) -> str:

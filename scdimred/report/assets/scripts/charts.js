@@ -22,6 +22,7 @@ function logTicks(low, high, count) {
 function tickLabel(axis, value) {
   if (axis.categories) return axis.categories[value];
   if (axis.percent) return `${rounded(100 * value)}%`;
+  if (value > 0 && value < 1e-4) return Number(value.toPrecision(4)).toExponential();
   return value.toLocaleString("en", { notation: value >= 1e4 ? "compact" : "standard", maximumSignificantDigits: 4 });
 }
 

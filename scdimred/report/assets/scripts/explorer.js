@@ -130,7 +130,7 @@ class Explorer {
     byId("tree").style.setProperty("--rows", splits ? rows.length : 0);
     byId("hint").textContent = [
       groups.length ? `Click a name${splits ? " or a fork" : ""} to pick out its cells.` : "",
-      splits ? "The further left a fork, the likelier that its sides are different types. Labels play no part." : "",
+      splits ? "The further left a fork is, the more likely its two sides are different cell types. The tree uses no labels." : "",
       this.scale && groups.length ? `The bars compare the groups' means of ${this.scale.name.replace(", group mean", "")}.` : "",
     ].join(" ");
   }
