@@ -109,7 +109,9 @@ def _parser() -> argparse.ArgumentParser:
     command(_info, {"orientation": _READING["orientation"]}).add_argument(
         "source", nargs="+", metavar="DATA", help=_DATA
     )
-    command(_verify, _RESOURCES).add_argument("store", metavar="STORE.zarr", help="the store to check")
+    command(_verify, _RESOURCES).add_argument(
+        "store", metavar="STORE.zarr", help="the store to check, or a run's output folder"
+    )
     command(_schema)
     return parser
 
@@ -230,10 +232,12 @@ def _info(arguments: argparse.Namespace) -> int:
 
 def _verify(arguments: argparse.Namespace) -> int:
     """Check that no part of a zarr store is missing or damaged."""
+    from .io.discover.folders import result_in
+    from .io.storage.locations import is_url
     from .io.verification import verify
 
     with settings.override(**_given(arguments, _RESOURCES)):
-        print(verify(arguments.store))
+        print(verify(arguments.store if is_url(arguments.store) else result_in(Path(arguments.store))))
     return 0
 
 

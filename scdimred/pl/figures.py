@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Collection, Sequence
+from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
 import matplotlib as mpl
@@ -47,6 +48,8 @@ def finish(result: Drawn, figure: Any, show: bool | None, save: Save, given_ax: 
         for text in foreign:
             text.set_fontfamily([*text.get_fontfamily(), *installed])
     if save:
+        if isinstance(save, str | os.PathLike):  # matplotlib also takes an open file
+            Path(save).parent.mkdir(parents=True, exist_ok=True)
         with mpl.rc_context(EDITABLE_TEXT):
             figure.savefig(save, dpi=300, bbox_inches="tight")
     if show is None:

@@ -29,14 +29,10 @@ def logged(adata):
 
 def test_an_output_folder_stands_for_its_result_whatever_else_it_holds(cells):
     for n_comps in (3, 4):
-        sd.run(
-            {
-                "input": "cells.h5ad",
-                "output": "out",
-                "steps": ["normalize_total", "log1p", {"pca": {"n_comps": n_comps}}],
-            }
-        )
+        steps = ["normalize_total", "log1p", {"pca": {"n_comps": n_comps}}]
+        sd.run({"input": "cells.h5ad", "output": "out", "steps": steps})
     assert main(["export", "out", "out/first.h5ad"]) == 0  # beside earlier/1/result.zarr
+    assert main(["verify", "out"]) == 0
     result = sd.read("out")
     result.obs["checked"] = True
     sd.save(result)
@@ -139,8 +135,15 @@ def test_a_name_in_the_wrong_place_is_sent_to_the_right_one(cells, capsys):
             getattr(module, name)
     with pytest.raises(AttributeError, match=r"sd\.read opens every format"):
         sd.read_h5ad("cells.h5ad")
+    with pytest.raises(sd.InputError, match="is data, not a config"):
+        sd.run("cells.h5ad")
     cells.obsm["X_umap"] = np.zeros((cells.n_obs, 2))
     with pytest.raises(sd.InputError, match=r"no gene or column 'celltype'\. Did you mean 'cell_type'"):
         sd.pl.umap(cells, color="celltype")
     assert main(["run", "cells.h5ad", "--out", "out", "--set", "resolution=0.5"]) == 2
     assert "Name the step too: leiden.resolution" in capsys.readouterr().err
+
+
+def test_a_figure_is_saved_into_a_new_folder(cells, tmp_path):
+    sd.pl.composition(cells, "donor", "cell_type", save="figures/make_up.png")
+    assert (tmp_path / "figures/make_up.png").read_bytes().startswith(b"\x89PNG")

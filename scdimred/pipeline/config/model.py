@@ -12,6 +12,7 @@ from typing import Any
 
 from ...errors import InputError
 from ...files.reading import read
+from ...io.discover.folders import HDF5_SUFFIXES, suffix_of
 from ...metrics.labels import IGNORED
 from .compute import Compute
 from .defaults import condition_steps, default_steps
@@ -71,6 +72,9 @@ def load_config(
         given, base = source, Path.cwd()
     else:
         path = Path(source).expanduser().absolute()
+        if suffix_of(path) in (*HDF5_SUFFIXES, ".zarr", ".csv", ".tsv", ".mtx"):
+            config = {"input": str(source), "output": "results"}
+            raise InputError(f"{source} is data, not a config. To run the default steps on it, give {config}.")
         given, base = read_yaml(path), paths_from or path.parent
     keys = [*general_keys(), *reading_keys(), *SECTIONS]
     given = match_keys(given, keys, "the config")

@@ -67,8 +67,8 @@ class _Sentences:
         if not self.dropped["cells"]:
             return ""
         return (
-            f"Cells were distinguished from empty droplets{_within(self.p)} by the knee of the barcode ranks, and below "
-            f"it by a test against the ambient RNA (false discovery rate {self.p['fdr']:g}), which removed "
+            f"Cells were distinguished from empty droplets{_within(self.p)} by the knee of the barcode ranks, and "
+            f"below it by a test against the ambient RNA (false discovery rate {self.p['fdr']:g}), which removed "
             f"{self.dropped['cells']:,} barcodes."
         )
 
