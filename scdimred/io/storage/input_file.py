@@ -47,6 +47,7 @@ class InputFile:
     @contextmanager
     def open(self) -> Iterator[ReadInto]:
         """Yield `read_into(offset, out)`, which fills `out` without the GIL. Reading in order prefetches the next."""
+        stop = asked = sys.maxsize  # the ends of the last read, and of what has been prefetched
 
         def read_into(offset: int, out: np.ndarray) -> None:
             nonlocal stop, asked
@@ -64,7 +65,6 @@ class InputFile:
                 rest, offset = rest[count:], offset + count
 
         self.check_unchanged()
-        stop = asked = sys.maxsize  # the ends of the last read, and of what has been prefetched
         with self.path.open("rb", buffering=0) as file:
             yield read_into
 
