@@ -10,7 +10,7 @@ from importlib import import_module
 from math import inf
 from numbers import Integral, Real
 from types import ModuleType
-from typing import Any
+from typing import Any, NoReturn
 
 _SETTINGS = ("memory", "scratch")
 
@@ -32,12 +32,16 @@ def called_with(*, flags: Collection[str] = (), config: bool = False) -> Iterato
         _caller.reset(token)
 
 
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
 def option(name: str, value: object = None) -> str:
     """Spell a setting, `overwrite` or an argument of `sd.read` as the reader would type it."""
     flags, config = _caller.get()
     text = "..." if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     if name in flags:
-        return f"--{name}" if value is None or value is True else f"--{name} {shlex.quote(text)}"
+        return flag(name) if value is None or value is True else f"{flag(name)} {shlex.quote(text)}"
     if config and name != "input":  # a config's `input` is its data, not the input of a result
         key = f"compute.{name}" if name in _SETTINGS else name
         return f"--set {shlex.quote(f'{key}={text}')}" if flags else f"`{key}: {text}` in the config"
@@ -66,6 +70,16 @@ def suggest(name: object, known: Iterable[object]) -> str:
         return f"Did you mean {names[nearest[0]]!r}?"
     listed = ", ".join(map(repr, list(names.values())[:12])) + (", …" if len(names) > 12 else "")
     return f"Choose from {listed}." if names else "There are none."
+
+
+def not_offered(module: str, name: str) -> NoReturn:
+    """Raise the error for a name that one of the modules named after scanpy's does not have."""
+    message, theirs = f"module {module!r} has no attribute {name!r}", module.replace("scdimred", "sc")
+    if module == "scdimred" and name.startswith("read_"):
+        message += ". sd.read opens every format"
+    elif module != "scdimred" and not name.startswith("_"):
+        message += f". If scanpy has it, call {theirs}.{name} on the same AnnData"
+    raise AttributeError(message)
 
 
 def check_choice(argument: str, value: object, choices: Collection[object]) -> None:
