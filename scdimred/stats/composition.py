@@ -65,7 +65,7 @@ class Composition:
 
     def measure(self, block: Block, out: Sequence[np.ndarray]) -> None:
         for members, sums in zip(self.gene_sets, out, strict=False):
-            low, high = np.uint32([members.argmax(), len(members) - 1 - members[::-1].argmax()])
+            low, high = np.uint32(members.argmax()), np.uint32(len(members) - 1 - members[::-1].argmax())
             _sum_members(*block, members.astype(np.uint8), low, high, sums)
         for top, sums in zip(self.tops, out[len(self.gene_sets) :], strict=True):
             _sum_largest(block.indptr, block.data, int(top), sums)

@@ -18,6 +18,18 @@ from ..metrics.labels import encode_labels
 from ..stats.grouped import crossed
 from ..stats.moments import Groups
 
+CLEAR_SCORE = 0.5  # from which a cluster plainly expresses a list of markers
+
+
+def _warn_of_mixtures(scores: pd.DataFrame, least: float) -> None:
+    """Warn of the clusters that express several lists of markers, since one name may not suit all their cells."""
+    clear = {cluster: own[own >= least].sort_values(ascending=False) for cluster, own in scores.iterrows()}
+    if mixed := [f"{cluster} ({' and '.join(own.index)})" for cluster, own in clear.items() if len(own) > 1]:
+        log.warning(
+            f"These clusters express the markers of more than one type, and take the first name: {', '.join(mixed)}. "
+            "They may hold several types. Check a dot plot, or name finer clusters."
+        )
+
 
 def _gene_sets(var: pd.DataFrame, markers: Mapping[str, Sequence[str]]) -> dict[str, np.ndarray]:
     """Find the genes of each list. Those of a type that the sample lacks are often filtered out, which is no error."""
@@ -91,6 +103,7 @@ def name_clusters(
         result["scores"] = scores = pd.DataFrame(scores, clusters, pd.Index(map(str, gene_sets), dtype=object))
         table["score"] = scores.max(axis=1)
         table.loc[table["score"] >= min_score, "name"] = scores.idxmax(axis=1)
+        _warn_of_mixtures(scores.drop(index=list(map(str, names or {}))), max(min_score, CLEAR_SCORE))
     for cluster, name in (names or {}).items():
         table.loc[str(cluster), "name"] = str(name)
     numbers, distinct = pd.factorize(table["name"])

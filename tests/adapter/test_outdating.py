@@ -99,6 +99,12 @@ def test_markers_follow_anndatas_renaming(result):
     assert top_markers(result, 1)["group"].str.startswith("type").all()
 
 
+def test_markers_follow_a_renaming_of_the_column_alone(result):
+    before, clusters = top_markers(result, 1), result.obs["leiden"].cat.rename_categories(lambda name: f"type {name}")
+    result.obs["leiden"] = clusters.cat.reorder_categories(clusters.cat.categories[::-1])
+    pd.testing.assert_frame_equal(top_markers(result, 1), before.assign(group="type " + before["group"]))
+
+
 def test_outdated_names_are_never_overwritten(result):
     for resolution in (0.1, 2):
         sd.tl.leiden(result, resolution)

@@ -1,6 +1,7 @@
 """What a new user does next, after a recipe: reruns, exports, subclusters and typing errors."""
 
 import json
+import re
 import shutil
 
 import anndata as ad
@@ -68,6 +69,15 @@ def test_a_type_whose_markers_are_all_missing_does_not_stop_the_naming(cells, ca
         sd.tl.name_clusters(cells, "cell_type", markers={"T cell": ["Cd3d"], "B cell": ["Ms4a1"]})
     with pytest.raises(sd.InputError, match="which cluster gets each name"):
         sd.tl.name_clusters(cells, "cell_type", names=["T", "M", "B", "NK"])
+
+
+def test_a_cluster_of_two_types_is_named_with_a_warning(cells, caplog):
+    markers = {"T cell": ["CD3D", "CD3E"], "B cell": ["MS4A1", "CD79A"], "NK cell": ["GNLY", "NKG7"]}
+    sd.tl.name_clusters(logged(cells), "cell_type", markers=markers)
+    assert not caplog.text
+    cells.obs["joined"] = cells.obs["cell_type"].astype(str).replace({"T cell": "both", "NK cell": "both"})
+    sd.tl.name_clusters(cells, "joined", markers=markers)
+    assert re.search(r"more than one type.*: both \((T cell and NK|NK cell and T) cell\)\.", caplog.text)
 
 
 def test_a_job_is_given_every_option_of_its_submission():

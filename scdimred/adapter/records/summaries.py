@@ -13,7 +13,7 @@ from ...metrics.labels import IGNORED, IgnoreLabels, contingency, encode_labels
 from ..annotations import column_of
 from ..genes import gene_symbols
 from ..steps.declaration import Key, hint_for
-from ..steps.outdating import OUTDATED, is_current
+from ..steps.outdating import OUTDATED, is_current, present_names
 from .ambient import LIKELY_AMBIENT
 
 
@@ -64,9 +64,11 @@ def stored_confusion(record: Mapping[str, Any]) -> pd.DataFrame | None:
 def top_markers(adata: AnnData, count: int) -> pd.DataFrame:
     """Return the top `count` markers of every group, one gene per row."""
     record, frames = stored(adata, "rank_genes_groups"), []
+    renamed = present_names(adata, "rank_genes_groups")
     for number, group in enumerate(groups := record["names"].dtype.names):
         fields = ("names", "scores", "logfoldchanges", "pvals", "pvals_adj")
-        frame = pd.DataFrame({"group": group, **{field: record[field][group][:count] for field in fields}})
+        frame = pd.DataFrame({field: record[field][group][:count] for field in fields})
+        frame.insert(0, "group", renamed.get(group, group))
         for shares in ("pts", "pts_rest", "ambient_share"):
             if shares in record and record[shares].index.is_unique:
                 # AnnData.rename_categories renames the groups everywhere but in these tables.

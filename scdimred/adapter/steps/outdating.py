@@ -70,6 +70,16 @@ def _names_fit(record: Mapping[str, Any], names: list[str]) -> bool:
     return not (were_all and all(map(str.isdecimal, names)) and groups != set(names))
 
 
+def _then_and_now(
+    adata: AnnData, recorded: Mapping[str, Any], codes: np.ndarray, names: list[str]
+) -> set[tuple[str | None, str | None]]:
+    """Return the recorded and the present label of each recorded cell that is still there."""
+    rows = find_witnesses(cell_ids(adata.obs), recorded["cells"])
+    old_names, new_names = [*recorded["names"], None], [*names, None]  # the code of a missing label is −1
+    pairs = zip(np.array(recorded["codes"])[rows >= 0], codes[rows[rows >= 0]], strict=True)
+    return {(old_names[old], new_names[new]) for old, new in pairs}
+
+
 def is_current(adata: AnnData, key: str) -> bool:
     """Whether the groups that `uns[key]` describes are unchanged. Renaming them does not count as a change."""
     recorded = _subject_record(adata.uns[key])
@@ -81,16 +91,24 @@ def is_current(adata: AnnData, key: str) -> bool:
     codes, names, sizes = _labels(adata, column)
     if "cells" not in recorded:
         return _names_fit(adata.uns[key], names)
-    rows = find_witnesses(cell_ids(adata.obs), recorded["cells"])
     same_sizes = sorted(filter(None, sizes)) == sorted(filter(None, recorded["sizes"]))
     if adata.n_obs >= recorded["cells"]["length"] and not same_sizes:
         return False
-    pairs = set(zip(np.array(recorded["codes"])[rows >= 0].tolist(), codes[rows[rows >= 0]].tolist(), strict=True))
-    old_names, new_names = [*recorded["names"], None], [*names, None]  # the code of a missing label is −1
+    pairs = _then_and_now(adata, recorded, codes, names)
     one_to_one = len(pairs) == len({old for old, _ in pairs}) == len({new for _, new in pairs})
-    known = set(old_names)
-    reused = any(new_names[new] in known and new_names[new] != old_names[old] for old, new in pairs)
+    known = {*recorded["names"], None}
+    reused = any(new in known and new != old for old, new in pairs)
     return bool(pairs) and one_to_one and not reused
+
+
+def present_names(adata: AnnData, key: str) -> dict[str, str]:
+    """Return what the groups of the current result `uns[key]` are now called, as far as its record shows."""
+    recorded = _subject_record(adata.uns[key])
+    if "cells" not in recorded or (column := recorded["subject"][1]) not in adata.obs:
+        return {}
+    codes, names, sizes = _labels(adata, column)
+    by_place = dict(zip(recorded["names"], names, strict=True)) if sizes == recorded["sizes"] else {}  # for rare groups
+    return by_place | {old: new for old, new in _then_and_now(adata, recorded, codes, names) if old and new}
 
 
 def _differs(old: Any, new: Any) -> bool:
