@@ -12,6 +12,7 @@ import json
 import logging
 import os
 import re
+import resource
 import signal
 import sys
 import tempfile
@@ -32,6 +33,8 @@ from numba.core.event import install_recorder
 import scdimred as sd
 from scdimred.adapter.steps.declaration import public_steps
 from scdimred.engine.settings import parse_memory
+from scdimred.pipeline.config.model import load_config
+from scdimred.pipeline.plan import plan, plan_summary
 
 STEPS = {name.partition(".")[2]: function for name, function in public_steps().items()}
 GENES = [f"G{number}" for number in range(20, 40)]
@@ -160,17 +163,19 @@ def write_input(trial, folder):
         sd.write(reference, folder / "reference.zarr")
 
 
+def print_plan(config):
+    print(plan_summary(plan(load_config(config))), flush=True)
+
+
 def calls(trial, folder):
     """Yield the name of each call that the trial makes, and the call."""
     source, arguments = folder / "input.h5ad", trial.arguments
     if trial.job == "convert":
         yield "convert", partial(sd.convert, source, folder / f"copy{arguments['suffix']}", overwrite=True)
-    elif trial.job == "run":
-        config = {"input": str(source), "output": tempfile.mkdtemp(dir=folder), "labels": "label"}
-        yield (
-            "run",
-            partial(sd.run, config | arguments | {"compute": {"memory": trial.memory, "workers": trial.workers}}),
-        )
+    elif trial.job in ("run", "plan"):
+        config = {"input": str(source), "output": tempfile.mkdtemp(dir=folder), "labels": "label", **arguments}
+        config["compute"] = {"memory": trial.memory, "workers": trial.workers}
+        yield trial.job, partial(sd.run, config) if trial.job == "run" else partial(print_plan, config)
     else:
         opened = []
         yield "read", lambda: opened.append(sd.read(source))
@@ -195,7 +200,8 @@ def in_a_fork(function, folder, seconds):
     """Return what the function returns, with the `peak` bytes and CPU `seconds` that the kernel saw."""
     (answer := folder / "answer.json").write_text("{}")
     if not (child := os.fork()):
-        signal.alarm(seconds)
+        if seconds:  # of CPU time, so that a busy machine changes no verdict
+            resource.setrlimit(resource.RLIMIT_CPU, (seconds, seconds + 10))
         try:
             found = function() or {}
         except BaseException:
@@ -203,13 +209,13 @@ def in_a_fork(function, folder, seconds):
         answer.write_text(json.dumps(found | {"shared": psutil.Process().memory_info().shared}))
         os._exit(0)
     while not (ended := os.wait4(child, os.WNOHANG))[0]:
-        if psutil.Process(child).memory_info().rss > MOST_MEMORY:
+        if seconds and psutil.Process(child).memory_info().rss > MOST_MEMORY:
             os.kill(child, signal.SIGKILL)
         time.sleep(0.02)
     _, status, usage = ended
     found = json.loads(answer.read_text())
     if status:
-        found["timed out" if os.WTERMSIG(status) == signal.SIGALRM else "crashed"] = f"status {status}"
+        found["timed out" if os.WTERMSIG(status) == signal.SIGXCPU else "crashed"] = f"status {status}"
     # A fork maps the libraries' pages only as it touches them, where a fresh process has all that importing touched.
     unmapped = max(psutil.Process().memory_info().shared - found.pop("shared", np.inf), 0)
     return found | {"peak": 1024 * usage.ru_maxrss + unmapped, "seconds": usage.ru_utime + usage.ru_stime}
@@ -237,32 +243,39 @@ def run_trial(trial, seconds):
     return faults[0] if faults else unfinished if found.keys() & {"timed out", "refused"} else finished, attempts
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--trials", nargs="+", default=["0:200"], help="numbers, or ranges such as 0:200")
-    parser.add_argument("--steps", nargs="+", choices=JOBS, default=list(JOBS), metavar="NAME")
-    parser.add_argument("--set", nargs="+", default=[], metavar="FIELD=JSON", help="fix these in place of drawing them")
-    parser.add_argument("--seconds", type=int, default=120, help="after which an attempt is ended")
-    options, verdicts = parser.parse_args(), Counter()
-    assert JOBS.keys() >= STEPS.keys(), f"No trial for {STEPS.keys() - JOBS.keys()}"
-    fixed = {key: json.loads(value) for key, value in (each.split("=", 1) for each in options.set)}
-    fixed = {key: int(value) if isinstance(value, float) else value for key, value in fixed.items()}
-    ranges = [list(map(int, each.split(":"))) for each in options.trials]
+def run_all(trials, seconds):
+    """Print the verdict on each of the trials, which come with their names. Return the count of each verdict."""
     logging.getLogger("scdimred").setLevel(logging.ERROR)
     sd.pp.normalize_total(ad.AnnData(sp.eye(3, format="csr", dtype=np.float32)))  # starts numba, as any step does
-    for number in (number for each in ranges for number in (range(*each) if len(each) > 1 else each)):
-        trial = replace(draw(number, options.steps), **fixed)
-        verdict, attempts = run_trial(trial, options.seconds)
+    verdicts = Counter()
+    for name, trial in trials:
+        verdict, attempts = run_trial(trial, seconds)
         verdicts[verdict] += 1
         peaks = ", ".join(f"{each['peak'] / 1e6:.0f} of {each['memory'] / 1e6:.0f} MB" for each in attempts)
         shape = " ".join(f"{key}={value}" for key, value in list(asdict(trial).items())[2:8])
-        seconds = sum(each["seconds"] for each in attempts)
-        print(f"{number} {verdict}: {trial.job} {str(trial.arguments)[:70]} {shape}: {peaks}, {seconds:.1f} CPU s")
+        spent = sum(each["seconds"] for each in attempts)
+        print(f"{name} {verdict}: {trial.job} {str(trial.arguments)[:70]} {shape}: {peaks}, {spent:.1f} CPU s")
         for each in attempts:
             if note := each.get("message") or each.get("crashed"):
                 print(f"    {note}")
         sys.stdout.flush()
     print(dict(verdicts))
+    return verdicts
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--trials", nargs="+", default=["0:200"], help="numbers, or ranges such as 0:200")
+    parser.add_argument("--steps", nargs="+", choices=JOBS, default=list(JOBS), metavar="NAME")
+    parser.add_argument("--set", nargs="+", default=[], metavar="FIELD=JSON", help="fix these in place of drawing them")
+    parser.add_argument("--seconds", type=int, default=120, help="of CPU time, after which an attempt is ended")
+    options = parser.parse_args()
+    assert JOBS.keys() >= STEPS.keys(), f"No trial for {STEPS.keys() - JOBS.keys()}"
+    fixed = {key: json.loads(value) for key, value in (each.split("=", 1) for each in options.set)}
+    fixed = {key: int(value) if isinstance(value, float) else value for key, value in fixed.items()}
+    ranges = [list(map(int, each.split(":"))) for each in options.trials]
+    numbers = [number for each in ranges for number in (range(*each) if len(each) > 1 else each)]
+    verdicts = run_all([(number, replace(draw(number, options.steps), **fixed)) for number in numbers], options.seconds)
     sys.exit(any(verdict.isupper() for verdict in verdicts))
 
 
