@@ -17,7 +17,7 @@ from ..stats.moments import Groups
 from .batches import balanced_sample, parts_own_type
 from .borders import border_weights, redraw_borders
 from .leiden import leiden_each
-from .likeness import WEIGHTS, Features, chance_of_one_type, embedding_features, marker_features
+from .likeness import WEIGHTS, Features, chance_of_one_type, embedding_features, marker_features, tile_bytes
 from .partitioned_levels import label_strengths
 from .profiles import GeneProfiles, GeneTest, Profiles, embedding_profiles, gap_evidence
 from .sizes import renumber_by_size
@@ -27,7 +27,7 @@ RESOLUTIONS = 2.0, 10.0  # bounds on √n / 100, with which pieces grow in both 
 MOST_PIECES = 1024  # only the largest are merged; the rest are fragments of a disconnected graph, and stay roots
 MOST_DETECTED = 0.98  # if a larger share of the values is non-zero, genes are not treated as on or off
 PLAIN_EVIDENCE = 3.0  # groups with more evidence are split at the fine level, however alike their markers
-BYTES_PER_PROFILE_VALUE = 128
+BYTES_PER_GENE, BYTES_PER_PAIR = 200, 64  # for the profiles of one split; for the features of a pair of pieces
 OVERALL_SCORE = 1.25  # threshold for the root mean square of all genes' scores, which is up to 1 for noise
 N_MARKERS = 5
 
@@ -62,7 +62,7 @@ class Pieces:
         joinable, groups = _largest(graph, labels)
         width = expression.shape[1] if expression else 0
         budget.require(
-            groups.count * (BYTES_PER_PROFILE_VALUE * width + 48 * embedding.shape[1] ** 2),
+            comparing_bytes(groups.count, width, embedding.shape[1]),
             f"Comparing {groups.count} clusters in {width:,} genes and {embedding.shape[1]} dimensions",
         )
         moved = redraw_borders(graph, embedding, groups)
@@ -77,7 +77,7 @@ class Pieces:
     @property
     def rule(self) -> str:
         """The kind of features that pieces are compared by: a key of `WEIGHTS`."""
-        return "markers" if self.genes and self.genes.detected.mean() < MOST_DETECTED else "embedding"
+        return "markers" if self.genes and self.genes.share_detected < MOST_DETECTED else "embedding"
 
     @cached_property
     def likeness(self) -> np.ndarray:
@@ -89,6 +89,11 @@ class Pieces:
             return marker_features(self.genes)
         between, strengths = border_weights(self.graph, _among(self.joinable, self.labels))
         return embedding_features(self.places, between, strengths + 1e-12)
+
+
+def comparing_bytes(n_pieces: int, n_genes: int, n_dims: int) -> int:
+    """Return the memory that joining pieces takes, beside the tables of pieces × genes, which can go to scratch."""
+    return n_pieces * (48 * n_dims**2 + BYTES_PER_PAIR * n_pieces) + BYTES_PER_GENE * n_genes + tile_bytes(n_genes)
 
 
 def _largest(graph: Adjacency, labels: np.ndarray) -> tuple[np.ndarray, Groups]:
@@ -124,12 +129,12 @@ def join_pieces(pieces: Pieces, leaf_sizes: np.ndarray) -> Splits:
 
     evidence, markers = np.zeros(len(children)), [(np.empty(0, int), np.empty(0, int))] * len(children)
     if pieces.genes:
-        test = GeneTest(pieces.genes.groups.joined(children), pieces.genes.count_size, sizes.sum())
-        for split, pair in enumerate(children):
-            scores = test.scores(pair[0], pair[1:])[0]
+        test = GeneTest(pieces.genes)
+        for split, sides in enumerate(map(test.prepared, pieces.genes.pairs(children))):
+            scores = test.scores(sides[:1], sides[1:])[0]
             overall = np.sqrt(np.square(scores).mean()) / OVERALL_SCORE  # in a small panel no gene need stand out
-            evidence[split] = max(test.evidence(pair[0], pair[1:])[0], overall)
-            markers[split] = _markers(scores, test.means[pair])
+            evidence[split] = max(test.evidence(sides[:1], sides[1:])[0], overall)
+            markers[split] = _markers(scores, sides.means)
     if pieces.rule == "embedding":
         evidence = gap_evidence(pieces.places.joined(children), children)
 

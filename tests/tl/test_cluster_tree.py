@@ -1,6 +1,7 @@
 """The tree of `resolution="auto"`: its levels, cuts, genes and picture."""
 
 import json
+import tracemalloc
 from itertools import pairwise
 
 import anndata as ad
@@ -15,8 +16,10 @@ from scipy.spatial.distance import pdist, squareform
 from support.cell_types import typed_cells
 
 import scdimred as sd
+from scdimred.clustering import auto, likeness
 from scdimred.clustering.profiles import Profiles
 from scdimred.clustering.tree import Tree, average_linkage
+from scdimred.engine import budget
 
 
 @pytest.fixture(scope="module")
@@ -195,3 +198,24 @@ def test_joined_profiles_are_those_of_the_joined_cells(spread):
     joined = profiles.joined(np.array([[0, 2], [1, 3]]))
     np.testing.assert_allclose(joined.means[-1], points.mean(axis=0))
     np.testing.assert_allclose(joined.spreads[-1], spread(points))
+
+
+def test_tables_of_pieces_and_genes_that_exceed_the_budget_give_the_same_tree(adata, monkeypatch):
+    monkeypatch.setattr(auto, "RESOLUTIONS", (5, 5))
+    rare = sp.random_array((adata.n_obs, 30_000), density=0.002, dtype=np.float32, random_state=0)
+    wide = ad.AnnData(sp.hstack([adata.X, rare], "csr"), obsm=adata.obsm, obsp=adata.obsp, uns=adata.uns)
+    sd.tl.leiden(wide, "auto", key_added="ample")
+    with sd.settings.override(memory=budget.RUNTIME + (room := 50 * 10**6)):
+        tracemalloc.start()
+        sd.tl.leiden(wide, "auto", key_added="tight")
+        _, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+    tables = (24 + 16) * wide.obs["tight_leaf"].nunique() * wide.n_vars  # the profiles, and their copies in float32
+    assert peak < room < tables
+    np.testing.assert_equal(wide.uns["tight"]["tree"], wide.uns["ample"]["tree"])
+
+
+def test_pieces_compared_in_tiles_are_as_alike_as_when_compared_at_once(adata, monkeypatch):
+    monkeypatch.setattr(likeness, "TILE_VALUES", 2 * adata.n_vars)
+    sd.tl.leiden(adata, "auto", key_added="tiled")
+    pd.testing.assert_frame_equal(*(pd.DataFrame(adata.uns[key]["tree"]) for key in ("tiled", "leiden")), rtol=1e-12)
