@@ -15,7 +15,7 @@ from ..adapter.values.matrices import element_of, embedding_of
 from ..adapter.values.notes import Element
 from ..engine import budget
 from ..engine.progress import log
-from ..errors import InputError
+from ..errors import InputError, counted
 from ..matrix.matrix import Matrix
 from ..matrix.source import array_source
 from ..metrics.labels import encode_labels
@@ -31,7 +31,7 @@ def _groups(adata: AnnData, by: list[str], mask: np.ndarray | str | None) -> tup
     encoded = [encode_labels(column_of(adata.obs, key), ignore_labels=None) for key in by]
     columns = [Groups(codes, len(names)) for codes, names in encoded]
     if missing := int(np.logical_or.reduce([column.codes < 0 for column in columns]).sum()):
-        log.info(f"{missing} cells have no value in {' or '.join(map(repr, by))}, and are left out.")
+        log.info(f"Left out {counted(missing, 'cell')} with no value in {' or '.join(map(repr, by))}.")
     if mask is not None:
         mask = np.asarray(column_of(adata.obs, mask) if isinstance(mask, str) else mask)
         if mask.dtype != bool or mask.shape != (adata.n_obs,):
@@ -109,7 +109,9 @@ def aggregate(
     obsm: str | None = None,
     values: str | None = None,
 ) -> AnnData:
-    """Summarise every gene over groups of cells. Sums are of counts, whatever has been done to X since.
+    """Sum or average every gene over groups of cells, as for pseudobulk.
+
+    By default, sums are of the counts, even after X was normalised.
 
     Parameters
     ----------
@@ -120,16 +122,18 @@ def aggregate(
     mask
         The cells to use: a mask, or a column of `obs`.
     dof
-        Variances divide by the number of cells less this.
+        Variances divide by the number of cells minus this.
     layer, obsm
         Summarise this layer or embedding, as it is, instead of X.
     values
-        Apply every function to the "counts", to the "log" values from before `pp.scale`, or to the "current" X.
-        By default sums are of the counts and the rest of the current X.
+        Apply every function to the "counts", to the "log" values from before `pp.scale`, or to the "current" X. By
+        default "sum" uses the counts, and the other functions the current X.
 
     Returns
     -------
-    Groups × genes, with a layer for each function, and in `obs` the `by` columns and `n_obs_aggregated`.
+    AnnData
+        Groups × genes, with a layer for each function. `obs` has the `by` columns, and the number of cells in
+        `n_obs_aggregated`.
     """
     by, funcs = ([each] if isinstance(each, str) else list(dict.fromkeys(each)) for each in (by, func))
     if not by or not funcs or dof < 0:

@@ -4,23 +4,26 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from ..errors import called_with
+
 if TYPE_CHECKING:
     import pandas as pd
     from anndata import AnnData
 
 
 def run(config: str | os.PathLike[str] | Mapping[str, Any]) -> "AnnData | pd.DataFrame":
-    """Run a config, as `scdimred run` does. Called again, it continues, or redoes only what has changed.
+    """Run a config, as `scdimred run` does. A second call continues a stopped run, or redoes only what has changed.
 
     Parameters
     ----------
     config
-        A YAML file, whose paths start from its own folder, or a mapping with the same keys.
+        A YAML file, or a dict with the same keys. Relative paths in a file start from its own folder.
 
     Returns
     -------
-    The result, which is also saved in the output folder. For a sweep, the table of scores, whose `error` column
-    tells of any run that failed.
+    AnnData or DataFrame
+        The result, which is also saved in the output folder. For a sweep, the table of scores, whose `error` column
+        says why a run failed.
 
     Examples
     --------
@@ -33,10 +36,11 @@ def run(config: str | os.PathLike[str] | Mapping[str, Any]) -> "AnnData | pd.Dat
     from .runs.runner import run_single
     from .sweep import run_sweep
 
-    loaded = load_config(config)
-    if loaded.sweep:
-        return run_sweep(loaded)
-    _, result = run_single(loaded)
+    with called_with(config=True):
+        loaded = load_config(config)
+        if loaded.sweep:
+            return run_sweep(loaded)
+        _, result = run_single(loaded)
     if result is None:
         return read(loaded.output / RESULT)
     if stored := result_at(loaded.output / RESULT):

@@ -22,7 +22,7 @@ from ..differential.pseudobulk import Pseudobulks, pseudobulks
 from ..differential.quasi_likelihood import Effects
 from ..engine import budget
 from ..engine.progress import log
-from ..errors import InputError, check_numbers
+from ..errors import InputError, check_numbers, counted
 from ..markers.cell_tests import benjamini_hochberg
 from ..stats.grouped import cross_table
 from ..stats.moments import Groups
@@ -72,11 +72,11 @@ class _Results:
             skipped[row["condition"], row["skipped"]].append(row["group"])
         clauses = [f"{name!r} in {', '.join(groups)}, as {reason}" for (name, reason), groups in skipped.items()]
         if not self.tables:
-            raise InputError(f"Nothing can be tested: not {'; nor '.join(clauses[:5])}. {remedy}")
+            raise InputError(f"Nothing can be tested. Skipped: {'; '.join(clauses[:5])}. {remedy}")
         if clauses:
-            log.warning(f"Not tested by {key}: {'; '.join(clauses)}.")
+            log.warning(f"{key} skipped some comparisons: {'; '.join(clauses)}.")
         reference = self.summary[0]["reference"]
-        log.info(f"The fold changes of {key} are over {params['condition']} = {reference!r}.")
+        log.info(f"The fold changes of {key} are relative to {params['condition']} = {reference!r}.")
         params = {name: value for name, value in params.items() if value is not None} | {"reference": reference}
         table = pd.concat(self.tables, ignore_index=True)
         table = with_symbols(table, adata.var, "gene") if "gene" in table else table
@@ -93,7 +93,7 @@ def _measured_everywhere(var: pd.DataFrame) -> np.ndarray:
     """Mask the genes that every joined sample measured. The zeros of the others would pass for a change."""
     measured = np.asarray(var.get("n_samples_measured", np.zeros(len(var))))
     if not (everywhere := measured == measured.max(initial=0)).all():
-        log.warning(f"{(~everywhere).sum():,} genes were not measured in every sample, and are not tested.")
+        log.warning(f"The test leaves out {counted((~everywhere).sum(), 'gene')} that some samples did not measure.")
     return everywhere
 
 
@@ -128,11 +128,13 @@ def differential_expression(
     layer: str | None = None,
     key_added: str | None = None,
 ) -> pd.DataFrame:
-    """Test which genes differ between conditions within each group of cells, on the summed counts of each donor.
+    """Test which genes differ between conditions in each cluster, with donors as the replicates (pseudobulk).
 
-    The test is a negative binomial quasi-likelihood test. Donors who have both conditions are compared with themselves.
+    Counts are summed by donor and condition, and given a negative binomial quasi-likelihood test. A donor who is in
+    both conditions is treated as a pair.
+
     In `uns["differential_expression"]`, `summary` gives the donors behind each comparison, or the reason it was
-    skipped, and `top` its first ten genes at a false discovery rate of 5%.
+    skipped. `top` gives its first ten genes at a false discovery rate of 5%.
 
     Parameters
     ----------
@@ -143,21 +145,23 @@ def differential_expression(
     groupby
         The column of clusters or cell types. By default all cells are one group, named "all".
     covariates
-        Columns to adjust for, such as sex, age or a batch. Numeric columns are taken as numbers, all others as names.
+        Columns to adjust for, such as sex, age or a batch. Numeric columns are continuous, and all others categorical.
     reference
         The condition to compare with. Default: the first category, or the first value in sorted order.
     min_cells
-        Leave a donor's condition out of a group in which it has fewer cells than this.
+        Leave out a pseudobulk sample (one donor, condition and group) with fewer cells than this.
     layer
-        The layer that holds the counts. By default they are found, whatever has been done to X.
+        The layer that holds the counts. By default they are found, even after X was normalised.
     key_added
         Use this key in `uns` instead.
 
     Returns
     -------
-    A row for each group, condition and gene with enough counts: `group`, `gene`, `log2fc` (of `condition` over
-    `reference`), `pvalue`, `padj` (Benjamini-Hochberg, within the group and condition), `log2fc_se`, `statistic` (a t)
-    and `mean_count` (of the samples' sums). If the genes are named by id, `symbol` follows `gene`.
+    DataFrame
+        A row for each group, condition and gene with enough counts: `group`, `gene`, `log2fc` (of `condition` over
+        `reference`), `pvalue`, `padj` (Benjamini-Hochberg, within the group and condition), `log2fc_se`, `statistic` (a
+        t statistic) and `mean_count` (of the pseudobulk samples). If the genes are named by id, `symbol` follows
+        `gene`.
     """
     check_numbers(1, whole=True, min_cells=min_cells)
     covariates = _listed(covariates)
@@ -190,7 +194,7 @@ def differential_abundance(
     reference: str | int | None = None,
     key_added: str | None = None,
 ) -> pd.DataFrame:
-    """Test which groups of cells are larger or smaller in a condition, on each donor's numbers of cells.
+    """Test which clusters are more or less abundant in a condition, with donors as the replicates.
 
     Changes are measured against the groups that do not change, so one that grows does not make all others seem to
     shrink. In `uns["differential_abundance"]`, `summary` gives the donors behind each comparison, and `top` the groups
@@ -199,15 +203,17 @@ def differential_abundance(
     Parameters
     ----------
     condition, donor, covariates, reference, key_added
-        As for :func:`differential_expression`.
+        As for `tl.differential_expression`.
     groupby
         The column of clusters or cell types.
 
     Returns
     -------
-    A row for each group and condition: `group`, `log2fc` (of `condition` over `reference`), `pvalue`, `padj`
-    (Benjamini-Hochberg, within the condition), `log2fc_se` and `statistic` (a t); `share` and `share_reference`, the
-    group's mean share of a donor's cells; and `baseline`, whether it is among those that changes are measured against.
+    DataFrame
+        A row for each group and condition: `group`, `log2fc` (of `condition` over `reference`), `pvalue`, `padj`
+        (Benjamini-Hochberg, within the condition), `log2fc_se` and `statistic` (a t statistic). `share` and
+        `share_reference` are the group's mean share of a donor's cells. `baseline` marks the groups that changes are
+        measured against.
     """
     if groupby is None:
         raise InputError("differential_abundance compares groups of cells. Name their column with groupby=.")
@@ -236,8 +242,9 @@ def differential_abundance(
     table = results.finish(adata, key_added or "differential_abundance", params, "Choose another groupby.")
     if len(one_sided := table["group"][(table["padj"] <= SIGNIFICANT) & (table["log2fc"].abs() >= ONE_SIDED)].unique()):
         log.warning(
-            f"These groups of {groupby} lie almost wholly in one condition: {', '.join(one_sided)}. If two of them are "
-            "one cell type in two states, a change of expression has passed for one of abundance, and the tests within "
-            "them understate it. Join such groups, as with tl.name_clusters, and test again."
+            f"These groups of {groupby} lie almost wholly in one condition: {', '.join(one_sided)}. Two of them may be "
+            "one cell type that the condition has split. A change of expression then looks like a change of "
+            "abundance, and the tests of expression understate it. Join such groups, as with tl.name_clusters, and "
+            "test again."
         )
     return table

@@ -18,7 +18,7 @@ from ..adapter.values.matrices import embedding_of
 from ..engine import budget
 from ..engine.progress import log
 from ..engine.settings import settings
-from ..errors import InputError
+from ..errors import InputError, counted, out_of
 from ..files.reading import read_without_input
 from ..graph.placement import place_points
 from ..graph.points import Points
@@ -39,9 +39,9 @@ def _shared_genes(own: pd.DataFrame, var: pd.DataFrame, min_shared: float) -> np
     columns = aligned_genes(own, var)
     if (n_shared := int((columns >= 0).sum())) < max(min_shared * len(var), 1):
         raise InputError(
-            f"The new cells have only {n_shared} of the {len(var)} genes of the reference's PCA. It names genes like "
-            f"{var.index[columns.argmin()]!r}, and they like {own.index[0]!r}. Check the species and the "
-            f"naming, fit the reference on the genes that both have, or lower min_shared={min_shared}."
+            f"The new cells have {n_shared} of the {len(var)} genes of the reference's PCA, too few. The reference has "
+            f"names such as {var.index[columns.argmin()]!r}, and the new cells such as {own.index[0]!r}. Check the "
+            f"species and the naming, fit the reference on the genes that both have, or lower min_shared={min_shared}."
         )
     if n_shared < len(var):
         log.info(f"The new cells have {n_shared} of the {len(var)} genes of the reference's PCA.")
@@ -79,18 +79,20 @@ def ingest(
     random_state: int = 0,
     inplace: bool = True,
 ) -> AnnData | None:
-    """Give new cells the embeddings and labels of a reference. Their counts are prepared as its own were.
+    """Map new cells onto a reference, and transfer its labels to them.
 
-    Writes `obsm["X_pca"]`, and `obsm["X_pca_harmony"]` and `obsm["X_umap"]` where the reference has them. For each
-    label it writes `obs[label]` and `obs[label + "_confidence"]`; a column that was there moves to
-    `obs[label + "_original"]`. Cells unlike any of the reference, by `obs["ingest_misfit"]`, are "unassigned".
-    X is left as it is.
+    The new cells' counts are normalised as the reference's were, but X is left as it is. Writes `obsm["X_pca"]`, and
+    `obsm["X_pca_harmony"]` and `obsm["X_umap"]` if the reference has them.
+
+    For each label it writes `obs[label]` and `obs[label + "_confidence"]`. A column that was there moves to
+    `obs[label + "_original"]`. `obs["ingest_misfit"]` says how unlike the reference each cell is. Cells with a high
+    misfit are labelled "unassigned".
 
     Parameters
     ----------
     reference
-        A result of `pp.pca` and later steps, or of `get.reference`, or its path. Its counts are not read. The PCA may
-        also be scanpy's, if the reference still has the values that reproduce it.
+        An AnnData after `pp.pca`, the output of `get.reference`, or the path of either. Its counts are not read. The
+        PCA may also be scanpy's, if the reference still has the values that reproduce it.
     obs
         The reference's columns of labels to transfer.
     embedding_method
@@ -98,9 +100,9 @@ def ingest(
     batch_key
         The column of `obs` that names the new cells' samples, each of which is aligned on its own.
     k
-        How many reference cells vote.
+        The number of nearest reference cells that vote on each label.
     min_confidence
-        Leave a cell unassigned if less than this share of them agree.
+        Leave a cell unassigned if less than this share of the votes agree.
     max_misfit
         Leave a cell unassigned if its misfit is above this. Default: 0.3, or more under a batch effect.
     min_shared
@@ -121,7 +123,9 @@ def ingest(
     if "umap" in methods and "X_umap" not in reference.obsm:
         raise InputError("The reference has no obsm['X_umap']. Run tl.umap on it, or pass embedding_method='pca'.")
     if not adata.n_obs or k < 1:
-        raise InputError(f"ingest needs cells and neighbours, and got {adata.n_obs} cells and k={k}.")
+        raise InputError(
+            f"ingest needs at least one cell and k of 1 or more, and got {counted(adata.n_obs, 'cell')} and k={k}."
+        )
     labels = {key: encode_labels(column_of(reference.obs, key, "the reference's obs"), None) for key in _listed(obs)}
     adata = adata if inplace else adata.copy()
     batches = batches_of(adata, batch_key)[0] if batch_key else Groups(np.zeros(adata.n_obs, np.int8), 1)
@@ -150,7 +154,10 @@ def ingest(
         found = misfit(matrix, genes, model, pcs, neighbors, batches, random_state)
         foreign = found.foreign if max_misfit is None else found.values > max_misfit
         if foreign.any():
-            log.info(f"{foreign.sum():,} of {adata.n_obs:,} cells are unlike any of the reference: {UNASSIGNED}.")
+            log.info(
+                f"Labelled {out_of(foreign.sum(), adata.n_obs, 'cells')} {UNASSIGNED!r}, as unlike any cell of the "
+                "reference."
+            )
         for key, (codes, names) in labels.items():
             voted, confidence = transferred(codes[rows], neighbors)
             confidence[foreign | (voted < 0)] = 0
