@@ -58,11 +58,12 @@ def _correlations(copies: list[CellSample], class_means: np.ndarray) -> np.ndarr
     lines = np.searchsorted(cells.classes, cells.labels[chosen])
     weights = np.bincount(lines).astype(np.float32) ** -0.5
     for copy, tile in product(copies, spans(len(chosen), TILE_ROWS)):
-        residuals = (dense_rows(copy.values, copy.rows[chosen[tile]], genes) - means[lines[tile]]).astype(
-            np.float32, copy=False
-        )
+        residuals = means[lines[tile]]
+        np.subtract(dense_rows(copy.values, copy.rows[chosen[tile]], genes), residuals, out=residuals)
+        residuals = residuals.astype(np.float32, copy=False)
         residuals *= weights[lines[tile], None]
         products += residuals.T @ residuals
+        del residuals
     lengths = np.sqrt(np.where(products.diagonal() > 0, products.diagonal(), 1))
     products /= lengths
     products /= lengths[:, None]
