@@ -22,8 +22,10 @@ RUNTIME = 300 * 10**6  # the interpreter, the libraries and the compiled kernels
 SPARE, SPARE_SHARE = 60 * 10**6, 0.25  # that a refusal adds to its amount, for the passes and results that follow
 RESULTS_SHARE = 1 / 3  # of the usable budget, for the annotations and the results together
 ALWAYS_KEPT = 2**23  # bytes
+HEAP_SLACK = 1.25  # a thread's heap exceeds its arrays, since the gaps between them stay resident
 
 _account: ContextVar[Mapping[str, float] | None] = ContextVar("account", default=None)  # bytes, by what holds them
+_foreseen: ContextVar[float] = ContextVar("foreseen", default=0)  # bytes that a later step of the run may need
 
 
 def format_size(n_bytes: float) -> str:
@@ -51,6 +53,16 @@ def holding(sizes: Mapping[str, float]) -> Iterator[None]:
         _account.reset(token)
 
 
+@contextmanager
+def foreseeing(n_bytes: float) -> Iterator[None]:
+    """Make a refusal inside a `with` block name a budget that also suits a later step, which needs `n_bytes`."""
+    token = _foreseen.set(n_bytes)
+    try:
+        yield
+    finally:
+        _foreseen.reset(token)
+
+
 def fits(n_bytes: float, share: float = 1.0) -> bool:
     """Whether `n_bytes` take no more than `share` of the usable budget, whatever is held."""
     return n_bytes <= share * usable()
@@ -72,6 +84,9 @@ def require(n_bytes: float, purpose: str) -> None:
         return
     large = [f"{name} ({format_size(size)})" for name, size in (_account.get() or {}).items() if size > needed / 10]
     includes = f"That includes {' and '.join(large)}. " if large else ""
+    purpose += ", with the steps that follow," * (_foreseen.get() > n_bytes)
+    later = _foreseen.get() / (1 - RESULTS_SHARE) / (1 + SPARE_SHARE)  # results will have filled their share by then
+    needed = max(needed, later + held())
     raise InputError(
         f"{purpose} needs a memory budget of at least {format_size(enough_for(needed))}, and it is "
         f"{format_size(settings.memory)}. {includes}Raise sd.settings.memory, or --memory."
@@ -112,4 +127,4 @@ def workers_for(task_bytes: float) -> int:
         return settings.workers
     if free() < 3 * settings.workers * task_bytes:  # what earlier tasks freed may not suit these
         give_back(collect=False)
-    return max(1, min(settings.workers, int(free() // task_bytes)))
+    return max(1, min(settings.workers, int(free() // (HEAP_SLACK * task_bytes))))

@@ -10,6 +10,7 @@ from anndata import AnnData
 
 from ..adapter.annotations import batches_of
 from ..adapter.sample_columns import sample_key, samples_of
+from ..adapter.steps.declaration import Cost
 from ..adapter.steps.decorator import step
 from ..adapter.values.expression import counts_of
 from ..adapter.values.held import require_counts
@@ -17,8 +18,8 @@ from ..engine.progress import log
 from ..errors import InputError
 from ..graph.points import METRICS
 from ..qc.by_sample import SMALLEST_SAMPLE
-from ..qc.doublet_classifier import classifier_scores, rate_from_size, threshold_at
-from ..qc.scrublet_scores import ScrubletOptions, scrublet_scores, threshold_for
+from ..qc.doublet_classifier import classifier_bytes, classifier_scores, rate_from_size, threshold_at
+from ..qc.scrublet_scores import ScrubletOptions, scrublet_bytes, scrublet_scores, threshold_for
 from ..stats.moments import Groups
 
 
@@ -35,7 +36,11 @@ def _report_unscored(method: str, batch_key: str | None, samples: Collection[str
         )
 
 
-@step(needs=["obs/{batch_key}"], makes=["obs/doublet_score", "obs/predicted_doublet", "uns/doublets"])
+@step(
+    needs=["obs/{batch_key}"],
+    makes=["obs/doublet_score", "obs/predicted_doublet", "uns/doublets"],
+    cost=Cost(least_for_cells=lambda n_cells, width, arguments: classifier_bytes(n_cells)),
+)
 def doublets(
     adata: AnnData, batch_key: str | None = None, *, expected_rate: float | None = None, random_state: int = 0
 ) -> None:
@@ -77,6 +82,7 @@ def doublets(
     needs=["obs/{batch_key}"],
     makes=["obs/doublet_score", "obs/predicted_doublet", "uns/scrublet"],
     choices={"knn_dist_metric": METRICS},
+    cost=Cost(least_for_cells=lambda n_cells, _, arguments: scrublet_bytes(n_cells, arguments["sim_doublet_ratio"])),
 )
 def scrublet(
     adata: AnnData,

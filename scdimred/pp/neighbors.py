@@ -33,12 +33,16 @@ def _scratch_bytes(size: Size, arguments: Arguments) -> float:
     return 0 if obsp_in_memory(size.nodes, k) else scratch_bytes(size.nodes, size.width, k) / 2  # the graph is the rest
 
 
+def _least_bytes(n_nodes: int, width: int, arguments: Arguments) -> float:
+    return graph_bytes(n_nodes, min(arguments["n_pcs"] or width, width), max(arguments["n_neighbors"] - 1, 1))
+
+
 @step(
     needs=[embedding_used],
     makes=[_graph_keys],
     choices={"metric": METRICS, "knn": (True,), "method": ("umap",)},
     computed=True,
-    cost=Cost(_peak_bytes, _scratch_bytes, growth=1.25, nodes=_nodes),
+    cost=Cost(_peak_bytes, _scratch_bytes, growth=1.25, nodes=_nodes, least_for_cells=_least_bytes),
 )
 def neighbors(
     adata: AnnData,

@@ -47,11 +47,15 @@ def _least_bytes(adata: AnnData, arguments: Arguments) -> float:
     return 0
 
 
+def _width(arguments: Arguments) -> int:
+    return max(int(arguments["n_comps"] or DEFAULT_COMPONENTS), 1)  # a share of the variance may take only one
+
+
 @step(
     makes=["obsm/{key_added|X_pca}", "varm/{key_added|PCs}", "uns/{key_added|pca}"],
     choices={"svd_solver": SOLVERS},
     computed=True,
-    cost=Cost(_peak_bytes, least_bytes=_least_bytes),
+    cost=Cost(_peak_bytes, least_bytes=_least_bytes, width=_width),
 )
 def pca(
     data: AnnData,

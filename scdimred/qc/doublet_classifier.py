@@ -184,9 +184,13 @@ def _score(classifiers: list[Classifier], part: Matrix, codes: np.ndarray, total
     return None, scores
 
 
+def classifier_bytes(n_cells: int) -> int:
+    return TASK_BYTES + 8 * TRAINING_CELLS * N_GENES + 40 * n_cells
+
+
 def classifier_scores(counts: Matrix, samples: Groups, seed: int) -> Iterator[SampleScores]:
     """Score the cells of each sample from 0 to 1. Samples that are too small are left out."""
-    budget.require(TASK_BYTES + 8 * TRAINING_CELLS * N_GENES + 40 * counts.shape[0], "Finding doublets")
+    budget.require(classifier_bytes(counts.shape[0]), "Finding doublets")
     totals, rows = cell_totals(counts).total, dict(scorable_samples(counts, samples))
     draws = {sample: np.random.default_rng(seed).permutation(own)[:TRAINING_CELLS] for sample, own in rows.items()}
     parts = [Part(sample, np.sort(drawn)) for sample, drawn in draws.items()]

@@ -113,9 +113,13 @@ def _score(options: ScrubletOptions, part: LoadedPart) -> Scored | None:
     return Scored(part.sample, part.rows, scores[:n], scores[n:], part.rows[parents], n_neighbors)
 
 
+def scrublet_bytes(n_cells: int, ratio: float) -> float:
+    return TASK_BYTES + (40 + 12 * ratio) * n_cells
+
+
 def scrublet_scores(counts: Matrix, samples: Groups, options: ScrubletOptions) -> Iterator[Scored]:
     """Score the cells of each sample. Samples that are too small are left out."""
-    budget.require(TASK_BYTES + (40 + 12 * options.ratio) * counts.shape[0], "Scrublet")
+    budget.require(scrublet_bytes(counts.shape[0], options.ratio), "Scrublet")
     choose_genes = partial(_variable_genes, GENES_PER_COMPONENT * options.n_comps)
     return map_parts(counts, list(_parts(counts, samples, options.seed)), choose_genes, partial(_score, options))
 

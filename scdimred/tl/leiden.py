@@ -53,12 +53,16 @@ def _peak_bytes(size: Size, arguments: Arguments) -> float:
     return size.held_after + BYTES_PER_EDGE * size.edges + BYTES_PER_NODE * size.nodes
 
 
+def _least_bytes(n_nodes: int, width: int, arguments: Arguments) -> float:
+    return 0 if arguments["restrict_to"] else LABEL_BYTES * n_nodes
+
+
 @step(
     needs=[graph_used],
     makes=[_clusterings],
     choices={"flavor": ("igraph",), "directed": (False,)},
     clusters=True,
-    cost=Cost(_peak_bytes, growth=1.05),
+    cost=Cost(_peak_bytes, growth=1.05, least_for_cells=_least_bytes),
 )
 def leiden(
     adata: AnnData,

@@ -24,12 +24,16 @@ def _peak_bytes(size: Size, arguments: Arguments) -> float:
     return size.held_after + layout_bytes(size.nodes, arguments["n_components"]) + 8 * size.edges
 
 
+def _least_bytes(n_nodes: int, width: int, arguments: Arguments) -> float:
+    return layout_bytes(n_nodes, arguments["n_components"])
+
+
 @step(
     needs=[graph_used],
     makes=["obsm/{key_added|X_umap}", "uns/{key_added|umap}"],
     choices={"method": ("umap",)},
     computed=True,
-    cost=Cost(_peak_bytes, growth=1.05),
+    cost=Cost(_peak_bytes, growth=1.05, least_for_cells=_least_bytes),
 )
 def umap(
     adata: AnnData,

@@ -5,14 +5,20 @@ import subprocess
 import sys
 from pathlib import Path
 
+import anndata as ad
 import numpy as np
+import pandas as pd
 import pytest
+import scipy.sparse as sp
 from support.runs import PREPROCESSING, metrics_in, typed_cells
 
 import scdimred as sd
 from scdimred.pipeline import plan as planning
+from scdimred.pipeline.config.defaults import default_steps
 from scdimred.pipeline.config.model import load_config
+from scdimred.pipeline.resume.state import State
 from scdimred.pipeline.runs import output_files
+from scdimred.pipeline.runs.execution import take_step
 
 TRIALS = Path(__file__).parents[2] / "benchmarks" / "budget_trials.py"
 TOO_LARGE = {"aggregate": {"by": "own", "func": ["mean", "var", "count_nonzero"]}}
@@ -36,8 +42,59 @@ def test_a_step_that_cannot_fit_is_refused_before_the_first_and_runs_at_the_amou
     with pytest.raises(sd.InputError, match=r"^The step aggregate needs") as refusal:
         command(config)
     assert not Path(config["output"]).exists()
-    sd.run(config | {"compute": {"memory": re.search(r"at least (.*?B)", str(refusal.value))[1]}})
+    sd.run(config | {"compute": {"memory": amount_named(refusal)}})
     assert (Path(config["output"]) / "aggregate.h5ad").exists()
+
+
+def amount_named(refusal):
+    return re.search(r"at least (.*?B)", str(refusal.value))[1]
+
+
+def test_a_step_that_fits_no_cells_is_refused_before_the_filters_that_precede_it(config):
+    with pytest.raises(sd.InputError, match=r"^The step doublets") as refusal:
+        sd.run(config := config | {"doublets": True})
+    assert not Path(config["output"]).exists()
+    sd.run(config | {"compute": {"memory": amount_named(refusal)}})
+
+
+def test_a_graph_is_refused_before_the_embedding_that_it_needs_is_made(tmp_path):
+    typed_cells(8000, 200).write_h5ad(tmp_path / "cells.h5ad")
+    config = {"input": str(tmp_path / "cells.h5ad"), "output": str(tmp_path / "out"), "compute": {"memory": "360MB"}}
+    steps = [*PREPROCESSING[1:], {"neighbors": {"n_neighbors": 200}}]
+    with pytest.raises(sd.InputError, match=r"^The step neighbors needs"):
+        sd.run(config | {"steps": steps})
+    assert not Path(config["output"]).exists()
+    sd.run(config | {"steps": [{"subset": {"obs": {"cell_type": ["a"]}}}, *steps]})  # fewer cells fit
+
+
+def test_a_refusal_names_enough_for_a_larger_step_whose_size_is_not_yet_sure(config):
+    config |= {"steps": [{"filter_genes": {"min_cells": 1}}, TOO_LARGE], "compute": {"memory": "301MB"}}
+    with pytest.raises(sd.InputError, match="with the steps that follow") as refusal:
+        sd.run(config)
+    sd.run(config | {"compute": {"memory": amount_named(refusal)}})
+
+
+@pytest.mark.parametrize("later", [[], [{"neighbors": {"n_neighbors": -1}}]], ids=["alone", "after a failed step"])
+def test_a_report_that_fails_leaves_the_result(config, monkeypatch, later):
+    def fail(*arguments):
+        raise OSError("No report")
+
+    monkeypatch.setattr(output_files, "write_report", fail)
+    with pytest.raises(sd.InputError if later else OSError, match="neighbors" if later else "No report"):
+        sd.run(config | {"steps": [*PREPROCESSING, {"kmeans": 3}, *later], "compute": {}})
+    assert sd.read(Path(config["output"], "unfinished", "result.zarr")).obs["kmeans"].nunique() == 3
+
+
+def test_default_markers_of_many_clusters_are_cut_to_as_many_as_fit():
+    adata = ad.AnnData(sp.random(800, 20_000, 0.01, "csr", np.float32, random_state=0).ceil())
+    adata.obs["leiden"] = pd.Categorical(np.arange(800) // 2).rename_categories(str)
+    sd.pp.log1p(adata)
+    state, markers = State(adata), default_steps(None)[-1]
+    with sd.settings.override(memory="450MB"):
+        with pytest.raises(sd.InputError, match="budget"):
+            sd.tl.rank_genes_groups(adata, **markers.arguments, n_genes=100)
+        take_step(markers, state)
+    assert len(adata.uns["rank_genes_groups"]["names"]) == state.records[-1]["arguments"]["n_genes"] == 20
 
 
 def test_a_late_failure_leaves_the_steps_before_it_beside_the_finished_result(config):

@@ -76,6 +76,10 @@ class Cost:
     nodes: Callable[[int, Arguments], int] | None = None  # of its graph, given the cells
     # What it cannot do without on these cells and genes, even in bands. A run refuses that before its earlier steps.
     least_bytes: Callable[[AnnData, Arguments], float] = lambda adata, arguments: 0
+    # The same, where it follows from the number of cells (with `growth`, of nodes) and the width of the embedding
+    # that it reads. Those are known before the earlier steps have made their results.
+    least_for_cells: Callable[[int, int, Arguments], float] = lambda n_cells, width, arguments: 0
+    width: Callable[[Arguments], int] | None = None  # of the embedding that it makes, if not that of the one it reads
 
 
 @dataclass(frozen=True)

@@ -6,16 +6,18 @@ from typing import Any
 import numpy as np
 from anndata import AnnData
 
+from ...adapter.memory import held_by
 from ...adapter.modalities import ANTIBODIES, PEAKS, feature_types
 from ...adapter.sample_columns import finer_key
 from ...adapter.values.expression import find_counts, find_expression
 from ...adapter.values.held import held_in
 from ...adapter.values.matrices import element_of
+from ...engine import budget
 from ...engine.progress import log
 from ...preprocessing.tfidf import LogTfidf
 from ...stats.totals import MIN_GENES
 from ...tl.rank_genes_groups import all_genes_fit
-from .steps import Step
+from .steps import Step, declared
 
 N_TOP_GENES = 2000
 N_NEIGHBORS = 15
@@ -24,7 +26,8 @@ MOST_DROPPED = 0.05  # of the cells: past that, few genes are the mark of a type
 CELLS_PER_PC, FEWEST_PCS = 100, 30  # for the graph: the later components of a small data set are mostly noise
 SMALLEST_BATCH = 20  # that votes on variable genes
 MARKERS = {"method": "wilcoxon", "pts": True, "use_raw": False}
-FEW_MARKERS = 100  # kept for each cluster, where a list of all genes would not fit the budget
+FEW_MARKERS = 100, 50, 20, 10, 5, 2  # kept for each cluster, where a list of all genes would not fit the budget
+MARKERS_SHARE = 0.75  # of the budget, for those few with all that is held; the rest is for reading
 # For peaks, the usual choices of Signac and ArchR: components 2 to 30 of a truncated SVD, compared by their angle.
 LSI = {"zero_center": False, "max_depth_correlation": 0.75, "tol": 1e-2}
 LSI_COMPONENTS, FEWEST_CELLS_A_PEAK, MARKER_PEAKS = 30, 10, 2000
@@ -178,7 +181,10 @@ def _markers(clusters: str, adata: AnnData) -> Arguments:
     limit = {"n_genes": MARKER_PEAKS} if held.kind == LogTfidf.yields else {}
     if all_genes_fit(adata.obs[clusters].nunique(), limit.get("n_genes", adata.n_vars)):
         return limit
-    log.info(
-        f"Only the top {FEW_MARKERS} markers of each cluster are kept, since more would not fit the memory budget."
-    )
-    return {"n_genes": FEW_MARKERS}
+    declaration, annotations = declared("rank_genes_groups"), sum(held_by(adata).values())
+    for n_genes in FEW_MARKERS:
+        arguments = declaration.with_defaults({"groupby": clusters, "n_genes": n_genes, **MARKERS})
+        if budget.fits(declaration.cost.least_bytes(adata, arguments) + annotations + budget.held(), MARKERS_SHARE):
+            break
+    log.info(f"Only the top {n_genes} markers of each cluster are kept, since more would not fit the memory budget.")
+    return {"n_genes": n_genes}

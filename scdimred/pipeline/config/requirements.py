@@ -20,7 +20,7 @@ from .steps import Step, declared, step_parameters
 
 _SMALL_PANEL = 50  # genes, up to which X itself serves as the embedding
 _PCS, _GRAPH = Key("obsm", "X_pca"), Key("uns", "neighbors")
-_CHOICES_OF_GENES = Key("uns", "filters"), Key("var", "highly_variable")
+_FILTERS, _VARIABLE_GENES = Key("uns", "filters"), Key("var", "highly_variable")
 
 
 def check_order(config: Config) -> None:
@@ -74,24 +74,35 @@ def check_input(config: Config, adata: AnnData) -> None:
         few_genes |= declared(step.name).narrows(step.arguments)
 
 
-def check_budget(steps: Sequence[Step], adata: AnnData) -> None:
+def check_budget(steps: Sequence[Step], adata: AnnData) -> float:
     """Refuse now the largest of the coming steps that is sure not to fit the budget. X is not read.
 
-    The size of a step is known once no step before it can still drop cells or genes, or make what it needs.
+    Filters can only make a step smaller. Until they have run, it is sure to need only what it would for no cells.
+    Return the most that a step after the first may need.
     """
-    sizes, made = {"Reading the matrix": float(Source.reader_bytes)}, list[Key]()
+    sure, most = {"Reading the matrix": float(Source.reader_bytes)}, list[float]()
+    made, n_nodes, same_cells, same_genes = list[Key](), 0, True, True
+    widths = {Key("obsm", name): (*each.shape, 1)[1] for name, each in adata.obsm.items()}
     for step in steps:
         declaration = declared(step.name)
-        if not step.adapt and all(entries_in(adata, [key]) and not key.among(made) for key in step.needs):
-            n_bytes = declaration.cost.least_bytes(adata, declaration.with_defaults(step.arguments))
-            purpose = f"The step {step.name}"
-            sizes[purpose] = max(sizes.get(purpose, 0), n_bytes)
+        cost, arguments, by_shape = declaration.cost, declaration.with_defaults(step.arguments), 0.0
+        has_inputs = all(entries_in(adata, [key]) and not key.among(made) for key in step.needs)
+        if has_inputs and not step.adapt and not _VARIABLE_GENES.among(made):
+            by_shape = cost.least_bytes(adata, arguments)
+        n_nodes = cost.nodes(adata.n_obs, arguments) if cost.nodes else n_nodes
+        count, width = n_nodes if cost.growth else adata.n_obs, max([1, *(widths.get(key, 1) for key in step.needs)])
+        by_cells = cost.least_for_cells(count * same_cells, width if same_genes else 1, arguments)
+        purpose = f"The step {step.name}"
+        sure[purpose] = max(sure.get(purpose, 0), by_cells, by_shape * (same_cells and same_genes))
+        most.append(max(by_shape, cost.least_for_cells(count, width, arguments)))
+        width = min(cost.width(arguments), adata.n_vars) if cost.width else width
+        widths |= {key: width for key in step.makes if key.part == "obsm"}
         made += step.makes
-        narrows = declaration.drops_cells or declaration.narrows(step.arguments)
-        if narrows or any(key.among(made) for key in _CHOICES_OF_GENES):
-            break
-    with budget.holding(held_by(adata)):
-        budget.require(max(sizes.values()), max(sizes, key=sizes.__getitem__))
+        same_cells &= not declaration.drops_cells
+        same_genes &= not (declaration.narrows(step.arguments) or _FILTERS.among(made))
+    with budget.holding(held_by(adata)), budget.foreseeing(later := max(most[1:], default=0)):
+        budget.require(max(sure.values()), max(sure, key=sure.__getitem__))
+    return later
 
 
 def _check_designs(config: Config, adata: AnnData) -> None:

@@ -124,13 +124,13 @@ class Executor:
         self.reached = state
         since, ahead = time.monotonic(), Lookahead()
         for number, step in list(enumerate(config.steps))[saved:]:
-            check_budget(config.steps[number:], state.adata)
+            later = check_budget(config.steps[number:], state.adata)
             if step.name == "write":
                 write = partial(self._write, step, state, keys[number + 1], config.overwrite)
                 self.snapshots.giving_way(step.arguments["path"], write)
             else:
                 preparing = reading_ahead(ahead, state.adata, config.steps[number:], config.batch)
-                with self.snapshots.journal(keys[number], self._opened), preparing:
+                with self.snapshots.journal(keys[number], self._opened), preparing, budget.foreseeing(later):
                     take_step(step, state)
             self._collect()
             unsaved, last = time.monotonic() - since, number + 1 == len(config.steps)

@@ -23,7 +23,7 @@ from .output_folder import METRICS, RESULT
 from .run_record import json_safe, measured
 
 
-def write_outputs(state: State, metrics: Metrics, folder: Path, with_result: bool) -> Metrics:
+def write_outputs(state: State, metrics: Metrics, folder: Path, with_result: bool, with_report: bool = True) -> Metrics:
     """Fill the empty `folder`, and return `metrics` as they were saved."""
     symbols = Symbols(state.adata) if state.returned else {}
     returned = {name: _save_returned(value, folder, name, symbols) for name, value in state.returned.items()}
@@ -34,10 +34,11 @@ def write_outputs(state: State, metrics: Metrics, folder: Path, with_result: boo
         budget.give_back()
         with measured(saving):
             write_result(state.adata, folder / RESULT)
-            budget.give_back(collect=False)
-            write_tables(own := _own_results(state, metrics), metrics, folder)
-            budget.give_back(collect=False)
-            write_report(own, metrics, folder)
+            if with_report:
+                budget.give_back(collect=False)
+                write_tables(own := _own_results(state, metrics), metrics, folder)
+                budget.give_back(collect=False)
+                write_report(own, metrics, folder)
     records = [*state.records, saving]
     metrics["peak_memory"] = max(metrics["peak_memory"], saving.get("peak_memory", 0))
     metrics["passes"] = round(sum(each.get("passes", 0) for each in records), 3)

@@ -1,6 +1,7 @@
 """One run from start to end: the checks before it, its steps, and the files in its output folder."""
 
 import shutil
+import traceback
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -87,7 +88,7 @@ def complete(run: Run, executor: Executor) -> tuple[Metrics, AnnData | None]:
     return _publish(run, state, executor), state.adata
 
 
-def _publish(run: Run, state: State, executor: Executor) -> Metrics:
+def _publish(run: Run, state: State, executor: Executor, with_report: bool = True) -> Metrics:
     """Score the state, and put its files in the run's folder."""
     config, folder, scoring = run.config, executor.folder, StepRecord()
     with measured(scoring):
@@ -97,7 +98,7 @@ def _publish(run: Run, state: State, executor: Executor) -> Metrics:
 
     def publish() -> Metrics:
         with folder.publishing(run.folder) as staging:
-            return write_outputs(state, metrics, staging, run.with_result)
+            return write_outputs(state, metrics, staging, run.with_result, with_report)
 
     return executor.snapshots.giving_way(run.folder, publish)
 
@@ -105,11 +106,15 @@ def _publish(run: Run, state: State, executor: Executor) -> Metrics:
 def _leave_unfinished(run: Run, executor: Executor) -> None:
     """Save what the steps before a failed one made, apart from any finished result."""
     state, folder = executor.reached, run.folder / UNFINISHED
-    if state is None or not state.made or len(state.records) > len(run.config.steps):
+    if state is None or not state.made:
         return
-    with suppress(InputError, MemoryError, OSError):  # the step's own error is the one to report
-        _publish(replace(run, folder=folder), state, executor)
-        progress_log.warning(f"The result of the steps up to {state.records[-1]['name']} is in {folder}.")
+    # Scoring and reporting take memory too, and after the last step they are what failed.
+    attempts = [(run.config, True)] * (len(state.records) <= len(run.config.steps))
+    for config, with_report in [*attempts, (replace(run.config, labels=None, batch=None), False)]:
+        with suppress(Exception):  # the first error is the one to report
+            _publish(replace(run, config=config, folder=folder), state, executor, with_report)
+            progress_log.warning(f"The result of the steps up to {state.records[-1]['name']} is in {folder}.")
+            return
 
 
 def run_single(config: Config) -> tuple[Metrics, AnnData | None]:
@@ -117,7 +122,9 @@ def run_single(config: Config) -> tuple[Metrics, AnnData | None]:
     with executing(config, [run]) as executor:
         try:
             done = complete(run, executor)
-        except (InputError, MemoryError):
+        except Exception as error:
+            if isinstance(error, InputError | MemoryError):  # its frames hold the failed step's arrays
+                traceback.clear_frames((error.__cause__ or error).__traceback__)
             _leave_unfinished(run, executor)
             raise
         if read_metrics(unfinished := run.folder / UNFINISHED):
