@@ -10,7 +10,7 @@ from ..engine.scratch import read_rows
 from ..engine.threads import spans
 from ..matrix.row_arrays import Embedding
 
-CHUNK_CELLS = 2**19
+CHUNK_CELLS = 2**17  # binning holds about 100 bytes for each
 
 Channels = Callable[[slice], np.ndarray]  # gives the values of some cells, as channels × cells
 

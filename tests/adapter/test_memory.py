@@ -12,7 +12,11 @@ from support import as_form, counts
 
 import scdimred as sd
 from scdimred.adapter.memory import size_of
+from scdimred.adapter.values.matrices import matrix_of
 from scdimred.engine import budget
+from scdimred.matrix.source import PARTITION_ROWS
+from scdimred.stats.bands import partials_held
+from scdimred.stats.moments import Groups, moments
 
 N = 50_000
 VALUES = {
@@ -48,3 +52,16 @@ def test_a_step_is_refused_beside_large_annotations_and_runs_at_the_amount_named
     with sd.settings.override(memory=re.search(r"at least (.*?B)", str(refusal.value))[1]):
         sd.pp.filter_genes(adata, min_cells=3)
     assert "n_cells" in adata.var
+
+
+def test_a_rare_group_does_not_keep_the_sums_of_its_whole_partition():
+    matrix = matrix_of(ad.AnnData(sp.csr_matrix((32 * PARTITION_ROWS, 500), dtype=np.float32)))
+    codes = np.arange(matrix.shape[0]) % 200
+    codes[::PARTITION_ROWS] = np.arange(200, 232)
+    with sd.settings.override(workers=1):
+        moments(matrix, groups := Groups(codes, 232))  # loads the kernel
+        tracemalloc.start()
+        moments(matrix, groups)
+        _, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+    assert peak < partials_held(matrix) * 16 * groups.count * matrix.shape[1]
