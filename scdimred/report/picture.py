@@ -12,6 +12,7 @@ from ..adapter.values.matrices import embedding_of
 from ..clustering.tree import Tree
 from ..drawing.colors import MISSING, as_rgb, palette
 from ..drawing.raster import View, balanced_sample, category_channels, dot_width, label_places, picture
+from ..engine import budget
 from ..engine.threads import thread_map
 from ..errors import InputError
 from ..qc.measures import MEASURES, Measure
@@ -20,6 +21,7 @@ from .encoding import numbers, packed, packed_points
 from .finished_run import FinishedRun, Grouping
 
 PIXELS = 900
+PIXEL_BYTES, CELL_BYTES = 100, 150  # to draw an image; that a finished run holds beside it
 DRAWN_CELLS, RUN_LENGTH = 20_000, 100
 MOST_COLORINGS, MOST_IMAGES = 8, 4
 IMAGE_BYTES = 1_400_000  # of all the images together
@@ -108,12 +110,13 @@ class Picture:
 
     def _images(self, view: View) -> list[str]:
         def image(grouping: Grouping) -> str:
-            sums = view.binned(category_channels(grouping.codes, as_rgb([*grouping.colors, MISSING])), PIXELS)
-            return _jpeg(picture(sums, dot_width(n_cells, PIXELS)))
+            sums = view.binned(category_channels(grouping.codes, as_rgb([*grouping.colors, MISSING])), side)
+            return _jpeg(picture(sums, dot_width(n_cells, side)))
 
         if (n_cells := self.run.adata.n_obs) == len(self.cells):
             return []
-        return thread_map(image, self.colorings[:MOST_IMAGES], task_bytes=100 * PIXELS**2)
+        side = PIXELS if budget.fits(PIXEL_BYTES * PIXELS**2 + CELL_BYTES * n_cells, 0.5) else PIXELS // 2
+        return thread_map(image, self.colorings[:MOST_IMAGES], task_bytes=PIXEL_BYTES * side**2)
 
     def _space(self, key: str) -> str:
         space = self.run.embedding_at(key, self.cells)[:, :3]

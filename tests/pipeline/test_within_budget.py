@@ -94,7 +94,7 @@ def test_default_markers_of_many_clusters_are_cut_to_as_many_as_fit():
         with pytest.raises(sd.InputError, match="budget"):
             sd.tl.rank_genes_groups(adata, **markers.arguments, n_genes=100)
         take_step(markers, state)
-    assert len(adata.uns["rank_genes_groups"]["names"]) == state.records[-1]["arguments"]["n_genes"] == 20
+    assert len(adata.uns["rank_genes_groups"]["names"]) == state.records[-1]["arguments"]["n_genes"] == 10
 
 
 def test_a_late_failure_leaves_the_steps_before_it_beside_the_finished_result(config):

@@ -90,5 +90,6 @@ def read_text(array: h5py.Dataset, rows: slice = slice(None)) -> np.ndarray:
     if isinstance(array, h5py.Dataset) and step == 1 and stop - start >= FEWEST_STRINGS:
         kind = h5py.check_string_dtype(array.dtype)
         if kind and kind.length is None and (joined := _read_from_heap(array, start, stop - start)):
-            return _cached_split(joined).copy() if len(joined) <= LARGEST_CACHED else _split(joined)
+            is_whole = stop - start == array.shape[0]  # pieces of a long list of cells would only fill the cache
+            return _cached_split(joined).copy() if is_whole and len(joined) <= LARGEST_CACHED else _split(joined)
     return as_text(array[rows])

@@ -27,7 +27,7 @@ CELLS_PER_PC, FEWEST_PCS = 100, 30  # for the graph: the later components of a s
 SMALLEST_BATCH = 20  # that votes on variable genes
 MARKERS = {"method": "wilcoxon", "pts": True, "use_raw": False}
 FEW_MARKERS = 100, 50, 20, 10, 5, 2  # kept for each cluster, where a list of all genes would not fit the budget
-MARKERS_SHARE = 0.75  # of the budget, for those few with all that is held; the rest is for reading
+MARKERS_SHARE = 0.5  # of the budget, for those few with all that is held; the rest is for reading, and for the report
 # For peaks, the usual choices of Signac and ArchR: components 2 to 30 of a truncated SVD, compared by their angle.
 LSI = {"zero_center": False, "max_depth_correlation": 0.75, "tol": 1e-2}
 LSI_COMPONENTS, FEWEST_CELLS_A_PEAK, MARKER_PEAKS = 30, 10, 2000
