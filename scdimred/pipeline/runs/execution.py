@@ -125,13 +125,18 @@ class Executor:
         self.reached = state
         since, self.ahead = time.monotonic(), Lookahead(for_report=self._saves_results)
         for number, step in list(enumerate(config.steps))[saved:]:
-            check_budget(config.steps[number:], state.adata)
+            later = check_budget(config.steps[number:], state.adata)
             if step.name == "write":
                 write = partial(self._write, step, state, keys[number + 1], config.overwrite)
                 self.snapshots.giving_way(step.arguments["path"], write)
             else:
+<<<<<<< HEAD
                 preparing = reading_ahead(self.ahead, state.adata, config.steps[number:], config.batch)
                 with self.snapshots.journal(keys[number], self._opened), preparing:
+=======
+                preparing = reading_ahead(ahead, state.adata, config.steps[number:], config.batch)
+                with self.snapshots.journal(keys[number], self._opened), preparing, budget.foreseeing(later):
+>>>>>>> budget
                     take_step(step, state)
             self._collect()
             unsaved, last = time.monotonic() - since, number + 1 == len(config.steps)
