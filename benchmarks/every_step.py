@@ -1,9 +1,9 @@
-"""Seconds and peak memory of every public function, called from Python and as the steps of a config.
+"""Seconds of every public function: from Python, as the steps of a config, and on worker processes.
 
-    python benchmarks/every_step.py DATA... [--memory 4GB] [--interfaces api cli] [--steps NAME...]
+    python benchmarks/every_step.py DATA... [--memory 4GB] [--interfaces api cli cluster] [--steps NAME...]
 
-Each interface has a fresh process and no warm-up, so a step's time includes loading its kernels and libraries. A peak
-is that of the whole process during the step. The data needs the columns `cell_type` and `batch`.
+Each interface has a fresh process and no warm-up, so a step's time includes loading its kernels and libraries.
+The data needs the columns `cell_type` and `batch`.
 """
 
 import argparse
@@ -35,6 +35,7 @@ def steps(reference, genes, folder):
         "neighbors": {},
         "leiden": {},
         "leiden, auto": {"resolution": "auto"},
+        "cut_clusters": {"n_clusters": 8},
         "umap": {},
         "rank_genes_groups, t-test": {"groupby": "cell_type"},
         "rank_genes_groups, Wilcoxon": {"groupby": "cell_type", "method": "wilcoxon"},
@@ -43,7 +44,8 @@ def steps(reference, genes, folder):
         "score_genes_cell_cycle": {"s_genes": genes[::2], "g2m_genes": genes[1::2]},
         "name_clusters": {"groupby": "cell_type", "markers": {"one": genes}},
         "rank_features": LABELS | {"method": "mutual_info"},
-        "select_features": LABELS | {"method": "forward", "n_features": 20},
+        "select_features, panel": LABELS | {"n_features": 20},
+        "select_features, forward": LABELS | {"method": "forward", "n_features": 20},
         "cross_validate": LABELS | {"genes": "highly_variable", "reselect": False},
         "compare": LABELS | {"methods": ["pca", "fisher"], "n_features": 10},
         "call_cells": {"batch_key": "batch"},
@@ -62,6 +64,11 @@ def steps(reference, genes, folder):
         "restore_counts": {},
         "highly_variable_genes, seurat_v3": {"flavor": "seurat_v3"},
         "write": {"path": f"{folder}/copy.zarr"},
+        "clr": {},
+        "restore_counts, after clr": {},
+        "tfidf": {},
+        "restore_counts, after tfidf": {},
+        "normalize_pearson_residuals": {},
     }
 
 
@@ -129,8 +136,8 @@ def api(data, chosen, genes, folder, options):
     return json.loads((folder / "api.json").read_text()) | whole
 
 
-def cli(data, chosen, genes, folder, options):
-    config = {"input": str(data), "output": str(folder / "run"), "compute": {"memory": options.memory}}
+def cli(data, chosen, genes, folder, options, **compute):
+    config = {"input": str(data), "output": str(folder / "run"), "compute": {"memory": options.memory, **compute}}
     config["steps"] = [{title.split(",")[0]: arguments} for title, arguments in chosen.items()]
     (folder / "config.json").write_text(json.dumps(config))
     whole = whole_process("-m", "scdimred", "run", folder / "config.json")
@@ -138,11 +145,14 @@ def cli(data, chosen, genes, folder, options):
     return dict(zip(["read", *chosen], records, strict=True)) | whole
 
 
+INTERFACES = {"api": api, "cli": cli, "cluster": partial(cli, cluster="local")}
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("data", nargs="+", type=Path)
     parser.add_argument("--memory", default="16GB")
-    parser.add_argument("--interfaces", nargs="+", choices=("api", "cli"), default=("api", "cli"))
+    parser.add_argument("--interfaces", nargs="+", choices=INTERFACES, default=list(INTERFACES))
     parser.add_argument("--steps", nargs="+", metavar="NAME", help="of those after pca; default: all")
     options, columns = parser.parse_args(), {}
     for data in map(Path.absolute, options.data):
@@ -150,16 +160,15 @@ def main():
             with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1) as pool:  # keeps this process small
                 chosen, genes = pool.submit(plan, data, folder, options.steps).result()
                 pool.shutdown()
-                columns[f"{data.stem}, {name}"] = {"api": api, "cli": cli}[name](
-                    data, chosen, genes, Path(folder), options
-                )
+                columns[f"{data.stem}, {name}"] = INTERFACES[name](data, chosen, genes, Path(folder), options)
 
     def cell(record):
-        return f"{record['seconds']:.3g} ({record['peak_memory'] / 1e9:.1f})" if record else ""
+        return f"{record['seconds']:.{2 if record['seconds'] < 10 else 0}f}" if record else ""
 
     titles = dict.fromkeys(title for column in columns.values() for title in column)
     rows = [[title, *(cell(column.get(title)) for column in columns.values())] for title in titles]
-    print(markdown(["Seconds (peak GB)", *columns], rows))
+    peaks = [f"{column['whole process']['peak_memory'] / 1e9:.1f}" for column in columns.values()]
+    print(markdown(["Seconds", *columns], [*rows, ["its peak, GB", *peaks]]))
 
 
 def inside(memory, data, chosen, genes, folder, whole):

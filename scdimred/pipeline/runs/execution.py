@@ -130,13 +130,8 @@ class Executor:
                 write = partial(self._write, step, state, keys[number + 1], config.overwrite)
                 self.snapshots.giving_way(step.arguments["path"], write)
             else:
-<<<<<<< HEAD
                 preparing = reading_ahead(self.ahead, state.adata, config.steps[number:], config.batch)
-                with self.snapshots.journal(keys[number], self._opened), preparing:
-=======
-                preparing = reading_ahead(ahead, state.adata, config.steps[number:], config.batch)
                 with self.snapshots.journal(keys[number], self._opened), preparing, budget.foreseeing(later):
->>>>>>> budget
                     take_step(step, state)
             self._collect()
             unsaved, last = time.monotonic() - since, number + 1 == len(config.steps)
