@@ -142,9 +142,11 @@ def _config(arguments: argparse.Namespace) -> "Config":
     changes = [*from_command_line(overrides).items(), *map(parse_override, arguments.set)]
     if not _names_config(arguments):
         if not any(key == "output" for key, _ in changes):
-            raise InputError(
-                "Say where the results go, with --out DIR. If you meant to give a config, end its name in .yaml."
-            )
+            if arguments.command is not _plan:
+                raise InputError(
+                    "Say where the results go, with --out DIR. If you meant to give a config, end its name in .yaml."
+                )
+            changes += from_command_line({"output": f"scdimred-plan-{os.getpid()}"}).items()  # never made
         return load_config({"input": _data(arguments)}, changes)
     if len(arguments.source) > 1:
         raise InputError("Give one config, or data. To run a config on other data, add --set input=DATA.")
@@ -153,17 +155,17 @@ def _config(arguments: argparse.Namespace) -> "Config":
 
 def _run(arguments: argparse.Namespace) -> int:
     """Run a config, or the default steps on some data. The same command continues a run that was stopped."""
-    from .pipeline.runs.output_folder import METRICS
+    from .io.discover.folders import METRICS, SCORES_TABLE
     from .pipeline.runs.runner import run_single
     from .pipeline.runs.scores import summary
-    from .pipeline.sweep import TABLE, run_sweep, sweep_summary
+    from .pipeline.sweep import run_sweep, sweep_summary
 
     if not (config := arguments.config or _config(arguments)).sweep:
         metrics, _ = run_single(config)
         print(f"{summary(metrics)}\nIn {config.output}: {', '.join([*metrics['files'], METRICS])}")
         return 0
     table = run_sweep(config)
-    print(f"{sweep_summary(table)}\nIn {config.output}: {TABLE}")
+    print(f"{sweep_summary(table)}\nIn {config.output}: {SCORES_TABLE}")
     return SOME_FAILED if (table["error"] != "").any() else 0
 
 

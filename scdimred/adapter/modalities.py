@@ -56,6 +56,11 @@ def main_modality(types: Sequence[str] | np.ndarray) -> str:
     return next((each for each in MODALITIES if each in present), GENE_EXPRESSION)
 
 
+def feature_noun(var: pd.DataFrame) -> str:
+    """Return what a reader calls the features."""
+    return {PEAKS: "peaks", ANTIBODIES: "antibodies"}.get(main_modality(feature_types(var)), "genes")
+
+
 def of_types(var: pd.DataFrame, wanted: str | Sequence[str]) -> np.ndarray:
     """Return a mask of the features of these types, named as in `var` or as 10x names them."""
     columns = [pd.Index(each) for each in (feature_types(var), _stated_types(var)) if each is not None]

@@ -20,6 +20,7 @@ from ..adapter.values.notes import Element
 from ..adapter.witnesses import cell_ids
 from ..engine.progress import log
 from ..errors import InputError, option
+from ..io.discover.folders import RESULT, result_in
 from ..io.write.atomic import PathLike, check_output
 from ..io.write.elements import Streamed
 from ..io.write.matrix_writer import write_matrix
@@ -55,7 +56,9 @@ def export(
         With `cellxgene`, a sentence for each thing that its schema still needs; they are logged too. Otherwise empty.
     """
     inputs = input_paths(result)
-    check_output(path, overwrite=overwrite, inputs=inputs, is_ours=replaceable(path))  # before any slow reading
+    # Refuse before any slow reading. But a result names its input only once it is read, and `path` may be that input.
+    is_result = any(result_in(each).name == RESULT for each in inputs)
+    check_output(path, overwrite=overwrite or is_result, inputs=inputs, is_ours=replaceable(path))
     if cellxgene and Path(path).suffix.lower() != ".h5ad":
         raise InputError(f"CELLxGENE takes only h5ad files, and {path} would be zarr. End the name in .h5ad.")
     adata = result if isinstance(result, AnnData) else read_for_streaming(result)

@@ -31,8 +31,8 @@ def run(config: str | os.PathLike[str] | Mapping[str, Any]) -> "AnnData | pd.Dat
     """
     from ..files.reading import read
     from ..files.saving import remember_stored, result_at
+    from ..io.discover.folders import RESULT
     from .config.model import load_config
-    from .runs.output_folder import RESULT
     from .runs.runner import run_single
     from .sweep import run_sweep
 

@@ -12,16 +12,15 @@ import pandas as pd
 from ..engine.progress import progress_log
 from ..errors import InputError
 from ..io.delimited import write_csv
+from ..io.discover.folders import RUNS, SCORES_TABLE
 from .config.model import Config
 from .config.requirements import check_order
 from .resolutions import sharing_leiden
 from .resume.fingerprints import Stamps, digest
 from .runs.execution import Executor
-from .runs.output_folder import RUNS
 from .runs.runner import Run, complete, executing, prepare
-from .runs.scores import SCORES
+from .runs.scores import SCORES, cross_validations
 
-TABLE = "scores.csv"
 MAX_NAME_LENGTH = 120
 
 
@@ -83,9 +82,10 @@ def run_sweep(config: Config) -> pd.DataFrame:
         table["error"] = table.pop("error").fillna("") if "error" in table else ""
         table = table.astype({name: "Int64" for name in ("n_cells", "n_genes", "n_clusters") if name in table})
         with executor.folder.publishing(config.output) as staging:
-            write_csv(table, staging / TABLE, index=False)
-            if (old := config.output / TABLE).exists() and old.read_bytes() == (staging / TABLE).read_bytes():
-                (staging / TABLE).unlink()
+            old, new = config.output / SCORES_TABLE, staging / SCORES_TABLE
+            write_csv(table, new, index=False)
+            if old.exists() and old.read_bytes() == new.read_bytes():
+                new.unlink()
     return table
 
 
@@ -95,12 +95,15 @@ def _rows_of(executor: Executor, run: Run) -> list[dict[str, Any]]:
     except Exception as error:
         progress_log.error(f"It failed: {error if isinstance(error, InputError) else traceback.format_exc()}")
         return [{"error": str(error) or type(error).__name__}]
-    shape = {"n_cells": metrics["n_cells"], "n_genes": metrics["n_genes"]}
+    of_run: dict[str, Any] = {"n_cells": metrics["n_cells"], "n_genes": metrics["n_genes"]}
+    if "score" in (panel := metrics["panel"]):
+        of_run[f"panel_{panel['scoring']}"] = panel["score"]
+    of_run |= {f"{name}_{each.get('scoring', 'score')}": each["mean"] for name, each in cross_validations(metrics)}
     return [
-        shape | {"clustering": key} | {name: found[name] for name in ("n_clusters", *SCORES) if name in found}
+        of_run | {"clustering": key} | {name: found[name] for name in ("n_clusters", *SCORES) if name in found}
         for key, found in metrics["clusterings"].items()
         if "level_of" not in found
-    ] or [shape]
+    ] or [of_run]
 
 
 def sweep_summary(table: pd.DataFrame) -> str:

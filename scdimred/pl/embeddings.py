@@ -1,7 +1,7 @@
 """Scatter plots of embeddings, in two or three dimensions."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
@@ -24,6 +24,8 @@ from ..adapter.values.matrices import embedding_of, matrix_of
 from ..drawing.charts import literal
 from ..drawing.colors import MISSING
 from ..drawing.raster import Channels, View, balanced_sample, category_channels, dot_width, label_places, picture
+from ..engine.scratch import read_rows
+from ..engine.threads import spans
 from ..errors import InputError, check_choice, counted
 from ..matrix.scan import load_dense
 from ..stats.moments import Groups
@@ -78,6 +80,20 @@ def _by_number(values: np.ndarray, cmap: str | Colormap | None, vmin: Limit, vma
     if isinstance(vmax, str) and high <= low < finite.max():  # a rare gene, which that percentile would hide
         high = _limit("vmax", vmax, finite[finite > low], high)
     return _Coloring(lambda rows: values[None, rows], ScalarMappable(Normalize(low, high), cmap))
+
+
+def _antibodies(adata: AnnData, keys: Sequence[str]) -> dict[str, np.ndarray]:
+    """Return the values of those keys that name an antibody which `pp.clr` put in `obsm`. A gene's name comes first."""
+    found = {}
+    for entry in adata.obsm:
+        if not (isinstance(record := adata.uns.get(entry), Mapping) and "features" in record):
+            continue
+        wanted = set(keys).difference(adata.var_names, gene_symbols(adata.var))
+        for column, name in enumerate(map(str, record["features"])):
+            for key in wanted.intersection([name, f"{entry}:{name}"]):
+                ratios, pieces = embedding_of(adata, entry), spans(adata.n_obs, 2**14)
+                found[key] = np.concatenate([read_rows(ratios, rows)[:, column].copy() for rows in pieces])
+    return found
 
 
 def _for_each(name: str, value: Any, count: int) -> list[Any]:
@@ -194,7 +210,8 @@ def embedding(
     basis
         A key of `obsm`, with or without "X_". Default: the UMAP, or else the principal components.
     color
-        Columns of `obs`, or genes by symbol or id. Each gets a panel.
+        Columns of `obs`, or genes by symbol or id. Each gets a panel. Antibodies that `pp.clr` put in `obsm` work too.
+        Write "protein_clr:CD4" for one that shares its name with a gene.
     split_by
         A column of `obs`, such as the condition. Each colour gets a panel for each of its groups, with the other
         cells in grey. The panels share their axes and their colour scale.
@@ -240,14 +257,15 @@ def embedding(
             f"With ax=, only one panel can be drawn, and it must be axes for a {projection} plot. Leave out ax=."
         )
 
-    numbers, symbols = {}, dict[str | None, str]()
-    if genes := [key for key in keys if key is not None and key not in adata.obs]:
+    named = [key for key in keys if key is not None and key not in adata.obs]
+    numbers, symbols = _antibodies(adata, named), dict[str | None, str]()
+    if genes := [key for key in named if key not in numbers]:
         by_default = use_raw is None and layer is None and adata.raw is not None
         raw = expression_of(adata, "embedding", any_kind=True).from_raw if by_default else bool(use_raw)
         var = (adata.raw if raw else adata).var
         found, places = np.unique(find_genes(var, genes, list(adata.obs)), return_inverse=True)
         symbols = dict(zip(genes, gene_symbols(var)[found[places]], strict=True))
-        numbers = dict(zip(genes, load_dense(matrix_of(adata, layer, raw).take(genes=found)).T[places], strict=True))
+        numbers |= dict(zip(genes, load_dense(matrix_of(adata, layer, raw).take(genes=found)).T[places], strict=True))
 
     def coloring_of(key: str | None, low: Limit, high: Limit) -> _Coloring:
         if key is None:

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
+from ..adapter.modalities import feature_noun
 from ..adapter.sample_columns import sample_key, samples_of
 from ..adapter.steps.decorator import step
 from ..adapter.subsetting import EMPTY_DROPLETS, FILTER_RECORDS, apply_filter, filter_entries
@@ -135,7 +136,7 @@ def filter_damaged(adata: AnnData, batch_key: str | None = None) -> None:
     totals, detected, mitochondrial = _totals(adata)
     if row_noun(adata.n_obs, totals) == "samples":
         log.info('By their total counts, these are bulk samples. Wherever a result says "cells", read "samples".')
-    elif mitochondrial is None:
+    elif mitochondrial is None and feature_noun(adata.var) == "genes":
         log.warning(
             "No mitochondrial gene was found, so damaged cells cannot be detected. If the data has such genes, mark "
             "them in var['mt']."

@@ -43,11 +43,13 @@ def _rounded(values: pd.api.extensions.ExtensionArray | np.ndarray) -> list[str]
 
 
 def write_cell_table(run: FinishedRun, path: Path) -> None:
-    """Write each cell's clusters, its sample, condition and donor, its measures of quality, and its UMAP."""
+    """Write each cell's clusters and labels, its sample, condition and donor, its measures of quality, and its UMAP."""
     adata, obs = run.adata, run.adata.obs
-    named = [*run.metrics["clusterings"], *(each.key for each in (run.samples, *run.design) if each)]
+    named = [*run.metrics["clusterings"], *run.transferred, *(each.key for each in (run.samples, *run.design) if each)]
     labels = [key for key in dict.fromkeys([*named, "predicted_doublet"]) if key in obs]
     measures = [column for each in MEASURES if (column := each.column_in(obs))]
+    if run.transferred:
+        measures += [*(f"{key}_confidence" for key in run.transferred), "ingest_misfit"]
     umap = embedding_of(adata, "X_umap") if "X_umap" in adata.obsm else np.empty((adata.n_obs, 0))
     header = ["cell", *labels, *measures, *(f"UMAP{number + 1}" for number in range(umap.shape[1]))]
     with path.open("w", encoding="utf-8", newline="") as file:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from anndata import AnnData
 
-from ..adapter.modalities import ANTIBODIES, PEAKS, feature_types, main_modality
+from ..adapter.modalities import feature_noun
 from ..adapter.records.summaries import Symbols, categories_of
 from ..adapter.steps.outdating import is_current
 from ..adapter.values.matrices import embedding_of
@@ -41,7 +41,7 @@ class FinishedRun:
         self.config = metrics["provenance"]["config"]
         self.steps = [step for step in metrics["provenance"]["steps"] if not step.get("skipped")]
         self.symbols = Symbols(adata)
-        self.features = {PEAKS: "peaks", ANTIBODIES: "antibodies"}.get(main_modality(feature_types(adata.var)), "genes")
+        self.features = feature_noun(adata.var)
         self.rows = row_noun(metrics["n_cells_read"], adata.obs.get("total_counts"))
         self._groupings: dict[str, Grouping] = {}
 
@@ -79,14 +79,20 @@ class FinishedRun:
         return [key for key, scores in self.metrics["clusterings"].items() if "level_of" not in scores]
 
     @cached_property
+    def transferred(self) -> list[str]:
+        """The columns of labels that the run took from a reference."""
+        given = (step["arguments"].get("obs") or () for step in self.steps_named("ingest"))
+        return [key for keys in given for key in ([keys] if isinstance(keys, str) else keys) if key in self.adata.obs]
+
+    @cached_property
     def markers(self) -> Mapping[str, Any]:
         return record if "names" in (record := self.record("rank_genes_groups")) else {}
 
     @cached_property
     def clusters(self) -> Grouping | None:
-        """The groups that the report describes: those that have markers, or else the first clustering."""
+        """The groups that the report describes: those that have markers, or else the first clusters or labels."""
         marked = self.grouping(self.markers["params"]["groupby"]) if self.markers else None
-        return marked or self.grouping(next(iter(self.clusterings), None))
+        return marked or self.grouping(next(iter(self.clusterings + self.transferred), None))
 
     @cached_property
     def samples(self) -> Grouping | None:

@@ -24,6 +24,7 @@ class Metrics(TypedDict, total=False):
     n_cells_read: int
     n_genes_read: int
     rows: str  # what they are called: "cells", "samples" (bulk) or "cells or samples"
+    features: str  # "genes", "peaks" or "antibodies"
     labels: str | None
     batch: str | None
     clusterings: dict[str, dict[str, Any]]

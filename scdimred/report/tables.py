@@ -54,8 +54,9 @@ def _gene_tables(run: FinishedRun) -> dict[str, pd.DataFrame]:
 
 def write_tables(adata: AnnData, metrics: Metrics, folder: Path) -> None:
     run = FinishedRun(adata, metrics)
-    if clusterings := metrics["clusterings"]:
+    if metrics["clusterings"] or run.transferred:
         write_cell_table(run, folder / "clusters.csv")
+    if clusterings := metrics["clusterings"]:
         scores = pd.json_normalize(list(clusterings.values()), sep="_").set_axis(list(clusterings))
         write_csv(scores.rename_axis("clustering"), folder / "scores.csv")
     for key, name in SAMPLE_TABLES.items():

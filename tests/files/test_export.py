@@ -251,3 +251,8 @@ def test_the_recipe_for_r_gives_the_same_counts_clusters_and_umap(project, tmp_p
         assert obs["leiden"].astype(str).tolist() == result.obs["leiden"].tolist()
         for name in ("age", "ill", "site"):
             assert obs[name].dropna().to_dict() == result.obs[name].dropna().to_dict()
+
+
+def test_an_export_onto_the_input_does_not_advise_overwriting(project):
+    with pytest.raises(sd.InputError, match="would change the input"):
+        sd.export(project / "out", project / "in.h5ad")

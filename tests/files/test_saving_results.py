@@ -361,3 +361,14 @@ def test_an_edit_inside_an_array_is_saved(path):
     result.obsm["X_pca"][0, 0] = 77
     sd.save(result)
     assert plain(path).obsm["X_pca"][0, 0] == 77
+
+
+def test_markers_that_scanpy_filtered_keep_their_gaps(path, tmp_path):
+    result = sd.read(path)
+    names = pd.DataFrame({"0": ["CD3D", np.nan], "1": ["LYZ", "CST3"], "2": [np.nan] * 2}, dtype=object)
+    result.uns["filtered"] = {"names": names.to_records(index=False)}
+    sd.save(result)
+    sd.write(result, tmp_path / "copy.h5ad")
+    for again in (sd.read(path), sd.read(tmp_path / "copy.h5ad")):
+        assert again.uns["filtered"]["names"].dtype.names == ("0", "1", "2")
+        pd.testing.assert_frame_equal(pd.DataFrame(again.uns["filtered"]["names"]).astype(object), names)

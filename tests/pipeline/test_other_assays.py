@@ -14,6 +14,7 @@ import scdimred as sd
 from scdimred.pipeline.config.model import load_config
 from scdimred.pipeline.config.requirements import check_order
 from scdimred.pipeline.resume import snapshots
+from scdimred.pipeline.runs.scores import summary
 
 RNG = np.random.default_rng(0)
 TYPES = np.arange(400) % 4
@@ -80,6 +81,10 @@ def test_the_route_follows_the_features(types, write, chosen, route, tmp_path):
     result, ran, notices = run(write(joined(*types), tmp_path / "data.h5"), feature_types=chosen)
     assert {"tfidf", "clr", "normalize_total", "log1p", "highly_variable_genes"}.intersection(ran) == {route}
     assert {"tfidf": "TF-IDF", "clr": "log ratios"}[route] in notices
+    assert "mitochondrial" not in notices
+    metrics = json.loads((tmp_path / "out/metrics.json").read_text())
+    assert {"tfidf": "peaks kept", "clr": "antibodies kept"}[route] in summary(metrics)
+    assert f"The step {route}" not in (tmp_path / "out/report.html").read_text()
     assert ("follows sequencing depth" in notices) == (route == "tfidf")
     assert sd.metrics.adjusted_rand_index(TYPES[result.obs_names.astype(int)], result.obs["leiden"]) > 0.9
     assert np.isfinite(pd.read_csv(tmp_path / "out/markers.csv")["logfoldchanges"]).all()

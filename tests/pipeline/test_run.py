@@ -349,3 +349,25 @@ def test_a_run_ends_well_after_its_results_were_dropped(tmp_path, last):
     config = {"input": str(write_cells(tmp_path / "in.h5ad")), "output": str(tmp_path / "out"), "steps": steps}
     sd.run(config | {"batch": "sample", "labels": "cell_type"})
     assert not metrics_in(tmp_path / "out")["batch_mixing"] and (tmp_path / "out/report.html").exists()
+
+
+def test_a_run_says_each_thing_once(tmp_path, caplog):
+    cells = ad.read_h5ad(write_cells(tmp_path / "cells.h5ad"))
+    cells.obs["cell_type"] = cells.obs["cell_type"].where(np.arange(400) >= 59)
+    cells.write_h5ad(tmp_path / "cells.h5ad")
+    with caplog.at_level("INFO", "scdimred"):
+        sd.run({"input": tmp_path / "cells.h5ad", "output": tmp_path / "out", "labels": "cell_type"})
+    assert caplog.text.count("whose label is missing") == 1
+
+
+def test_a_run_that_maps_cells_writes_their_labels(tmp_path):
+    sd.run({"input": write_cells(tmp_path / "old.h5ad"), "output": tmp_path / "reference"})
+    steps = [{"ingest": {"reference": tmp_path / "reference", "obs": "leiden"}}]
+    result = sd.run({"input": write_cells(tmp_path / "new.h5ad", 200), "output": tmp_path / "out", "steps": steps})
+    table = pd.read_csv(tmp_path / "out/clusters.csv", dtype={"leiden": str})
+    assert table["leiden"].tolist() == result.obs["leiden"].tolist()
+    for column in ("leiden_confidence", "ingest_misfit"):
+        np.testing.assert_allclose(table[column], result.obs[column], atol=1e-3)
+    page = (tmp_path / "out/report.html").read_text()
+    assert "15 nearest reference cells" in page
+    assert "made no clusters" not in page

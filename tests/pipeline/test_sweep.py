@@ -72,3 +72,32 @@ def test_a_plan_counts_passes_and_writes_nothing(config, tmp_path):
     sd.run(config | {"steps": steps, "checkpoints": False})
     on_disk = sum(path.stat().st_size for path in (tmp_path / "out").rglob("*"))
     assert on_disk / 3 < planned["output_disk"] < 3 * on_disk
+
+
+def test_a_sweep_has_the_scores_of_panels_and_cross_validations(config, tmp_path):
+    steps = ["normalize_total", "log1p", "select_features", {"cross_validate": {"genes": "selected"}}]
+    table = sd.run(config | {"steps": steps, "sweep": {"select_features.n_features": [1, 5]}})
+    cells = sd.read(config["input"])
+    sd.pp.normalize_total(cells)
+    sd.pp.log1p(cells)
+    for row, size in enumerate([1, 5]):
+        sd.tl.select_features(cells, "cell_type", n_features=size)
+        scores = table.loc[row, ["panel_balanced_accuracy", "cross_validate_balanced_accuracy"]].tolist()
+        assert scores == pytest.approx([cells.uns["select_features"]["held_out_score"]] * 2)
+
+
+@pytest.mark.parametrize("keep_results", [True, False])
+def test_the_folder_of_a_sweep_is_not_data(config, tmp_path, keep_results):
+    sd.run(
+        config | {"steps": ["filter_genes"], "sweep": {"filter_genes.min_cells": [1, 2]}, "keep_results": keep_results}
+    )
+    with pytest.raises(sd.InputError, match="output of a sweep"):
+        sd.export(tmp_path / "out", tmp_path / "export.h5ad")
+    assert sd.read(tmp_path).n_obs == 400
+
+
+def test_a_plan_needs_no_output_folder(config, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert main(["plan", "cells.h5ad"]) == 0
+    assert "400 cells" in capsys.readouterr().out
+    assert [each.name for each in tmp_path.iterdir()] == ["cells.h5ad"]

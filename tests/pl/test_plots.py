@@ -222,3 +222,14 @@ def test_all_genes_do_not_squeeze_a_comparison(adata):
     table = sd.tl.compare(adata, "type", methods=["all", "fisher"], n_features=[2, 5])
     ax = sd.pl.comparison(adata)
     assert ax.get_xlim()[1] < 6 and set(ax.lines[-1].get_ydata()) == {table["balanced_accuracy"][0]}
+
+
+def test_an_embedding_is_coloured_by_antibodies():
+    values = np.random.default_rng(0).poisson(20, (50, 6)).astype("f4")
+    cells = ad.AnnData(values[:, :2], var=pd.DataFrame(index=["CD4", "LYZ"]), obsm={"X_umap": values[:, :2]})
+    cells.obsm["protein"] = pd.DataFrame(values[:, 2:], cells.obs_names, ["CD3", "CD4", "CD8", "CD19"])
+    sd.pp.clr(cells, obsm="protein")
+    ratios = np.log1p(values[:, 2:]) - np.log1p(values[:, 2:]).mean(axis=1, keepdims=True)
+    for key, expected in {"CD8": ratios[:, 2], "protein_clr:CD4": ratios[:, 1], "CD4": values[:, 0]}.items():
+        colorbar = sd.pl.umap(cells, color=key, show=False).figure.axes[-1]
+        assert colorbar.get_ylim() == pytest.approx((expected.min(), expected.max()), abs=1e-5)

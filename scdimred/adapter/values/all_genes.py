@@ -13,7 +13,7 @@ from ...matrix.stats_cache import StatsCache
 from ...preprocessing.normalization import Logarithm, Normalizer
 from ..genes import gene_aliases
 from ..lazy.provenance import provenance_of
-from ..modalities import feature_types
+from ..modalities import feature_noun, feature_types
 from .expression import counts_under, find_counts, find_expression
 from .matrices import element_of
 from .notes import Element
@@ -108,5 +108,6 @@ def logged_of_all_genes(adata: AnnData, counts: AllGenes | None) -> tuple[AllGen
             return genes._replace(matrix=own.matrix.take(genes=positions)), base
     if counts is None:
         return None
-    log.info(f"X is made from the counts of {len(counts.var):,} genes, normalised to {TARGET_SUM:,.0f} and logged.")
+    features = f"{len(counts.var):,} {feature_noun(counts.var)}"
+    log.info(f"X is made from the counts of {features}, normalised to {TARGET_SUM:,.0f} and logged.")
     return counts._replace(matrix=Logarithm().transform(Normalizer.of(TARGET_SUM, None).transform(counts.matrix))), None

@@ -40,6 +40,7 @@ UNSUPPORTED = {
 
 DEEPEST_FOLDER = 8
 RESULT, METRICS = "result.zarr", "metrics.json"  # in the output folder of a run
+RUNS, SCORES_TABLE = "runs", "scores.csv"  # in that of a sweep; `runs` holds a folder for each run
 
 _SUFFIXES = "|".join(re.escape(each) for each in (*HDF5_SUFFIXES, *TABLE_SUFFIXES, *ARCHIVE_SUFFIXES, *DECOMPRESSORS))
 _ROLES = re.compile(
@@ -136,11 +137,22 @@ def result_in(path: Path) -> Path:
     return path / RESULT if os.path.isfile(path / METRICS) and os.path.isdir(path / RESULT) else path  # noqa: PTH112, PTH113
 
 
+def _is_sweep(path: Path) -> bool:
+    return os.path.isfile(path / SCORES_TABLE) and any(path.glob(f"{RUNS}/*/{METRICS}"))  # noqa: PTH113
+
+
 def _search(path: Path, depth: int) -> list[Path]:
     """Return the data sets at or below a path."""
     path = result_in(path)  # beside it are earlier results and exports, which are not samples
     if not path.is_dir() or is_zarr(path):
         return [path]
+    if _is_sweep(path):
+        if depth:
+            return []
+        raise InputError(
+            f"{path} is the output of a sweep, which has many runs. Name one of them, as {path / RUNS / 'NAME'}. "
+            f"A run keeps its {RESULT} if the config has keep_results: true."
+        )
     entries = natsorted((each for each in path.iterdir() if not each.name.startswith((".", "__MACOSX"))), key=str)
     names = {each.name for each in entries}
     for name in PREFERRED:

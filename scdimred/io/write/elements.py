@@ -98,9 +98,12 @@ def _write_records(sink: Sink, key: str, records: np.ndarray) -> None:
     fields = {name: records[name] for name in records.dtype.names or ()}
     if any(each.dtype.kind not in "biufcOSU" for each in fields.values()):
         raise _unsupported(key, f"records of {records.dtype}")
-    fields |= {name: _as_objects(key, each).astype(str) for name, each in fields.items() if each.dtype.kind in "OS"}
+    # Only a data frame holds missing text, such as the names that scanpy's filter_rank_genes_groups drops.
+    has_gaps = any(each.dtype.kind == "O" and each.ndim == 1 and pd.isna(each).any() for each in fields.values())
+    if not (has_gaps and all(each.ndim == 1 for each in fields.values())):
+        fields |= {name: _as_objects(key, each).astype(str) for name, each in fields.items() if each.dtype.kind in "OS"}
     dtype = np.dtype([(name, each.dtype, each.shape[records.ndim :]) for name, each in fields.items()])
-    if sink.holds_records(dtype):
+    if sink.holds_records(dtype) and not has_gaps:
         packed = np.atleast_1d(np.rec.fromarrays(list(fields.values()), dtype))
         write_rows(sink, key, records.shape, dtype, packed.__getitem__, "rec-array")
     elif all(each.ndim == 1 for each in fields.values()):

@@ -15,12 +15,12 @@ from ...engine import budget
 from ...files.results import write_result
 from ...files.writing import write
 from ...io.delimited import write_csv
+from ...io.discover.folders import METRICS, RESULT
 from ...report.page import write_report
 from ...report.run_metrics import Metrics, StepRecord
 from ...report.tables import for_readers, write_tables
 from ..resume.state import State
-from .output_folder import METRICS, RESULT
-from .run_record import json_safe, measured
+from .run_record import json_safe, measured, noting
 
 
 def write_outputs(state: State, metrics: Metrics, folder: Path, with_result: bool, with_report: bool = True) -> Metrics:
@@ -32,7 +32,7 @@ def write_outputs(state: State, metrics: Metrics, folder: Path, with_result: boo
     saving: StepRecord = {}  # the fingerprint and the report may read the input
     if with_result:
         budget.give_back()
-        with measured(saving):
+        with measured(saving), noting(list(state.notices), list(state.warnings)):  # so that none is printed again
             write_result(state.adata, folder / RESULT)
             if with_report:
                 budget.give_back(collect=False)

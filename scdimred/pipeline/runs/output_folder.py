@@ -16,8 +16,9 @@ from ...engine.progress import progress_log
 from ...engine.saving.archive import replacing
 from ...engine.settings import settings
 from ...errors import InputError, option
-from ...files.report_notice import NOTICE, REPORT, RESULT
+from ...files.report_notice import NOTICE, REPORT
 from ...files.saving import result_at
+from ...io.discover.folders import METRICS, RESULT, RUNS
 from ...io.moved_inputs import moved_with
 from ...io.verification import verify
 from ...io.write.atomic import check_output, locked, may_be_in_use, node_suffix, work_folder
@@ -25,8 +26,6 @@ from ...report.run_metrics import Metrics
 from ..resume.fingerprints import digest
 
 CONTROL = ".scdimred"  # marks the folder as ours, and holds its lock and checkpoints
-METRICS = "metrics.json"
-RUNS = "runs"  # holds the folder of each run of a sweep
 EARLIER = "earlier"
 FIRST_REVISION = "/first revision"  # a key in the record of hashes, which no file can be named
 

@@ -30,10 +30,13 @@ _notices: ContextVar[tuple[list[str], ...]] = ContextVar("notices", default=())
 
 
 def _note(record: logging.LogRecord) -> bool:
-    for messages, level in zip(_notices.get(), (logging.INFO, logging.WARNING), strict=False):
-        if record.levelno >= level and record.getMessage() not in messages:
-            messages.append(record.getMessage())
-    return True
+    """Note a message, and return whether to print it. A run prints each only once."""
+    levels = zip(_notices.get(), (logging.INFO, logging.WARNING), strict=False)
+    lists = [messages for messages, level in levels if record.levelno >= level]
+    lacking = [messages for messages in lists if record.getMessage() not in messages]
+    for messages in lacking:
+        messages.append(record.getMessage())
+    return bool(lacking) or not lists
 
 
 log.addFilter(_note)  # unlike a handler, it does not see the records of `progress_log`

@@ -1,5 +1,6 @@
 """Scoring a finished run for metrics.json, and summarising it for the terminal."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,7 @@ import pandas as pd
 from anndata import AnnData
 
 from ...adapter.lazy.array import from_element
+from ...adapter.modalities import feature_noun
 from ...adapter.records.graph import embedding_behind
 from ...adapter.records.trees import level_of
 from ...engine.progress import log
@@ -40,6 +42,7 @@ def metrics_of(config: Config, state: State) -> Metrics:
         "n_cells_read": state.records[0]["n_cells"],
         "n_genes_read": state.records[0]["n_genes"],
         "rows": row_noun(state.records[0]["n_cells"], adata.obs.get("total_counts")),
+        "features": feature_noun(adata.var),
         "labels": config.labels,
         "batch": config.batch,
         "clusterings": clusterings,
@@ -125,9 +128,17 @@ def _classified(arguments: dict[str, Any], scored: dict[str, Any]) -> str:
     return "the genes selected in each fold" if scored.get("fold_genes") else "genes"
 
 
+def cross_validations(metrics: Metrics) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yield the name and the result of each step that returned a cross-validated score."""
+    for name, returned in metrics["returned"].items():
+        if isinstance(returned, dict) and isinstance(returned.get("mean"), float):
+            yield name, returned
+
+
 def summary(metrics: Metrics) -> str:
     rows = out_of(metrics["n_cells"], metrics["n_cells_read"], metrics.get("rows", "cells"))
-    lines = [f"{rows} and {out_of(metrics['n_genes'], metrics['n_genes_read'], 'genes')} kept.".capitalize()]
+    features = out_of(metrics["n_genes"], metrics["n_genes_read"], metrics["features"])
+    lines = [f"{rows} and {features} kept.".capitalize()]
     for key, found in metrics["clusterings"].items():
         scores = ", ".join(f"{words} {found[name]:.4f}" for name, words in SCORES.items() if name in found)
         against = f"; against {metrics['labels']}: {scores}" if scores else ""
@@ -140,8 +151,7 @@ def summary(metrics: Metrics) -> str:
             line += f"; held-out {panel['scoring'].replace('_', ' ')} {panel['score']:.4f}{_uncertainty(panel)}"
         lines.append(line)
     steps = {step["returned"]: step for step in metrics["provenance"]["steps"] if "returned" in step}
-    for name, returned in metrics["returned"].items():
-        if isinstance(returned, dict) and isinstance(returned.get("mean"), float):
-            score = f"{returned.get('scoring', 'score')} {returned['mean']:.4f}{_uncertainty(returned)}"
-            lines.append(f"{name}: {score}, from {_classified(steps[name]['arguments'], returned)}")
+    for name, returned in cross_validations(metrics):
+        score = f"{returned.get('scoring', 'score')} {returned['mean']:.4f}{_uncertainty(returned)}"
+        lines.append(f"{name}: {score}, from {_classified(steps[name]['arguments'], returned)}")
     return "\n".join(lines)

@@ -13,11 +13,12 @@ from ...adapter.steps.outdating import OUTDATED
 from ...engine.progress import progress_log
 from ...errors import InputError, option
 from ...files.writing import replaceable
+from ...io.discover.folders import METRICS, RESULT
 from ...io.storage.locations import is_url
 from ..config.model import Config
 from ..config.steps import catalogue
 from ..resume.fingerprints import files_read_by, stamp_of
-from .output_folder import CONTROL, EARLIER, METRICS, RESULT, RunFolder, file_names_in
+from .output_folder import CONTROL, EARLIER, RunFolder, file_names_in
 
 UNDER_WAY = "under way"
 

@@ -121,6 +121,24 @@ class _Sentences:
         base = "the natural logarithm" if self.p["base"] is None else f"base {self.p['base']:g}"
         return f"Values were transformed to log(1 + x), with {base}."
 
+    def tfidf(self) -> str:
+        return f"Counts were normalised by TF-IDF, as log(1 + {self.p['scale_factor']:,.10g} × TF × IDF)."
+
+    def clr(self) -> str:
+        within = "cell" if self.p["by"] == "cell" else "antibody"
+        formula = ", by Seurat's formula" * (self.p["flavor"] == "seurat")
+        return f"Antibody counts were transformed to centred log ratios within each {within}{formula}."
+
+    def ingest(self) -> str:
+        mapped = f"Cells were mapped onto the principal components of a reference{_within(self.p)}."
+        if not self.p["obs"]:
+            return mapped
+        limits = _settings({name: self.p[name] for name in ("min_confidence", "max_misfit")})
+        return (
+            f"{mapped} Each took its {_listed(self.p['obs'])} from a vote of its {self.p['k']} nearest reference "
+            f"cells, and those unlike the reference were left unassigned ({limits})."
+        )
+
     def highly_variable_genes(self) -> str:
         p, var = self.p, self.run.adata.var
         count = f"{var['highly_variable'].sum():,} " if self.is_last and "highly_variable" in var else ""
