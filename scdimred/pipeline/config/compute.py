@@ -33,7 +33,7 @@ class Compute:
     threads
         Threads in each worker of a cluster.
     driver_threads
-        Threads of a cluster's driver, which also writes the result and the report. A submitted one has `threads` by default.
+        Threads of a cluster's driver, which writes the results. A submitted one has `threads` by default.
     address
         The address of a running scheduler, such as "tls://host:8786", or the full path of its scheduler file.
     interface
