@@ -39,7 +39,7 @@ def test_a_run_leaves_both_tables_and_names_the_reference(cells):
     assert set(genes["reference"]) == set(groups["reference"]) == {"flu"}
     assert len(groups) == metrics_in(folder)["clusterings"]["leiden"]["n_clusters"]
     page = (folder / "report.html").read_text()
-    assert "over <b>flu</b>" in page and "differential_abundance.csv" in page
+    assert "more than in <b>flu</b>" in page and "differential_abundance.csv" in page
     stored = sd.read(folder / "result.zarr").uns["differential_expression"]
     assert list(stored["params"]["covariates"]) == ["sex"]
     assert stored["top"]["gene"][0] == found["gene"].iloc[0]
