@@ -30,6 +30,14 @@ def _quotient(between: np.ndarray, within: np.ndarray) -> np.ndarray:
         return between / np.where(between > 0, within, 1)
 
 
+def _varies_in_lone_cells_only(classes: Moments, within: np.ndarray) -> np.ndarray:
+    """Find the genes that are constant but for classes of one cell, whose stray counts would score infinity."""
+    found, larger = within == 0, classes.n[:, 0] > 1
+    means = classes.mean[:, found][larger]
+    found[found] = (means == means[:1]).all(axis=0)
+    return found
+
+
 def from_moments(classes: Moments, method: str) -> Ranking:
     """Return the scores of any ranking except mutual_info, from the moments of each class."""
     overall = pooled(classes)
@@ -42,7 +50,8 @@ def from_moments(classes: Moments, method: str) -> Ranking:
     within = classes.scatter.sum(axis=0)
     together = overall.scatter - apart
     together = np.where(together > 1e-12 * overall.scatter, together, within)  # where the difference is only rounding
-    fisher = Ranking(_quotient(spread.sum(axis=0), within), _quotient(apart, together))
+    between = np.where(_varies_in_lone_cells_only(classes, within), 0, spread.sum(axis=0))
+    fisher = Ranking(_quotient(between, within), _quotient(apart, together))
     if method == "fisher":
         return fisher
     count = present.sum()

@@ -59,6 +59,13 @@ def test_no_variance_within_classes(dtype, sparse):
     assert adata.varm["f_test"][:, 0].tolist() == pytest.approx(adata.var["f_test"].tolist())
 
 
+@pytest.mark.parametrize("method", ["fisher", "f_test"])
+def test_stray_counts_in_a_class_of_one_cell_do_not_outrank_markers(method):
+    values = np.array([[5, 6, 5, 0, 1, 0, 0], [0, 0, 0, 0, 0, 0, 1], [1, 1, 1, 0, 0, 0, 2]], np.float32).T
+    sd.tl.rank_features(adata := annotated(values, np.array([*"aaabbbc"])), "label", method)
+    assert 0 < adata.var[method].iloc[0] < np.inf and adata.var[method].tolist()[1:] == [0, np.inf]
+
+
 def test_missing_labels_are_no_class():
     adata = annotated(np.array([[1.0, 2, 3, 1, 2, 3, 9, 9]]).T, [*"aaabbb", None, "Unknown"])
     sd.tl.rank_features(adata, "label", "f_test")
