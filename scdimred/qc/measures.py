@@ -8,7 +8,7 @@ import pandas as pd
 from ..engine.threads import spans
 
 N_BINS = 400
-CHUNK_CELLS = 2**20
+CHUNK_CELLS = 2**17
 RANK_POINTS = 120
 
 

@@ -46,7 +46,9 @@ def write_report(adata: AnnData, metrics: Metrics, folder: Path) -> None:
     picture = Picture(run)
     drawn = picture.data()  # before the genes are read, so that the two never take memory together
     give_back(collect=False)
-    values, checked = read_gene_values(run, picture.cells), quality.content(run)
+    values = read_gene_values(run, picture.cells)
+    give_back(collect=False)
+    checked = quality.content(run)
     give_back(collect=False)
     body = environment.get_template("overview.html").render(
         title=title,
