@@ -15,7 +15,7 @@ from contextvars import ContextVar
 
 import psutil
 
-from ..errors import InputError
+from ..errors import InputError, option
 from .settings import settings
 
 RUNTIME = 300 * 10**6  # the interpreter, the libraries and the compiled kernels
@@ -89,7 +89,7 @@ def require(n_bytes: float, purpose: str) -> None:
     needed = max(needed, later + held())
     raise InputError(
         f"{purpose} needs a memory budget of at least {format_size(enough_for(needed))}, and it is "
-        f"{format_size(settings.memory)}. {includes}Raise sd.settings.memory, or --memory."
+        f"{format_size(settings.memory)}. {includes}Raise it with {option('memory')}."
     )
 
 

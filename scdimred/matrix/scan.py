@@ -1,6 +1,7 @@
 """One pass over a Matrix: the only way that statistics read it."""
 
 from collections.abc import Callable, Sequence
+from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -25,7 +26,8 @@ def add(left: Any, right: Any) -> Any:
     if isinstance(left, tuple):
         return tuple(map(add, left, right))
     if isinstance(left, dict):
-        return left | {key: add(left.get(key), value) for key, value in right.items()}
+        # A new key's arrays are copied, since they may be views that would keep all of `right` alive.
+        return left | {key: add(left[key], each) if key in left else deepcopy(each) for key, each in right.items()}
     left += right
     return left
 

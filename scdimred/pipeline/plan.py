@@ -15,6 +15,7 @@ from ..engine import budget
 from ..engine.progress import format_duration
 from ..engine.scratch import IN_MEMORY_SHARE
 from ..engine.settings import settings
+from ..errors import counted
 from ..partitions.adjacency import needs_partitions
 from .config.model import Config
 from .config.requirements import check_budget, check_input
@@ -71,7 +72,11 @@ def plan(config: Config) -> dict[str, Any]:
     seconds += sum(Path(place).stat().st_size for place in hashed) / CHECKSUM_RATE
     disk += max(each.result_bytes for each in work.values()) * config.checkpoints
     n_cells, estimates = next(iter(rehearsed.values()))
-    warnings = [f"The sample fails {each.name}, and so may the run." for each in work.values() if each.fails]
+    warnings = [
+        f"The step {each.name} fails on a sample of the cells, and may fail in the run."
+        for each in work.values()
+        if each.fails
+    ]
     if (largest := max(work.values(), key=lambda each: each.peak_memory)).peak_memory > memory_budget:
         enough = budget.format_size(budget.enough_for(largest.peak_memory - budget.RUNTIME))
         warnings.append(f"The run may be refused at {largest.name}, which would pass the budget. Give it {enough}.")
@@ -196,7 +201,7 @@ def plan_summary(planned: dict[str, Any]) -> str:
     ]
     return "\n".join(
         [
-            f"{planned['n_cells']:,} cells on {planned['threads']} threads, with a budget of "
+            f"{planned['n_cells']:,} cells on {counted(planned['threads'], 'thread')}, with a budget of "
             f"{size(planned['memory_budget'])}. Estimated from {planned['sample_cells']:,} cells on this machine.",
             f"{'step':<24}{'passes':>7}{'time':>11}{'peak memory':>13}",
             *rows,

@@ -120,13 +120,6 @@ def _by_group(present: np.ndarray, sums: np.ndarray) -> Sums:
     return dict(zip(present.tolist(), sums, strict=True))
 
 
-def _add_groups(left: Sums, right: Sums) -> Sums:
-    """Merge two partitions' sums. A new group's table is copied, since it is a view that would keep all the others."""
-    for group, table in right.items():
-        left[group] = np.add(left[group], table, out=left[group]) if group in left else table.copy()
-    return left
-
-
 def _entry_groups(block: Block, codes: np.ndarray | None, rows: slice) -> np.ndarray | int:
     return 0 if codes is None else np.repeat(codes[rows], np.diff(block.indptr))
 
@@ -206,7 +199,6 @@ def _grouped(matrix: Matrix, function: partial, groups: Groups | None, n_sums: i
         matrix,
         function,
         per_cell=[None if groups is None else groups.codes],
-        merge=_add_groups,
         label="Gene statistics",
         partial_bytes=8 * n_sums * count * matrix.shape[1],
     )

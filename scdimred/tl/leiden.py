@@ -80,7 +80,7 @@ def leiden(
     copy: bool = False,
     flavor: str = "igraph",
 ) -> AnnData | None:
-    """Cluster the cells into connected communities of the neighbour graph.
+    """Cluster the cells with the Leiden algorithm, on the graph of `pp.neighbors`.
 
     Writes `obs[key_added]`, with "0" for the largest cluster, and `uns[key_added]`, which holds `params` and the
     `route` of the graph, "whole" or "sketch". "auto" adds the `tree` there, and to `obs` a coarser and a finer level
@@ -90,7 +90,7 @@ def leiden(
     ----------
     resolution
         Higher gives more clusters. A list writes one clustering for each value, as `leiden_0.5`, `leiden_1` and so
-        on. "auto" cuts finely, joins the pieces into a tree, and keeps the splits that are likely to part cell types.
+        on. "auto" builds a tree of small clusters, and keeps the splits that are likely to separate cell types.
         `tl.cut_clusters` gives any other cut of that tree.
     restrict_to
         A column of `obs` and some of its groups. Only their cells are clustered, and the others keep their labels.
@@ -145,7 +145,7 @@ def leiden(
         expression = expression and expression.take(nodes)
         pieces = Pieces.of(weights, embedding, expression, n_iterations, random_state, corrected)
         if pieces.rule == "embedding":
-            log.info("X holds no genes that are on in some cells and off in others, so gaps alone tell clusters apart.")
+            log.info("No gene is on in some cells and off in others, so clusters are told apart by distance alone.")
         leaves = graph.extend_labels(pieces.labels)
         splits = join_pieces(pieces, Groups(leaves, pieces.labels.max() + 1).sizes())
         adata.uns[key] = record("auto") | {"evidence": pieces.rule}

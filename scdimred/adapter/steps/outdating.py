@@ -120,7 +120,9 @@ def _differs(old: Any, new: Any) -> bool:
 def _retire(adata: AnnData, key: str, spared: Collection[Key] = ()) -> None:
     """Move `uns[key]` to `uns["outdated"]`, and rename or drop the entries made with it, except the `spared`."""
     recorded = _subject_record(adata.uns[key])
-    log.info(f"uns[{key!r}] described an earlier {recorded['subject'][1]}, so it is now in uns[{OUTDATED!r}].")
+    log.info(
+        f"uns[{key!r}] was computed before {recorded['subject'][1]} changed, so it was moved to uns[{OUTDATED!r}]."
+    )
     adata.uns[OUTDATED] = {**adata.uns.get(OUTDATED, {}), key: adata.uns.pop(key)}
     for entry in entries_in(adata, [each for part in recorded["beside"] if (each := Key(*part)) not in spared]):
         if entry == OWN_NAMES:
