@@ -128,24 +128,34 @@ def test_workers_cancelled_in_mid_pass_are_replaced(home, tmp_path):
 
     job_variable, list_jobs, cancel = SYSTEM.job_variable, SYSTEM.list_jobs, SYSTEM.cancel  # workers lack `support`
 
+    class Arrivals:
+        """An output that shows which partitions have reached the driver."""
+
+        def __setitem__(self, rows, values):
+            (tmp_path / f"arrived-{rows.start}").touch()
+
     def products(part):
         with (tmp_path / "visits").open("a") as visits:
             print(os.environ[job_variable], part.rows[0], file=visits)
         if part.rows[0] == 4 * 4096 and not (tmp_path / "cancelled").exists():
+            deadline = time.time() + 180
+            while not (tmp_path / "arrived-0").exists() and time.time() < deadline:  # a result in transit is lost too
+                time.sleep(0.1)
             (tmp_path / "cancelled").write_text(" ".join(subprocess.getoutput(list_jobs).split()))
             subprocess.run([*cancel, *(tmp_path / "cancelled").read_text().split()], check=True)
             time.sleep(60)
-        return _products(layout, part)
+        return _products(layout, part), np.zeros(part.shape[0])
 
     with Compute(**WORKERS).apply(tmp_path):
         (ticket,) = tmp_path.glob("workers-*/ticket.json")
         assert (stat.S_IMODE(ticket.stat().st_mode), stat.S_IMODE(ticket.parent.stat().st_mode)) == (0o600, 0o700)
         assert "PRIVATE KEY" not in SYSTEM.script(jobs()[0])
-        found = scan(matrix, products, label="")
+        found = scan(matrix, products, into=[Arrivals()], label="")
     assert all(map(np.array_equal, found, expected))
     visits = [line.split() for line in (tmp_path / "visits").read_text().splitlines()]
     assert {job for job, _ in visits} - set((tmp_path / "cancelled").read_text().split())
     assert n_partitions < len(visits) <= n_partitions + 4 + 2  # no more is redone than the two jobs under way
+    assert [row for _, row in visits].count("0") == 1
 
 
 @needs_slurm
