@@ -13,6 +13,7 @@ import scipy.sparse as sp
 
 from ..engine import budget
 from ..engine.progress import Progress
+from ..engine.threads import thread_map
 from ..partitions.storage import SharedArray
 from ..stats.grouped import crossed
 from ..stats.moments import Groups
@@ -40,6 +41,7 @@ class _Design:
         starts = np.arange(0, self.levels.size + 1, len(columns))
         self.indicator = sp.csr_array((np.ones(self.levels.size, np.float32), self.levels.ravel(), starts))
         self.shares = self.indicator.T @ self.batches.sizes() / len(self.batches.codes)
+        self.solve_bytes = 32 * self.counts[1:].sum() * self.counts.sum()  # of one cluster's regression
 
     def by_level(self, by_column: np.ndarray) -> np.ndarray:
         return np.repeat(by_column[self.order], self.counts)[:, None]
@@ -58,18 +60,23 @@ class _Design:
         rest = np.column_stack([np.zeros(len(first), int), self.levels[:, 1:] - n_first + 1])  # 0 is the intercept
         first_by_rest, rest_by_rest = first * n_rest + rest, rest[:, :, None] * n_rest + rest[:, None, :]
         centers, shifts = np.empty(sums.shape[1:], np.float32), np.empty_like(sums)
-        for cluster, weights in enumerate(sizes.T):
+        to_levels = self.indicator.T
+
+        def solve(cluster: int) -> None:
+            weights = sizes[:, cluster]
             cross = np.bincount(first_by_rest.ravel(), weights.repeat(rest.shape[1]), n_first * n_rest)
             gram = np.bincount(rest_by_rest.ravel(), weights.repeat(rest.shape[1] ** 2), n_rest**2)
             cross, penalty = cross.reshape(n_first, n_rest), ridge[:, cluster] + TINY
             gram = gram.reshape(n_rest, n_rest) + np.diag(np.append(TINY, penalty[n_first:]))
-            totals = self.indicator.T @ sums[:, cluster].astype(np.float64)
+            totals = to_levels @ sums[:, cluster].astype(np.float64)
             diagonal = cross[:, :1] + penalty[:n_first, None]
             right = np.vstack([totals[:n_first].sum(axis=0), totals[n_first:]])
             scaled = (cross / diagonal).T
             others = np.linalg.solve(gram - scaled @ cross, right - scaled @ totals[:n_first])
             effects = np.vstack([(totals[:n_first] - cross @ others) / diagonal, others[1:]])
             centers[cluster], shifts[:, cluster] = others[0], self.indicator @ effects
+
+        thread_map(solve, range(len(centers)), task_bytes=self.solve_bytes + 8 * sums[:, 0].nbytes)
         return centers, shifts
 
 
@@ -90,7 +97,7 @@ def harmonize(
     design, (n, n_dims) = _Design(columns), points.shape
     batches, centers = design.batches, first_centers(points, n_clusters, seed)
     n_tables = 4 + (n // task_rows(batches)).bit_length()
-    tables = 4 * n_tables * batches.count * len(centers) * n_dims + 32 * design.counts[1:].sum() * design.counts.sum()
+    tables = 4 * n_tables * batches.count * len(centers) * n_dims + design.solve_bytes
     budget.require(4 * n + tables, f"Harmony with {batches.count} batches and {len(centers)} clusters")
     damping = 2 / (2 + theta.sum())  # a full step overshoots by up to that sum
     log_priors = np.zeros((design.counts.sum(), len(centers)))

@@ -46,7 +46,8 @@ def first_centers(points: Any, n_clusters: int | None, seed: int) -> np.ndarray:
 
 
 def task_rows(batches: Groups) -> int:
-    return min(int(np.clip(64 * batches.count, *TASK_ROWS)), len(batches.codes))
+    n_cells = len(batches.codes)
+    return min(int(np.clip(min(64 * batches.count, (n_cells + 1) // 2), *TASK_ROWS)), n_cells)
 
 
 @kernel(fast=True)
