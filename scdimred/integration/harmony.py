@@ -64,10 +64,10 @@ class _Design:
 
         def solve(cluster: int) -> None:
             weights = sizes[:, cluster]
-            cross = np.bincount(first_by_rest.ravel(), weights.repeat(rest.shape[1]), n_first * n_rest)
-            gram = np.bincount(rest_by_rest.ravel(), weights.repeat(rest.shape[1] ** 2), n_rest**2)
-            cross, penalty = cross.reshape(n_first, n_rest), ridge[:, cluster] + TINY
-            gram = gram.reshape(n_rest, n_rest) + np.diag(np.append(TINY, penalty[n_first:]))
+            flat_cross = np.bincount(first_by_rest.ravel(), weights.repeat(rest.shape[1]), n_first * n_rest)
+            flat_gram = np.bincount(rest_by_rest.ravel(), weights.repeat(rest.shape[1] ** 2), n_rest**2)
+            cross, penalty = flat_cross.reshape(n_first, n_rest), ridge[:, cluster] + TINY
+            gram = flat_gram.reshape(n_rest, n_rest) + np.diag(np.append(TINY, penalty[n_first:]))
             totals = to_levels @ sums[:, cluster].astype(np.float64)
             diagonal = cross[:, :1] + penalty[:n_first, None]
             right = np.vstack([totals[:n_first].sum(axis=0), totals[n_first:]])
