@@ -7,6 +7,7 @@ import subprocess
 import sys
 from importlib.metadata import version
 from pathlib import Path
+from typing import Protocol, runtime_checkable
 
 import anndata as ad
 import dask.array as da
@@ -178,6 +179,15 @@ def test_arrays_that_derive_from_ours_are_dense_to_numpy(adata):
         np.testing.assert_array_equal(sc.get.obs_df(both, ["150"])["150"], counts()[:, 150])
 
 
+def test_a_lazy_x_does_not_claim_the_array_api(adata):
+    @runtime_checkable
+    class ClaimsIt(Protocol):
+        def __array_namespace__(self): ...
+
+    for array in (adata.X, adata[:9].X, adata.X * 2):
+        assert not isinstance(array, ClaimsIt) and not hasattr(array, "__array_namespace__")
+
+
 def test_scanpy_preprocesses_and_plots_a_lazy_x(adata):
     adata.obs["half"], adata.obsm["X_umap"] = ["a", "b"] * 150, counts()[:, -2:]
     adata.layers["counts"] = adata.X.copy()
@@ -191,6 +201,9 @@ def test_scanpy_preprocesses_and_plots_a_lazy_x(adata):
         np.testing.assert_allclose(sc.get.obs_df(each, ["150"], use_raw=True)["150"], expected[rows, 150], rtol=1e-5)
     drawn = sc.pl.umap(adata, color="150", show=False, sort_order=False).collections[0].get_array()
     np.testing.assert_allclose(drawn, expected[:, 150], rtol=1e-5)
+    for use_raw in (False, True):
+        drawn = sc.pl.umap(adata, color="150", show=False, use_raw=use_raw).collections[0].get_array()
+        np.testing.assert_allclose(np.asarray(drawn), np.sort(expected[:, 150]), rtol=1e-5)
     means = sc.pl.dotplot(adata, ["150", "3"], "half", return_fig=True).dot_color_df
     np.testing.assert_allclose(means.loc["b"], expected[1::2, [150, 3]].mean(axis=0), rtol=1e-5)
     sc.pl.violin(adata, "150", "half", show=False)

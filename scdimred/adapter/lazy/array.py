@@ -44,6 +44,15 @@ class LazyArray(Array):
 
     __slots__ = ()  # so that an Array can be given this class in place
 
+    # dask claims the array API, which sparse chunks do not meet. anndata and scanpy would then bypass our methods.
+    # None hides the claim from `isinstance` with a protocol, and `__getattribute__` hides it from `hasattr`.
+    __array_namespace__ = None
+
+    def __getattribute__(self, name: str) -> Any:
+        if name == "__array_namespace__":
+            raise AttributeError(name)
+        return super().__getattribute__(name)
+
     def __array__(self, dtype: Any = None, copy: bool | None = None, **options: Any) -> np.ndarray:
         """Return dense values. dask would wrap a sparse result as a single object, which breaks scanpy's plots."""
         if not sp.issparse(self._meta) or self.ndim != 2:
@@ -73,6 +82,8 @@ class LazyArray(Array):
         """Send `np.sum` and the like to our methods, and keep this class through `anndata.concat`."""
         if function in NUMPY_REDUCTIONS and args and args[0] is self:
             return getattr(self, NUMPY_REDUCTIONS[function])(*args[1:], **kwargs)
+        if function in (np.argsort, np.sort) and self.ndim == 1:  # dask's take no `kind`, and pandas no lazy positions
+            return function(np.asarray(self), *args[1:], **kwargs)
         types = [Array if issubclass(each, Array) else each for each in types]  # dask mixes no subclasses
         return adopt_array(super().__array_function__(function, types, args, kwargs))
 

@@ -22,6 +22,7 @@ from dask.array.core import Array
 from ...engine.progress import log
 
 FIRST_UNTESTED = {"anndata": (0, 15), "dask": (2028, 1), "pandas": (4, 0)}
+SCANPY_DISPATCHERS = {"scanpy._utils": "axis_mul_or_truediv", "fast_array_utils.stats._generic_ops": "generic_op"}
 
 
 def _is_tested(library: str) -> bool:
@@ -65,11 +66,15 @@ def register_array(array_class: type) -> None:
 
 
 def register_with_scanpy(array_class: type, adopt: Callable[[Any], Any]) -> None:
-    """If scanpy is imported, make its normalisation of our array class pass the result through `adopt`."""
-    divide = getattr(sys.modules.get("scanpy._utils"), "axis_mul_or_truediv", None)
-    if divide is not None and array_class not in getattr(divide, "registry", [array_class]):
-        for_dask = divide.dispatch(Array)
-        divide.register(array_class, lambda *args, **kwargs: adopt(for_dask(*args, **kwargs)))
+    """If scanpy is imported, make its normalisation and sums of our array class pass the result through `adopt`."""
+
+    def adopting(for_dask: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args, **kwargs: adopt(for_dask(*args, **kwargs))
+
+    for module, name in SCANPY_DISPATCHERS.items():
+        dispatcher: Any = getattr(sys.modules.get(module), name, None)
+        if array_class not in getattr(dispatcher, "registry", [array_class]):
+            dispatcher.register(array_class, adopting(dispatcher.dispatch(Array)))
 
 
 def register_names(array_class: type) -> None:

@@ -78,6 +78,11 @@ def _location_of(store: Any) -> str | None:
     return path and _location_of(store.fs.unstrip_protocol(path) if hasattr(store, "fs") else path)
 
 
+class _OpenedRaw(Raw):
+    def __getitem__(self, index: Any) -> Any:
+        return adopt_array(super().__getitem__(index))  # anndata returns one gene as a plain dask array
+
+
 class OpenedAnnData(AnnData):
     """An AnnData whose matrices or names are read from files. Its views and copies are of this class too."""
 
@@ -89,7 +94,7 @@ class OpenedAnnData(AnnData):
         """As in anndata, but genes may be named by symbol or id, and a mask may be a lazy array."""
         if isinstance(index, tuple) and len(index) == 2:
             index = _loaded_mask(index[0]), _with_genes_found(self.var, _loaded_mask(index[1]))
-        return adopt(super().__getitem__(_loaded_mask(index)))
+        return adopt_array(adopt(super().__getitem__(_loaded_mask(index))))
 
     def to_memory(self, *args: Any, **kwargs: Any) -> AnnData:
         loaded = super().to_memory(*args, **kwargs)
@@ -108,6 +113,8 @@ class OpenedAnnData(AnnData):
     def _get_raw(self) -> Raw | None:
         if (raw := super().raw) is not None:
             raw.to_adata = partial(_raw_to_adata, raw)
+            if hooks.FOR_ARRAYS and type(raw) is Raw:
+                raw.__class__ = _OpenedRaw
         return raw
 
     def _set_keeping_text(self, attribute: Any, value: Any) -> None:
@@ -176,3 +183,4 @@ class OpenedAnnData(AnnData):
 
 
 hooks.write_like(OpenedAnnData, AnnData)
+hooks.write_like(_OpenedRaw, Raw)
