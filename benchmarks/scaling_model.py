@@ -69,6 +69,7 @@ def measure(data: Path) -> tuple[pd.DataFrame, pd.DataFrame]:
         patch.object(subtrees, "reduce_on_cluster", metered_pass),
         patch.object(execution, "take_step", metered_step),
         patch.object(runner, "write_outputs", metered_outputs),
+        patch.object(layout, "FEWEST_CLUSTER_NODES", 0),  # the smaller input must take the larger one's route
         tempfile.TemporaryDirectory() as folder,
     ):
         sd.run({"input": data, "output": Path(folder, "out"), "compute": COMPUTE})

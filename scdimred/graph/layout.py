@@ -22,6 +22,7 @@ from .partners import TILE, Partners
 
 TASK_NODES = 32 * TILE  # a task is a multiple of this; the layout does not depend on how the nodes are cut
 MOST_TASK_BLOCKS = 16
+FEWEST_CLUSTER_NODES = 2**19  # with no more than this, one thread ends an epoch before a cluster would answer
 CROWD = 2**15  # the pool of negative samples, drawn anew in each epoch; a tile reads runs of it
 LONGEST_PUSH = 4.0
 DEFAULT_CURVE = 0.5830300203414425, 1.3341669924314914  # the fit for UMAP's defaults, to spare a slow import
@@ -59,7 +60,7 @@ def optimize_layout(
     """Lay out a symmetric graph. `start`, in the order of the nodes, is overwritten. The result is by cell."""
     n_nodes, partners = graph.n_nodes, Partners.of(graph, n_epochs, seed)
     _fill_box(start, np.random.default_rng(seed))
-    now = SharedArray.of(start)
+    now = SharedArray.of(start) if n_nodes > FEWEST_CLUSTER_NODES else SharedArray(start)
     following = now.beside(start.shape, np.float32, resident=True)
     if threads := 0 if now.bound_to_process else cluster_threads():
         tasks = spans(n_nodes, TASK_NODES * ceil(n_nodes / threads / TASK_NODES))  # every task costs the scheduler time

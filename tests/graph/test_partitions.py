@@ -38,7 +38,7 @@ SMALL_PARTITIONS = {  # only the driver reads these
     adjacency: {"UNPARTITIONED": 1000, "PARTITION_NODES": (512, 512)},
     storage: {"FEWEST_CLUSTER_ROWS": 1000},
     partitioned_levels: {"LEVEL_EDGES": 2**11},
-    layout: {"TASK_NODES": 512},
+    layout: {"TASK_NODES": 512, "FEWEST_CLUSTER_NODES": 1000},
     kmeans: {"SAMPLE_ROWS": 2000},
 }
 
