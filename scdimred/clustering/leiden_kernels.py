@@ -146,12 +146,14 @@ def grow_parts(
     bounds: np.ndarray,
     penalty: float,
     favor: float,
+    least_share: float,
     parts: np.ndarray,
 ) -> None:
     """Refine each community: every node that is still alone joins the linked part with the best gain.
 
-    The gain of a part that has already grown counts `favor` times. `parts` starts as each node's position in `members`,
-    where each community is contiguous, so the writes of other tasks never point into this one's range.
+    The gain of a part that has already grown counts `favor` times. A node joins none if its weight within the community
+    is below `least_share` of its weight beyond it. `parts` starts as each node's position in `members`, where each
+    community is contiguous, so the writes of other tasks never point into this one's range.
     """
     for community in range(len(bounds) - 1):
         first, size = bounds[community], bounds[community + 1] - bounds[community]
@@ -171,12 +173,14 @@ def grow_parts(
                 n_linked = _tally(links, linked, n_linked, part, weights[edge])
             links[place] = 0  # ignore self-loops
             best, best_gain, cost = np.uint32(place), 0.0, penalty * strengths[node]
+            weight, beyond = np.float32(0), links[size]
             for slot in range(n_linked):
                 other = linked[slot]
+                weight += links[other]
                 gain, links[other] = (links[other] - cost * totals[other]) * (favor if grown[other] else 1.0), 0
                 if gain > best_gain:
                     best, best_gain = other, gain
-            if best != place:
+            if best != place and weight - beyond >= least_share * beyond:
                 parts[node], grown[best] = first + best, True
                 totals[best] += strengths[node]
 

@@ -115,12 +115,15 @@ def move_nodes(graph: Level, communities: np.ndarray, order: np.ndarray, penalty
             nodes = order[again[order]]
 
 
-def refine(graph: Level, communities: np.ndarray, order: np.ndarray, penalty: float, favor: float) -> np.ndarray:
+def refine(
+    graph: Level, communities: np.ndarray, order: np.ndarray, penalty: float, favor: float, least_share: float = 0.0
+) -> np.ndarray:
     """Split every community into connected parts, and return each node's part."""
     members, bounds, _, tasks = _groups(graph, communities, order)
     parts = np.empty_like(members)
     parts[members] = np.arange(len(members), dtype=np.uint32)
-    thread_map(lambda task: grow_parts(*graph, members, bounds[task[0] : task[1] + 1], penalty, favor, parts), tasks)
+    rules = penalty, favor, least_share
+    thread_map(lambda task: grow_parts(*graph, members, bounds[task[0] : task[1] + 1], *rules, parts), tasks)
     return without_gaps(parts)
 
 

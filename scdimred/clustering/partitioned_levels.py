@@ -21,6 +21,9 @@ SHRINKAGE = 16  # parts grow until a partition has this many times fewer of them
 LEVEL_EDGES = 2**21  # in a partition of a coarser level, unless that would join fewer than FEWEST_JOINED
 FEWEST_JOINED = 2
 TASK_BYTES_PER_EDGE = 32
+# A node joins no part if its edges to its community in this partition weigh less than this share of its other edges.
+# Otherwise the pieces of a rare type that a border cuts would join the cells around them, and could never leave.
+LEAST_SHARE = 0.3
 
 
 def coarsened(
@@ -88,7 +91,8 @@ def _local_levels(
         if n_parts * shrinkage <= n_nodes:
             break
         apart = np.r_[labels[:n_parts], np.full(n_fixed, labels.max() + 1, np.uint32)]  # so they stay alone, and last
-        parts = refine(level, apart, np.r_[order, np.arange(n_parts, len(labels), dtype=np.uint32)], penalty, FAVOR)
+        order = np.r_[order, np.arange(n_parts, len(labels), dtype=np.uint32)]
+        parts = refine(level, apart, order, penalty, FAVOR, 0.0 if communities is None else LEAST_SHARE)
         if parts[-1] + 1 == len(labels):
             break
         inherited = np.empty(parts[-1] + 1, np.uint32)

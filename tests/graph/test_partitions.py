@@ -24,6 +24,7 @@ from support.runs import assert_same_bits
 import scdimred as sd
 from scdimred.adapter.records import graph as graph_records
 from scdimred.clustering import kmeans, partitioned_levels
+from scdimred.clustering.leiden import leiden
 from scdimred.engine import scratch
 from scdimred.engine.cluster.client import active_client
 from scdimred.engine.saving import checkpoints, save_meter
@@ -169,6 +170,26 @@ def test_the_types_are_found_and_the_rare_one_gets_its_own_cluster_and_island(ce
     guessed = KNeighborsClassifier(15).fit(places, types).predict(places)
     assert np.mean(guessed == types) > 0.95
     np.testing.assert_array_equal(guessed == RARE, types == RARE)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_rare_type_that_a_border_cuts_is_not_absorbed(seed):
+    rng, n_nodes = np.random.default_rng(seed), 4096
+    weights = sp.lil_matrix((n_nodes, n_nodes), dtype="f4")
+    rare = [np.arange(border - 2, border + 2) for border in range(512, n_nodes, 512)]
+    common = np.setdiff1d(np.arange(n_nodes), rare)
+    for one_type in (common[::2], common[1::2]):
+        weights[one_type[:, None], rng.choice(one_type, (len(one_type), 5))] = 1
+    for nodes in rare:
+        weights[np.ix_(nodes, nodes)] = 3 - 3 * np.eye(4)
+        weights[nodes[[0, -1]], nodes[[0, -1]] + [-1, 1]] = 1  # each half has one edge to a cell beside it
+    weights, bounds = weights.tocsr().maximum(weights.T).tocsr(), np.arange(0, n_nodes + 1, 512)
+    parts = [weights[rows] for rows in adjacency.slices_of(bounds)]
+    rows = [adjacency.Rows(part.indptr.astype("i8"), part.indices, part.data) for part in parts]
+    labels = leiden(adjacency.Adjacency(bounds, rows, np.array([part.nnz for part in parts])), seed=seed)
+    for nodes in rare:
+        own = labels == labels[nodes[0]]
+        assert own[nodes].all() and own.sum() <= 2 * len(nodes)  # a loosely tied cell beside it may join
 
 
 def test_a_continuum_is_drawn_without_seams():
